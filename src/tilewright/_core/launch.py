@@ -1,0 +1,152 @@
+"""Kernel launches as plain data, so that they can be planned and compiled without a GPU.
+
+A `Plan` is made once for a problem and run many times. What changes from call to call (tensors and
+scale factors) arrives in numbered slots; everything else is fixed in the plan.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Pointer:
+    slot: int
+    dtype: str
+    align_bytes: int = 16
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A TMA descriptor over the tensor in `slot`. The last stride is 1."""
+
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    round_to_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Int:
+    """A run-time integer. The compiler may assume that `divisor` divides it."""
+
+    value: int
+    divisor: int = 1
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Float:
+    slot: int
+
+
+@dataclass(frozen=True)
+class ArgType:
+    """All that the compiler knows of a run-time argument."""
+
+    name: str
+    divisor: int = 1
+    block: tuple[int, ...] = ()  # set for descriptors
+
+
+class Target(NamedTuple):
+    backend: str
+    arch: int | str
+    warp_size: int
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """One compilation. Launches with equal specs share a binary."""
+
+    kernel: str  # "module:function"
+    args: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, int], ...]
+    target: Target
+
+
+class TensorMapFormat(NamedTuple):
+    """How the compiler laid a descriptor's tile out in shared memory."""
+
+    swizzle: int
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Resources:
+    smem_bytes: int
+    registers: int
+    spill_bytes: int
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    image: bytes
+    threads: int
+    resources: Resources
+    param_bytes: tuple[int, ...]
+    tensor_maps: tuple[TensorMapFormat, ...]
+    compile_s: float
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Arguments are Pointer, Descriptor, Int, Float, tuples of them, or compile-time constants."""
+
+    kernel: str
+    grid: int
+    args: Mapping[str, Any]  # in the order of the kernel's parameters
+    options: Mapping[str, int]
+
+    def spec(self, target: Target) -> KernelSpec:
+        types = tuple((name, map_leaves(_type_of, arg)) for name, arg in self.args.items())
+        return KernelSpec(self.kernel, types, tuple(self.options.items()), target)
+
+
+class Scratch(NamedTuple):
+    dtype: str
+    elements: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches in order. Slots hold the caller's values, then `scratch`, then the counters."""
+
+    launches: tuple[Launch, ...]
+    scratch: tuple[Scratch, ...] = ()
+    uses_counters: bool = False
+
+
+# Counters are int32, zero when a kernel starts, and left at zero by it.
+COUNTER_COUNT = 1024
+
+
+def map_leaves(convert: Callable[[Any], Any], arg: Any) -> Any:
+    """Rebuilds a (named) tuple argument with each leaf converted."""
+    if not isinstance(arg, tuple):
+        return convert(arg)
+    return getattr(arg, "_make", tuple)(map_leaves(convert, item) for item in arg)
+
+
+def leaves(arg: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(arg, tuple):
+        for index, item in enumerate(arg):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, arg
+
+
+def _type_of(arg: Any) -> Any:
+    match arg:
+        case Pointer():
+            return ArgType(f"*{arg.dtype}", arg.align_bytes)
+        case Descriptor():
+            return ArgType(arg.dtype, block=arg.block)
+        case Int():
+            return ArgType("i64" if arg.wide else "i32", arg.divisor)
+        case Float():
+            return ArgType("fp32")
+    return arg

@@ -1,0 +1,101 @@
+"""Settings: a `with` block over the environment over the defaults."""
+
+import os
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewright._core.errors import ArgumentError
+
+MODES = ("tune", "predict")
+BACKENDS = ("triton", "torch")
+EFFORTS = ("quick", "default", "exhaustive")
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str
+    backends: tuple[str, ...]
+    effort: str
+    store: Path
+
+
+_overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("tilewright", default=())
+
+
+@contextmanager
+def settings(
+    *,
+    mode: str | None = None,
+    backends: str | Iterable[str] | None = None,
+    effort: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+) -> Iterator[None]:
+    """Overrides settings for this thread or task. None keeps the value in force.
+
+    mode: "tune" measures a new problem; "predict" never times anything.
+    backends: "triton", "torch" or both, as a list or separated by a comma.
+    effort: "quick", "default" or "exhaustive".
+    store: the folder of tuning results.
+    """
+    given = {"mode": mode, "backends": backends, "effort": effort, "store": store}
+    parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
+    token = _overrides.set(tuple((dict(_overrides.get()) | parsed).items()))
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def current() -> Settings:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    values: dict[str, Any] = {
+        "mode": "tune",
+        "backends": BACKENDS,
+        "effort": "default",
+        "store": Path(cache, "tilewright"),
+    }
+    overrides = dict(_overrides.get())
+    for name in values.keys() - overrides.keys():
+        variable = f"TILEWRIGHT_{name.upper()}"
+        if text := os.environ.get(variable):
+            values[name] = _parse(name, text, variable)
+    return Settings(**values | overrides)
+
+
+# os.environ.get takes a microsecond for an unset name: too slow for every call of an op.
+_raw_variable = os.environ._data.get  # type: ignore[attr-defined]
+
+
+def fingerprint() -> Hashable:
+    """Changes when `current()` would, and is cheap enough to go into a memo's key."""
+    return (
+        _overrides.get(),
+        _raw_variable(b"TILEWRIGHT_MODE"),
+        _raw_variable(b"TILEWRIGHT_BACKENDS"),
+        _raw_variable(b"TILEWRIGHT_EFFORT"),
+        _raw_variable(b"TILEWRIGHT_STORE"),
+    )
+
+
+def _parse(name: str, value: Any, source: str) -> Any:
+    if name == "store":
+        if not isinstance(value, str | os.PathLike) or value == "":
+            raise ArgumentError(f"{source} must be a folder's path, not {value!r}")
+        return Path(os.path.expanduser(value)).absolute()
+    if name == "backends":
+        words = value.split(",") if isinstance(value, str) else value
+        words = list(words) if isinstance(words, Iterable) else [words]
+        chosen = {_one_of(BACKENDS, word, source) for word in words or [""]}
+        return tuple(backend for backend in BACKENDS if backend in chosen)
+    return _one_of(MODES if name == "mode" else EFFORTS, value, source)
+
+
+def _one_of(choices: tuple[str, ...], value: Any, source: str) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise ArgumentError(f"{source} must be one of {', '.join(choices)}, not {value!r}")
+    return word

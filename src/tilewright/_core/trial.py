@@ -1,0 +1,58 @@
+"""Candidates, and what became of trying them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from statistics import fmean
+
+from tilewright._core.launch import Resources
+
+
+@dataclass(frozen=True, order=True)
+class Candidate:
+    """An implementation and its parameters."""
+
+    backend: str
+    family: str
+    params: tuple[tuple[str, int], ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.params)])
+
+
+class Status(str, Enum):
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    TOO_BIG = "too_big"
+    LAUNCH_ERROR = "launch_error"
+    WRONG = "wrong"
+
+
+class CandidateError(Exception):
+    """This candidate cannot be used; others may be."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Trial:
+    candidate: Candidate
+    status: Status = Status.OK
+    reason: str = ""
+    samples_us: tuple[float, ...] = ()
+    compile_s: float = 0.0
+    resources: Resources | None = None
+
+    @property
+    def time_us(self) -> float:
+        return typical(self.samples_us)
+
+
+def typical(samples: Sequence[float]) -> float:
+    """The mean of the middle half: as deaf to outliers as a median, but finer than a clock tick."""
+    if len(samples) <= 2:
+        return min(samples)  # disturbances only ever add time
+    cut = (len(samples) + 1) // 4
+    return fmean(sorted(samples)[cut:-cut])

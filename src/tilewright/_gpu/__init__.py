@@ -1,0 +1,1 @@
+"""Probing, compiling for, launching on and timing a GPU."""

@@ -1,0 +1,197 @@
+"""Launches a compiled kernel straight through the CUDA driver.
+
+Triton's own launcher is built by a C compiler for each signature, which adds a second to a first
+call, and it encodes every TMA descriptor on every launch. Here the arguments are laid out once,
+and a call only writes the addresses that changed.
+"""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from ctypes import byref, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from tilewright._core.dtypes import ITEM_BYTES
+from tilewright._core.launch import (
+    Binary,
+    Descriptor,
+    Float,
+    Int,
+    Launch,
+    Pointer,
+    TensorMapFormat,
+    leaves,
+)
+from tilewright._core.trial import CandidateError, Status
+
+# From cuda.h.
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
+L2_PROMOTION = 2
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("smem_bytes", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint32),
+    )
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"CUDA driver error {status}: {(message.value or b'').decode()}")
+
+
+@cache
+def _context(device_index: int) -> c_void_p:
+    """The primary context, which is the one that PyTorch uses."""
+    device, context = c_int32(), c_void_p()
+    _check(_driver().cuDeviceGet(byref(device), device_index))
+    _check(_driver().cuDevicePrimaryCtxRetain(byref(context), device))
+    return context
+
+
+@cache
+def _driver_version() -> int:
+    version = c_int32()
+    _check(_driver().cuDriverGetVersion(byref(version)))
+    return version.value
+
+
+@cache
+def _load(binary: Binary, device_index: int) -> c_void_p:
+    driver, module, function = _driver(), c_void_p(), c_void_p()
+    _check(driver.cuCtxPushCurrent_v2(_context(device_index)))
+    try:
+        _check(driver.cuModuleLoadData(byref(module), binary.image))
+        _check(driver.cuModuleGetFunction(byref(function), module, binary.name.encode()))
+        smem_bytes = binary.resources.smem_bytes
+        _check(driver.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, smem_bytes))
+    finally:
+        driver.cuCtxPopCurrent_v2(None)
+    return function
+
+
+class _TensorMap:
+    def __init__(self, descriptor: Descriptor, layout: TensorMapFormat) -> None:
+        self.slot = descriptor.slot
+        self.address = 0
+        self._storage = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        padding = -ctypes.addressof(self._storage) % TENSOR_MAP_BYTES
+        self.words = (c_uint64 * (TENSOR_MAP_BYTES // 8)).from_buffer(self._storage, padding)
+        self._address = c_void_p()
+        shape, rank = descriptor.shape[::-1], len(descriptor.shape)
+        strides = [stride * ITEM_BYTES[descriptor.dtype] for stride in descriptor.strides[::-1]]
+        self._is_small = sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) + 1 < 2**17
+        self._encoding = (
+            self.words,
+            TENSOR_MAP_TYPES["tf32" if descriptor.round_to_tf32 else descriptor.dtype],
+            rank,
+            self._address,
+            (c_uint64 * rank)(*shape),
+            (c_uint64 * rank)(*strides[1:]),
+            (c_uint32 * rank)(*layout.box[::-1]),
+            (c_uint32 * rank)(*[1] * rank),
+            0,  # not interleaved
+            layout.swizzle,
+            L2_PROMOTION,
+            0,  # zeros past the edges
+        )
+
+    def point_at(self, address: int) -> None:
+        self._address.value = address
+        if self.address:
+            _check(_driver().cuTensorMapReplaceAddress(self.words, self._address))
+        else:
+            _check(_driver().cuTensorMapEncodeTiled(*self._encoding))
+            # Drivers up to CUDA 13.1 set a bit that can fault on tensors under 128 KiB.
+            if self._is_small and _driver_version() <= 13010:
+                self.words[1] &= ~(1 << 21)
+        self.address = address
+
+
+class Parameters:
+    """A launch's arguments, as the C values that the binary takes."""
+
+    def __init__(self, launch: Launch, binary: Binary) -> None:
+        self.cells: list[Any] = []
+        self.pointers: list[tuple[c_uint64, int]] = []
+        self.floats: list[tuple[c_float, int]] = []
+        self.tensor_maps: list[_TensorMap] = []
+        for _, arg in leaves(tuple(launch.args.values())):
+            match arg:
+                case Pointer():
+                    self.cells.append(c_uint64())
+                    self.pointers.append((self.cells[-1], arg.slot))
+                case Float():
+                    self.cells.append(c_float())
+                    self.floats.append((self.cells[-1], arg.slot))
+                case Int():
+                    self.cells.append(c_int64(arg.value) if arg.wide else c_int32(arg.value))
+                case Descriptor():
+                    tensor_map = _TensorMap(arg, binary.tensor_maps[len(self.tensor_maps)])
+                    self.tensor_maps.append(tensor_map)
+                    self.cells += [tensor_map.words, *map(c_int32, arg.shape)]
+                    self.cells += map(c_int64, arg.strides)
+        self.cells += [c_uint64(), c_uint64()]  # Triton's two scratch pointers, which we never use
+        if tuple(map(ctypes.sizeof, self.cells)) != binary.param_bytes:
+            raise CandidateError(Status.LAUNCH_ERROR, "this Triton passes arguments in a new way")
+
+
+class DriverLauncher:
+    def __init__(self, launch: Launch, binary: Binary, device_index: int) -> None:
+        self._parameters = Parameters(launch, binary)
+        cells = self._parameters.cells
+        self._config = _LaunchConfig(
+            (launch.grid, 1, 1), (binary.threads, 1, 1), binary.resources.smem_bytes
+        )
+        self._arguments = (
+            byref(self._config),
+            _load(binary, device_index),
+            (c_void_p * len(cells))(*map(ctypes.addressof, cells)),
+            None,
+        )
+        self._driver = _driver()
+        self._context = _context(device_index)
+        self._current = c_void_p()
+        self._current_ref = byref(self._current)
+        self._lock = threading.Lock()  # threads share the cells until the driver has copied them
+
+    def __call__(self, values: Sequence[Any], stream: int) -> None:
+        with self._lock:
+            self._driver.cuCtxGetCurrent(self._current_ref)
+            if self._current.value == self._context.value:
+                return self._launch(values, stream)
+            # Another device is current, or this thread has not used CUDA yet.
+            _check(self._driver.cuCtxPushCurrent_v2(self._context))
+            try:
+                self._launch(values, stream)
+            finally:
+                self._driver.cuCtxPopCurrent_v2(None)
+
+    def _launch(self, values: Sequence[Any], stream: int) -> None:
+        parameters = self._parameters
+        for pointer, slot in parameters.pointers:
+            pointer.value = values[slot].data_ptr()
+        for number, slot in parameters.floats:
+            number.value = values[slot]
+        for tensor_map in parameters.tensor_maps:
+            address = values[tensor_map.slot].data_ptr()
+            if address != tensor_map.address:
+                tensor_map.point_at(address)
+        self._config.stream = stream
+        if status := self._driver.cuLaunchKernelEx(*self._arguments):
+            _check(status)

@@ -1,0 +1,44 @@
+"""Describes the device that a tensor is on."""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from tilewright._core.device import INTERPRETER, Device, closest
+from tilewright._core.launch import Target
+
+OLDEST_CAPABILITY = 75
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def probe(device: torch.device) -> Device | None:
+    """None where no Triton kernel can run."""
+    if device.type in ("cpu", "cuda") and interpreting():
+        return INTERPRETER
+    if device.type != "cuda":
+        return None
+    gpu = _probe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    return gpu if gpu.is_amd or gpu.capability >= OLDEST_CAPABILITY else None
+
+
+@cache
+def _probe_gpu(index: int) -> Device:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        target = Target("hip", card.gcnArchName.partition(":")[0], card.warp_size)
+    else:
+        target = Target("cuda", 10 * card.major + card.minor, card.warp_size)
+    described = closest(card.name, target)
+    return replace(
+        described,
+        name=card.name,
+        target=target,
+        sm_count=card.multi_processor_count,
+        smem_bytes=getattr(card, "shared_memory_per_block_optin", described.smem_bytes),
+        l2_bytes=max(card.L2_cache_size, described.l2_bytes if described.is_amd else 0),
+    )

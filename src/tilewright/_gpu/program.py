@@ -1,0 +1,89 @@
+"""Turns a Plan into something to call."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import torch
+
+from tilewright._core.device import Device
+from tilewright._core.launch import COUNTER_COUNT, Binary, Launch, Plan
+from tilewright._core.trial import CandidateError, Status
+from tilewright._gpu.cuda_driver import DriverLauncher
+from tilewright._gpu.pool import POOL
+
+TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+Program = Callable[..., Any]  # takes the values of the plan's slots
+
+
+def start_compiling(plan: Plan, device: Device) -> list[Future[Binary]]:
+    if device.interpreted:
+        return []
+    return [POOL.submit(launch.spec(device.target)) for launch in plan.launches]
+
+
+def wait_for_binaries(futures: list[Future[Binary]], device: Device) -> list[Binary]:
+    """Raises CandidateError if one does not compile or does not fit."""
+    binaries = [future.result() for future in futures]
+    for binary in binaries:
+        if (needed := binary.resources.smem_bytes) > device.smem_bytes:
+            reason = f"needs {needed} bytes of shared memory; the limit is {device.smem_bytes}"
+            raise CandidateError(Status.TOO_BIG, reason)
+    return binaries
+
+
+def load(plan: Plan, device: Device, where: torch.device) -> Program:
+    binaries = wait_for_binaries(start_compiling(plan, device), device)
+    if device.capability and not device.interpreted:
+        launchers: list[Any] = [
+            DriverLauncher(launch, binary, where.index)
+            for launch, binary in zip(plan.launches, binaries, strict=True)
+        ]
+    else:
+        launchers = [_through_triton(launch, device, where) for launch in plan.launches]
+    scratch = [(buffer.elements, TORCH_DTYPES[buffer.dtype]) for buffer in plan.scratch]
+    uses_counters, index = plan.uses_counters, where.index
+    # torch.cuda.current_stream builds a Stream object, which takes longer than the launch.
+    current_stream = torch._C._cuda_getCurrentRawStream if where.type == "cuda" else lambda _: 0
+
+    def run(*values: Any) -> None:
+        stream = current_stream(index)
+        for elements, dtype in scratch:
+            values += (torch.empty(elements, dtype=dtype, device=where),)
+        if uses_counters:
+            shareable = not device.interpreted and not capturing(where)
+            values += (_stream_counters(where, stream) if shareable else _new_counters(where),)
+        for launcher in launchers:
+            launcher(values, stream)
+
+    return run
+
+
+def capturing(where: torch.device) -> bool:
+    if where.type != "cuda":
+        return False
+    if where.index == torch._C._cuda_getDevice():
+        return torch._C._cuda_isCurrentStreamCapturing()
+    with torch.cuda.device(where):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _through_triton(launch: Launch, device: Device, where: torch.device) -> Any:
+    from tilewright._triton import launcher  # on NVIDIA, only the workers need to import Triton
+
+    if device.interpreted:
+        return launcher.interpreted(launch)
+    return launcher.compiled(launch, device.target, where.index)
+
+
+def _new_counters(where: torch.device) -> torch.Tensor:
+    return torch.zeros(COUNTER_COUNT, dtype=torch.int32, device=where)
+
+
+@cache
+def _stream_counters(where: torch.device, stream: int) -> torch.Tensor:
+    """A stream's launches never overlap, so they can share; a graph may be replayed on any."""
+    return _new_counters(where)

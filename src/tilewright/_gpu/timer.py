@@ -1,0 +1,87 @@
+"""Times rival calls against each other."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright._core.device import MIB, Device
+
+Run = Callable[[], Any]
+
+MAX_FLUSH_BYTES = 192 * MIB
+# A GPU left alone for this long may have lowered its clocks.
+IDLE_S = 0.1
+WARM_UP_FLUSHES = 100
+FIRST_LEAD_CLOCKS = 500_000
+LAST_LEAD_CLOCKS = 64_000_000
+
+
+class GpuTimer:
+    """CUDA events around single launches, each from a cold L2.
+
+    The order is shuffled in every round, since a kernel's time depends a little on what ran before
+    it. The GPU is kept behind the host, and a sample counts only if the GPU had not reached its
+    first event when its last was queued: so it holds no host time.
+    """
+
+    def __init__(self, device: Device, where: torch.device) -> None:
+        flush_bytes = min(2 * device.l2_bytes, MAX_FLUSH_BYTES)
+        self._filler = torch.zeros(flush_bytes // 4 // 4096, 4096, dtype=torch.float32, device=where)
+        self._sink = self._filler.new_empty(len(self._filler))
+        self._where = where
+        self._random = random.Random(0)
+        self._last_used = 0.0
+
+    def sample(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
+        """Microseconds, `rounds` for each run. The runs must have been called once already."""
+        order = [i for _ in range(rounds) for i in self._random.sample(range(len(runs)), len(runs))]
+        with torch.cuda.device(self._where):
+            stream = torch.cuda.current_stream()
+            if time.perf_counter() - self._last_used > IDLE_S:
+                for _ in range(WARM_UP_FLUSHES):
+                    self._flush()
+            events = [self._enqueue(runs[index], stream) for index in order]
+            stream.synchronize()
+        self._last_used = time.perf_counter()
+        samples: list[list[float]] = [[] for _ in runs]
+        for index, (start, end) in zip(order, events, strict=True):
+            samples[index].append(1e3 * start.elapsed_time(end))
+        return samples
+
+    def _flush(self) -> None:
+        # Reading leaves L2 clean; after a write, the kernel would pay for our write-backs.
+        torch.amax(self._filler, dim=1, out=self._sink)
+
+    def _enqueue(self, run: Run, stream: torch.cuda.Stream) -> tuple[Any, Any]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        lead_clocks = FIRST_LEAD_CLOCKS
+        while True:
+            self._flush()
+            start.record(stream)
+            run()
+            end.record(stream)
+            # A run that itself waits for the GPU can never be queued ahead: take it as it is.
+            if not start.query() or lead_clocks > LAST_LEAD_CLOCKS:
+                return start, end
+            torch.cuda._sleep(lead_clocks)
+            lead_clocks *= 2
+
+
+class HostTimer:
+    """Wall-clock time, for the interpreter."""
+
+    def sample(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
+        samples: list[list[float]] = [[] for _ in runs]
+        for _ in range(rounds):
+            for run, times in zip(runs, samples, strict=True):
+                start = time.perf_counter()
+                run()
+                times.append(1e6 * (time.perf_counter() - start))
+        return samples
+
+
+def timer_for(device: Device, where: torch.device) -> GpuTimer | HostTimer:
+    return HostTimer() if device.interpreted else GpuTimer(device, where)

@@ -1,0 +1,1 @@
+"""Every use of Triton's private API and every difference between its versions."""

@@ -1,0 +1,37 @@
+"""What the tuner needs from an op."""
+
+from typing import Any, Protocol
+
+import torch
+
+from tilewright._core.device import Device
+from tilewright._core.launch import Plan
+from tilewright._core.search import Estimate
+from tilewright._core.trial import Candidate
+from tilewright._gpu.timer import Run
+
+
+class Rig(Protocol):
+    """Inputs and an output to try candidates on. The caller's data is never written."""
+
+    def bind(self, candidate: Candidate) -> Run: ...
+
+    def check(self, run: Run) -> str | None:
+        """Says what is wrong with the result, if anything."""
+
+
+class Task(Protocol):
+    """One problem of one op on one device. `str` of it is for messages."""
+
+    device: Device
+
+    def key(self) -> dict[str, Any]:
+        """As JSON, all that the op needs to match before a choice is reused."""
+
+    def rank(self, backends: tuple[str, ...], effort: str) -> list[Estimate]:
+        """Every candidate that can run the problem, the likeliest winner first."""
+
+    def plan(self, candidate: Candidate) -> Plan:
+        """The kernels that a candidate launches; none for a PyTorch call."""
+
+    def rig(self, where: torch.device, candidates: list[Candidate]) -> Rig: ...

@@ -1,0 +1,1 @@
+"""Dense matrix multiplication: mm, bmm, addmm and linear."""

@@ -1,0 +1,104 @@
+"""The knobs of our matmul kernels, and what follows from them."""
+
+from typing import NamedTuple
+
+from tilewright._core.device import Device
+from tilewright._core.trial import Candidate
+from tilewright.ops._matmul.problem import Matmul
+
+POINTER_FAMILIES = ("pointer", "split_k")
+HOPPER_FAMILIES = ("cooperative", "ping_pong", "stream_k")
+PARTIAL_BYTES = 4
+# Barriers, and the scratch that Triton uses to broadcast a scalar.
+SMEM_RESERVE_BYTES = 1024
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+class Config(NamedTuple):
+    family: str
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int  # that multiply; the Hopper kernel adds one that loads
+    stages: int
+    band: int = 8  # tile order: 1 walks along rows, more walks down bands of that many rows
+    split: int = 1  # slices of K; for stream_k, 1 shares the steps evenly among all SMs
+    slide: int = 0
+    pack_a: int = 0
+    pack_b: int = 0
+    matrix_instr_nonkdim: int = 0
+    kpack: int = 0
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Config":
+        return cls(candidate.family, **dict(candidate.params))
+
+    def candidate(self) -> Candidate:
+        params = [
+            (name, getattr(self, name))
+            for name in sorted(self._fields[1:])
+            if getattr(self, name) != self._field_defaults.get(name)
+        ]
+        return Candidate("triton", self.family, tuple(params))
+
+    @property
+    def groups(self) -> int:
+        return self.warps // 4
+
+    @property
+    def group_rows(self) -> int:
+        return self.block_m if self.family == "ping_pong" else self.block_m // self.groups
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """block_n as one or two powers of two."""
+        first = 1 << (self.block_n.bit_length() - 1)
+        return (first,) if first == self.block_n else (first, self.block_n - first)
+
+    def tiles(self, problem: Matmul) -> int:
+        return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
+
+    def steps(self, problem: Matmul) -> int:
+        return cdiv(problem.k, self.block_k)
+
+    def stage_bytes(self, problem: Matmul) -> int:
+        return (self.block_m + self.block_n) * self.block_k * problem.a.item_bytes
+
+    def programs(self, problem: Matmul, device: Device) -> int:
+        tiles = self.tiles(problem)
+        if self.family in POINTER_FAMILIES or self.split > 1:
+            return tiles * self.split
+        return device.sm_count if self.family == "stream_k" else min(tiles, device.sm_count)
+
+    def streamed_tiles(self, problem: Matmul, device: Device) -> int:
+        """The last wave and one whole one, so that no tile is cut more than once if there is one."""
+        tiles = self.tiles(problem)
+        return min(tiles, tiles % device.sm_count + device.sm_count)
+
+    def stores_by_tma(self, problem: Matmul) -> bool:
+        # A TMA store runs on to the next 16 bytes, so rows must also end on such a boundary.
+        return problem.out.has_whole_vectors and not self.slide
+
+    def chunk(self, problem: Matmul) -> int:
+        """Columns that a warpgroup of the Hopper kernel stores at a time: 8 KiB at most."""
+        return min(8192 // (self.group_rows * problem.out.item_bytes), self.widths[-1])
+
+    def store_buffers(self, problem: Matmul) -> int:
+        return min(2, self.block_n // self.chunk(problem))
+
+    def smem_bytes(self, problem: Matmul, device: Device) -> int:
+        """An estimate; the compiler has the last word."""
+        stage_bytes, out_bytes = self.stage_bytes(problem), problem.out.item_bytes
+        if self.family in POINTER_FAMILIES:
+            # wgmma and its successor read shared memory while the next tile is being written.
+            asynchronous = device.capability in (90, 100) and self.block_m >= 64
+            return stage_bytes * max(self.stages - (not asynchronous), 1)
+        if self.family == "tma":
+            staging = self.block_m * self.block_n // 2 * out_bytes
+        else:
+            buffers = self.store_buffers(problem) if self.stores_by_tma(problem) else 1
+            staging = self.groups * buffers * self.group_rows * self.chunk(problem) * out_bytes
+        return self.stages * stage_bytes + staging + SMEM_RESERVE_BYTES

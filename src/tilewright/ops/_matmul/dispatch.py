@@ -1,0 +1,213 @@
+"""Every call's path: a key, a look-up and a launch. Everything else happens on a miss."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._core import settings
+from tilewright._core.device import Device
+from tilewright._core.errors import NoKernelError
+from tilewright._core.trial import Candidate
+from tilewright._gpu import program
+from tilewright._gpu.probe import probe
+from tilewright._tuner.choose import choose
+from tilewright.ops._matmul import vendor
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.gradient import differentiable
+from tilewright.ops._matmul.plan import make_plan
+from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright.ops._matmul.request import Request
+from tilewright.ops._matmul.task import MatmulTask
+from tilewright.ops._matmul.tensors import describe
+from tilewright.ops._matmul.vendor import Route
+
+MEMO_LIMIT = 16384
+_memo: dict[Hashable, Route] = {}
+
+
+def multiply(
+    op: str,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+) -> Tensor:
+    key: Hashable
+    try:
+        key = (
+            op,
+            activation,
+            out_dtype,
+            _signature(a),
+            _signature(b),
+            None if bias is None else (_signature(bias), _scale(alpha), _scale(beta)),
+            None if residual is None else _signature(residual),
+            None if out is None else _signature(out),
+            a.dtype is torch.float32 and tf32_allowed(),
+            settings.fingerprint(),
+        )
+        route = _memo.get(key)
+    except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
+        key = route = None
+    if route is None:
+        request = Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
+        request.check()
+        if out is not None and out.shape != request.result_shape:
+            out.resize_(request.result_shape)
+            return multiply(*request)
+        route = _find_route(request, plain=key is not None)
+        # What is chosen during a capture is a guess, which a later call should replace.
+        if key is not None and not program.capturing(a.device):
+            if len(_memo) >= MEMO_LIMIT:
+                _memo.clear()
+            _memo[key] = route
+    return route(a, b, bias, residual, out, alpha, beta)
+
+
+def tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _signature(tensor: Tensor) -> Hashable:
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.data_ptr() & 15,
+        tensor.is_neg(),
+        tensor.requires_grad and torch.is_grad_enabled(),
+    )
+
+
+def _scale(factor: float) -> Hashable:
+    return type(factor), factor == 0, factor == 1
+
+
+def _find_route(request: Request, plain: bool) -> Route:
+    """The route must not hold on to the request: that would keep its tensors alive."""
+    header = request[:3]
+    a, tensors = request.a, request.tensors
+    if not plain or any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors.values()):
+        return _fall_back(request, "tensors without plain strided memory")
+    if a.dtype not in program.DTYPE_NAMES or any(t.is_neg() for t in tensors.values()):
+        return _fall_back(request, f"these {a.dtype} tensors")
+    if (device := probe(a.device)) is None:
+        return _fall_back(request, f"tensors on {a.device}")
+    if request.needs_gradient:
+        return lambda *values: differentiable(multiply, Request(*header, *values))
+    if 0 in request.result_shape or a.shape[-1] == 0 or request.alpha == 0:
+        return lambda *values: _without_product(Request(*header, *values))
+    if request.beta == 0:
+        del tensors["bias"]  # never read, so that its NaNs do not spread
+    views = {role: view for role in tensors if (view := request.view(role)) is not None}
+    if views.keys() != tensors.keys():
+        return lambda *values: _flattened(Request(*header, *values))
+
+    operands = {role: describe(view) for role, view in views.items()}
+    problem = _problem(request, operands, device)
+    views.pop("out", None)
+    candidate = choose(MatmulTask(problem, device, views), a.device).candidate
+    if candidate.backend == "torch":
+        route = _vendor_route(request, candidate)
+    else:
+        route = _kernel_route(request, problem, Config.of(candidate), device)
+    return route if request.out is None else _guard_overlap(route, problem)
+
+
+def _problem(request: Request, operands: dict[str, Operand], device: Device) -> Matmul:
+    a, b = operands["a"], operands["b"]
+    fresh = Operand.dense(program.DTYPE_NAMES[request.result_dtype], (*a.shape[:2], b.shape[2]))
+    return Matmul(
+        a,
+        b,
+        operands.get("out", fresh),
+        operands.get("bias"),
+        operands.get("residual"),
+        request.activation,
+        has_alpha=bool(request.alpha != 1),
+        has_beta=request.beta not in (0, 1),
+        tf32=a.dtype == "fp32" and device.has_tf32 and tf32_allowed(),
+    )
+
+
+def _kernel_route(request: Request, problem: Matmul, config: Config, device: Device) -> Route:
+    shape, dtype, where = request.result_shape, request.result_dtype, request.a.device
+    launch = program.load(make_plan(problem, config, device), device, where)
+
+    def run(a: Tensor, b: Tensor, bias: Any, residual: Any, out: Any, *scales: float) -> Any:
+        if out is None:
+            out = torch.empty(*shape, dtype=dtype, device=where)
+        launch(a, b, bias, residual, out, *scales)
+        return out
+
+    return run
+
+
+def _vendor_route(request: Request, candidate: Candidate) -> Route:
+    choose_route = vendor.linear_route if request.op == "linear" else vendor.route
+    return choose_route(candidate, request.activation, request.result_dtype)
+
+
+def _fall_back(request: Request, subject: str) -> Route:
+    if "torch" not in settings.current().backends:
+        raise NoKernelError(
+            f"{request.op}: no Triton kernel can run on {subject}; "
+            "add torch to the backends setting to fall back on PyTorch"
+        )
+    return _vendor_route(request, vendor.CUBLAS)
+
+
+def _guard_overlap(route: Route, problem: Matmul) -> Route:
+    """Tiles are written while others are still being read, so `out` may not overlap an input."""
+    out_bytes = problem.out.span * problem.out.item_bytes
+    inputs = (problem.a, problem.b, problem.bias)
+    spans = [(slot, op.span * op.item_bytes) for slot, op in enumerate(inputs) if op]
+
+    def run(*values: Any) -> Any:
+        out = values[4]
+        start = out.data_ptr()
+        for slot, span_bytes in spans:
+            if -out_bytes < start - values[slot].data_ptr() < span_bytes:
+                values = (*values[:slot], _twin(values[slot]), *values[slot + 1 :])
+        torch.autograd.graph.increment_version(out)
+        return route(*values)
+
+    return run
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    """A copy with the same strides and alignment, so that the same kernel can read it."""
+    lead = tensor.data_ptr() % 16 // tensor.element_size()
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = tensor.new_empty(lead + span)
+    storage[lead:] = tensor.as_strided((span,), (1,))
+    return storage.as_strided(tensor.shape, tensor.stride(), lead)
+
+
+def _without_product(request: Request) -> Tensor:
+    """As in BLAS, a factor of zero means that its operands are not read."""
+    result = request.a.new_zeros(request.result_shape, dtype=request.result_dtype)
+    if request.bias is not None and request.beta != 0:
+        result.add_(request.bias, alpha=request.beta)
+    result = vendor.add_epilogue(result, request.activation, request.residual)
+    return result if request.out is None else request.out.copy_(result)
+
+
+def _flattened(request: Request) -> Tensor:
+    """linear, for leading dimensions that no single stride describes."""
+    shape = request.result_shape
+    copies = {
+        role: (tensor if role == "a" else tensor.expand(shape)).flatten(0, -2)
+        for role, tensor in request.tensors.items()
+        if role != "b"
+    }
+    return multiply(*request._replace(**copies)).view(shape)  # type: ignore[arg-type]

@@ -1,0 +1,64 @@
+"""A persistent kernel that moves tiles by TMA, pipelined by Triton across tile boundaries."""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops._matmul.kernels.arguments import Epilogue, Sizes, Tiled
+from tilewright.ops._matmul.kernels.epilogue import finish
+from tilewright.ops._matmul.kernels.tiles import count_tiles, locate, store_tile
+
+
+@triton.jit
+def matmul_tma(
+    a: Tiled,
+    b: Tiled,
+    out: tl.tensor_descriptor,
+    sizes: Sizes,
+    epilogue: Epilogue,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    programs = tl.num_programs(0)
+    tiles = count_tiles(sizes, BLOCK_M, BLOCK_N)
+    # Loads run ahead into the next tile, so the store keeps a counter of its own.
+    stored = tl.program_id(0) - programs
+    for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
+        batch, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(tl.cdiv(sizes.k, BLOCK_K)):
+            a_tile = _load(a, batch, top, step * BLOCK_K, BLOCK_M, BLOCK_K)
+            b_tile = _load(b, batch, left, step * BLOCK_K, BLOCK_N, BLOCK_K)
+            acc = tl.dot(a_tile, b_tile.T, acc)
+
+        stored += programs
+        batch, top, left = locate(stored, sizes, BLOCK_M, BLOCK_N)
+        # Storing in halves frees enough shared memory for another stage.
+        halves = acc.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+        rows = top + tl.arange(0, BLOCK_M)[:, None]
+        for half in tl.static_range(2):
+            start = left + half * (BLOCK_N // 2)
+            cols = start + tl.arange(0, BLOCK_N // 2)[None, :]
+            result = finish(halves[half], epilogue, sizes, batch, rows, cols)
+            if out is None:
+                store_tile(epilogue.out, sizes, batch, rows, cols, result)
+            else:
+                out.store([batch, top, start], result.reshape(1, BLOCK_M, BLOCK_N // 2))
+
+
+@triton.jit
+def _load(
+    operand: Tiled,
+    batch: tl.tensor,
+    start: tl.tensor,
+    k: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """A [WIDTH, BLOCK_K] tile."""
+    if not operand.batched:
+        batch = 0
+    if operand.k_major:
+        return operand.descriptor.load([batch, start, k]).reshape(WIDTH, BLOCK_K)
+    else:
+        return operand.descriptor.load([batch, k, start]).reshape(BLOCK_K, WIDTH).T

@@ -1,0 +1,221 @@
+"""Turns a problem and a config into launches."""
+
+from dataclasses import replace
+from math import gcd
+from typing import Any
+
+from tilewright._core.device import Device
+from tilewright._core.launch import Descriptor, Float, Int, Launch, Plan, Pointer, Scratch
+from tilewright.ops._matmul.config import POINTER_FAMILIES, Config, cdiv
+from tilewright.ops._matmul.kernels.arguments import (
+    Epilogue,
+    Exchange,
+    Matrix,
+    Sizes,
+    Tiled,
+    Tiling,
+)
+from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand
+
+# The slots, in the order in which every candidate takes its arguments.
+A, B, BIAS, RESIDUAL, OUT, ALPHA, BETA, FIRST_SCRATCH = range(8)
+
+KERNELS = "tilewright.ops._matmul.kernels"
+CACHE_LINE_BYTES = 128
+
+
+def make_plan(problem: Matmul, config: Config, device: Device) -> Plan:
+    return _Planner(problem, config, device).plan()
+
+
+class _Planner:
+    """Holds both inputs as [batch, M or N, K], so that one piece of code serves either."""
+
+    def __init__(self, problem: Matmul, config: Config, device: Device) -> None:
+        self.problem, self.config, self.device = problem, config, device
+        self.launches: list[Launch] = []
+        self.scratch: list[Scratch] = []
+        self.a = self._pack(A, problem.a) if config.pack_a else (A, problem.a)
+        b = problem.b.transposed
+        self.b = self._pack(B, b) if config.pack_b else (B, b)
+
+    def plan(self) -> Plan:
+        config = self.config
+        options = {"num_warps": config.warps, "num_stages": config.stages}
+        if config.family in POINTER_FAMILIES:
+            kernel, args = "pointer:matmul_pointer", self._pointer_args()
+            if self.device.is_amd:
+                options |= {"matrix_instr_nonkdim": config.matrix_instr_nonkdim}
+                options |= {"kpack": config.kpack}
+        elif config.family == "tma":
+            kernel, args = "tma:matmul_tma", self._tma_args()
+        else:
+            kernel, args = "hopper:matmul_hopper", self._hopper_args()
+            # The first warpgroup starts the others, and they then trade registers.
+            options = {"num_warps": 4, "maxnreg": 168 if config.groups == 2 else 128}
+        grid = config.programs(self.problem, self.device)
+        launches = (*self.launches, Launch(f"{KERNELS}.{kernel}", grid, args, options))
+        return Plan(launches, tuple(self.scratch), uses_counters=bool(args.get("exchange")))
+
+    def _pointer_args(self) -> dict[str, Any]:
+        problem, config, device = self.problem, self.config, self.device
+        precision = "ieee"
+        if problem.tf32:
+            precision = "tf32" if device.is_amd or device.interpreted else "tf32_rounded"
+        threads = config.warps * device.target.warp_size
+        return {
+            "a": self._matrix(*self.a),
+            "b": self._matrix(self.b[0], self.b[1].transposed),
+            "sizes": self._sizes(),
+            "epilogue": self._epilogue(),
+            "exchange": self._exchange(config.split) if config.family == "split_k" else None,
+            **self._blocks(),
+            "K_DIVIDES": problem.k % config.block_k == 0,
+            "PRECISION": precision,
+            # As many partial tiles as fit 64 registers a thread.
+            "GATHER": min(max(64 * threads // (config.block_m * config.block_n), 1), 16),
+        }
+
+    def _tma_args(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "a": self._tiled(*self.a, config.block_m),
+            "b": self._tiled(*self.b, config.block_n),
+            "out": self._out_descriptor(config.block_m, config.block_n // 2),
+            "sizes": self._sizes(),
+            "epilogue": self._epilogue(),
+            **self._blocks(),
+        }
+
+    def _hopper_args(self) -> dict[str, Any]:
+        problem, config = self.problem, self.config
+        streamed = config.streamed_tiles(problem, self.device)
+        bias = problem.bias
+        return {
+            "a": self._tiled(*self.a, config.group_rows),
+            "bs": tuple(self._tiled(*self.b, width) for width in config.widths),
+            "out": self._out_descriptor(config.group_rows, config.chunk(problem)),
+            "sizes": self._sizes(),
+            "epilogue": self._epilogue(),
+            "exchange": self._exchange(streamed) if config.family == "stream_k" else None,
+            "tiling": Tiling(
+                config.block_m,
+                config.block_n,
+                config.block_k,
+                rows=config.group_rows,
+                widths=config.widths,
+                groups=config.groups,
+                stages=config.stages,
+                chunk=config.chunk(problem),
+                buffers=config.store_buffers(problem),
+                vector=problem.out.vector,
+                slide=bool(config.slide),
+                # Tensor cores round each addition to a large sum: fine only for a 16-bit result.
+                bias_first=bias is not None
+                and bias.strides[1] == 0
+                and problem.out.item_bytes == 2
+                and not (problem.has_alpha or problem.has_beta),
+            ),
+        }
+
+    def _blocks(self) -> dict[str, int]:
+        config = self.config
+        return {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
+
+    def _sizes(self) -> Sizes:
+        problem = self.problem
+        # What M is a multiple of matters only to vectors along M; hiding it saves compilations.
+        m_is_inner = any(o.strides[1] == 1 for o in (self.a[1], problem.out))
+        return Sizes(
+            Int(problem.batch) if problem.batch > 1 else None,
+            Int(problem.m, _divisor(problem.m) if m_is_inner else 1),
+            Int(problem.n, _divisor(problem.n)),
+            Int(problem.k, _divisor(problem.k)),
+            Int(self.config.band),
+        )
+
+    def _epilogue(self) -> Epilogue:
+        problem = self.problem
+        return Epilogue(
+            self._matrix(OUT, problem.out),
+            self._addend(BIAS, problem.bias),
+            self._addend(RESIDUAL, problem.residual),
+            Float(ALPHA) if problem.has_alpha else None,
+            Float(BETA) if problem.has_beta else None,
+            problem.activation,
+        )
+
+    def _exchange(self, count: int) -> Exchange:
+        config = self.config
+        elements = config.programs(self.problem, self.device) * config.block_m * config.block_n
+        slot = self._allocate("fp32", elements)
+        return Exchange(Pointer(slot, "fp32"), Pointer(slot + 1, "i32"), Int(count))
+
+    def _allocate(self, dtype: str, elements: int) -> int:
+        self.scratch.append(Scratch(dtype, elements))
+        return FIRST_SCRATCH + len(self.scratch) - 1
+
+    def _stride(self, value: int) -> Int | int:
+        return 1 if value == 1 else Int(value, _divisor(value), self.problem.needs_wide_index)
+
+    def _matrix(self, slot: int, operand: Operand) -> Matrix:
+        batch, row, col = operand.strides
+        return Matrix(
+            Pointer(slot, operand.dtype, gcd(operand.misalignment_bytes, VECTOR_BYTES)),
+            self._stride(batch) if batch else None,
+            self._stride(row),
+            self._stride(col),
+        )
+
+    def _addend(self, slot: int, operand: Operand | None) -> Matrix:
+        if operand is None:
+            return Matrix(None, None, None, None)
+        matrix, (_, row, col) = self._matrix(slot, operand), operand.strides
+        return matrix._replace(row=matrix.row if row else None, col=matrix.col if col else None)
+
+    def _tiled(self, slot: int, operand: Operand, width: int) -> Tiled:
+        k_major, depth = operand.has_aligned_rows, self.config.block_k
+        if k_major:
+            descriptor = _descriptor(slot, operand, width, depth)
+        else:
+            descriptor = _descriptor(slot, operand.transposed, depth, width)
+        descriptor = replace(descriptor, round_to_tf32=self.problem.tf32)
+        return Tiled(descriptor, k_major, batched=operand.strides[0] != 0)
+
+    def _out_descriptor(self, rows: int, cols: int) -> Descriptor | None:
+        if not self.config.stores_by_tma(self.problem):
+            return None
+        return _descriptor(OUT, self.problem.out, rows, cols)
+
+    def _pack(self, slot: int, source: Operand) -> tuple[int, Operand]:
+        batch, height, width = source.shape
+        batch = batch if source.strides[0] else 1
+        line = CACHE_LINE_BYTES // source.item_bytes
+        pitch = cdiv(width, line) * line
+        between = height * pitch if batch > 1 else 0
+        packed = Operand(source.dtype, source.shape, (between, pitch, 1))
+        packed_slot = self._allocate(source.dtype, batch * height * pitch)
+        rows, cols = (8, 512) if source.strides[2] == 1 and width > 256 else (64, 64)
+        args = {
+            "source": self._matrix(slot, source),
+            "packed": self._matrix(packed_slot, packed),
+            "height": Int(height, _divisor(height)),
+            "width": Int(width, _divisor(width)),
+            "BLOCK_ROWS": rows,
+            "BLOCK_COLS": cols,
+        }
+        grid = batch * cdiv(height, rows) * cdiv(width, cols)
+        self.launches.append(Launch(f"{KERNELS}.pack:matmul_pack", grid, args, {"num_warps": 4}))
+        return packed_slot, packed
+
+
+def _divisor(value: int) -> int:
+    return gcd(value, 8)  # eight 16-bit elements make the widest access
+
+
+def _descriptor(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
+    (batch, rows, cols), (between, pitch, _) = operand.shape, operand.strides
+    # An axis that is one long still needs an aligned stride.
+    pitch = pitch or cdiv(cols, VECTOR_BYTES) * VECTOR_BYTES
+    shape, strides = (batch if between else 1, rows, cols), (between or pitch, pitch, 1)
+    return Descriptor(slot, operand.dtype, shape, strides, (1, block_rows, block_cols))

@@ -1,0 +1,156 @@
+"""A matrix multiplication as plain data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd
+
+from tilewright._core.dtypes import ITEM_BYTES
+
+VECTOR_BYTES = 16
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+
+Triple = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A [batch, rows, columns] view. An axis that is broadcast, or one long, has stride 0."""
+
+    dtype: str
+    shape: Triple
+    strides: Triple
+    misalignment_bytes: int = 0  # of the first element, from a 16-byte boundary
+
+    @classmethod
+    def of(cls, dtype: str, shape: Triple, strides: Triple, address: int = 0) -> "Operand":
+        batch, row, col = (s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
+        return cls(dtype, shape, (batch, row, col), address % VECTOR_BYTES)
+
+    @classmethod
+    def dense(cls, dtype: str, shape: Triple, column_major: bool = False) -> "Operand":
+        _, rows, cols = shape
+        inner = (1, rows) if column_major else (cols, 1)
+        return cls.of(dtype, shape, (rows * cols, *inner))
+
+    @cached_property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @cached_property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    @cached_property
+    def distinct_bytes(self) -> int:
+        count = self.item_bytes
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            count *= extent if stride else 1
+        return count
+
+    @cached_property
+    def transposed(self) -> "Operand":
+        (batch, rows, cols), (between, row, col) = self.shape, self.strides
+        return replace(self, shape=(batch, cols, rows), strides=(between, col, row))
+
+    @cached_property
+    def row_alignment_bytes(self) -> int:
+        """What every row's start is a multiple of; one element if rows are not contiguous."""
+        batch, row, col = self.strides
+        if col != 1 or (row == 0 and self.shape[1] > 1):
+            return self.item_bytes
+        return gcd(VECTOR_BYTES, self.misalignment_bytes, gcd(batch, row) * self.item_bytes)
+
+    @cached_property
+    def has_aligned_rows(self) -> bool:
+        return self.row_alignment_bytes == VECTOR_BYTES
+
+    @cached_property
+    def vector(self) -> int:
+        """The widest access along a row, in elements, that never crosses the row's end."""
+        return gcd(self.row_alignment_bytes // self.item_bytes, self.shape[2])
+
+    @cached_property
+    def has_whole_vectors(self) -> bool:
+        return self.vector * self.item_bytes == VECTOR_BYTES
+
+    def compact(self) -> "Operand":
+        """Closes the gaps, keeping the order of the strides and what each is a multiple of."""
+        strides, covered = list(self.strides), 1
+        for axis in sorted(range(3), key=lambda axis: self.strides[axis]):
+            if strides[axis] > covered:
+                least = max(covered, 2)  # only a stride of 1 may become 1
+                strides[axis] = least + (strides[axis] - least) % 16
+            covered += (self.shape[axis] - 1) * strides[axis]
+        return replace(self, strides=(strides[0], strides[1], strides[2]))
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """out = activation(alpha * a @ b + beta * bias) + residual"""
+
+    a: Operand
+    b: Operand
+    out: Operand
+    bias: Operand | None = None
+    residual: Operand | None = None
+    activation: str | None = None
+    has_alpha: bool = False
+    has_beta: bool = False
+    tf32: bool = False
+    wide_index: bool = False  # kept from operands that reached past 2**31 before compacting
+
+    @cached_property
+    def batch(self) -> int:
+        return self.out.shape[0]
+
+    @cached_property
+    def m(self) -> int:
+        return self.out.shape[1]
+
+    @cached_property
+    def n(self) -> int:
+        return self.out.shape[2]
+
+    @cached_property
+    def k(self) -> int:
+        return self.a.shape[2]
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        """Those present, by name."""
+        names = ("a", "b", "out", "bias", "residual")
+        return {name: operand for name in names if (operand := getattr(self, name))}
+
+    @cached_property
+    def needs_wide_index(self) -> bool:
+        # The margin covers the padding of a packed copy, and of the last tile.
+        return self.wide_index or any(
+            max(op.span, op.shape[0] * (op.shape[1] + 256) * (op.shape[2] + 256)) >= 2**31
+            for op in self.operands.values()
+        )
+
+    @cached_property
+    def precision(self) -> str:
+        if self.a.dtype == "fp32":
+            return "tf32" if self.tf32 else "fp32"
+        return f"{8 * self.a.item_bytes}-bit"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @cached_property
+    def dram_bytes(self) -> int:
+        return sum(operand.distinct_bytes for operand in self.operands.values())
+
+    def canonical(self) -> "Matmul":
+        """The same for all problems that compile alike and can share a choice."""
+        compacted = {name: operand.compact() for name, operand in self.operands.items()}
+        return replace(self, wide_index=self.needs_wide_index, **compacted)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        sizes = (self.batch,) * (self.batch > 1) + (self.m, self.n, self.k)
+        extras = [self.bias and "bias", self.activation, self.residual and "residual"]
+        name = "+".join(["matmul", *filter(None, extras)])  # type: ignore[list-item]
+        return f"{name} {'x'.join(map(str, sizes))} {'tf32' if self.tf32 else self.a.dtype}"

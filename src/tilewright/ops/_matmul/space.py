@@ -1,0 +1,223 @@
+"""Which configs exist for a problem on a device: proposals by family, then the rules."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tilewright._core.device import MIB, Device
+from tilewright._core.launch import COUNTER_COUNT
+from tilewright._core.space import Rule, Space
+from tilewright.ops._matmul.config import (
+    HOPPER_FAMILIES,
+    PARTIAL_BYTES,
+    POINTER_FAMILIES,
+    Config,
+    cdiv,
+)
+from tilewright.ops._matmul.problem import Matmul, Operand
+
+MIN_TILE = 16
+ELEMENTS_PER_32_THREADS = 256
+MAX_PARTIALS_BYTES = 64 * MIB
+MAX_EXTENT = 2**31 - 1024
+# Below this, launching a copy takes longer than reading an operand one element at a time.
+MIN_FLOPS_TO_PACK = 2**24
+
+
+def space(problem: Matmul, device: Device, effort: str) -> Space[Config]:
+    """`quick` tries fewer of the default space's configs; `exhaustive` tries all of a wider one."""
+    wide = effort == "exhaustive"
+    proposals = [*_pointer(problem, device, wide)]
+    if device.has_tma and problem.precision != "fp32":
+        proposals += _tma(problem, device, wide)
+        if device.runs_hopper_kernel:
+            proposals += _hopper(problem, device, wide)
+    ordered = (c for proposal in proposals for c in _tile_orders(proposal, problem, device, wide))
+    return Space.of(ordered, _rules(problem, device))
+
+
+def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
+    lanes = device.target.warp_size
+    addressable = max(problem.batch, problem.m, problem.n, problem.k) <= MAX_EXTENT
+    multipliable = problem.a.dtype != "bf16" or device.is_amd or device.capability >= 80
+
+    def can_share(c: Config) -> bool:
+        programs, steps = c.programs(problem, device), c.steps(problem)
+        if c.family == "split_k":
+            return c.tiles(problem) <= COUNTER_COUNT and c.split * steps < 2**31
+        return 2 * programs <= c.streamed_tiles(problem, device) * steps < 2**30 // programs
+
+    def partials_bytes(c: Config) -> int:
+        return c.programs(problem, device) * c.block_m * c.block_n * PARTIAL_BYTES
+
+    return [
+        Rule("the device has this type", lambda c: multipliable),
+        Rule("sizes and grid fit 32 bits", lambda c: addressable and c.tiles(problem) < 2**30),
+        Rule(
+            "the tile feeds every warp",
+            lambda c: c.warps * lanes // 32 * ELEMENTS_PER_32_THREADS
+            <= max(c.block_m * c.block_n, 16 * lanes * (c.warps == 1)),
+        ),
+        Rule("stages within the device's limit", lambda c: 2 <= c.stages <= device.max_stages),
+        Rule("fits shared memory", lambda c: c.smem_bytes(problem, device) <= device.smem_bytes),
+        Rule(
+            "K can be shared out",
+            lambda c: c.family not in ("split_k", "stream_k")
+            or (can_share(c) and partials_bytes(c) <= MAX_PARTIALS_BYTES),
+        ),
+    ]
+
+
+def _shrunk(sizes: tuple[int, ...], extent: int, least: int = MIN_TILE) -> list[int]:
+    """No tile is larger than the first power of two that covers the problem."""
+    cover = 1 << (extent - 1).bit_length()
+    return sorted({max(min(size, cover), least) for size in sizes})
+
+
+def _depths(row_bytes: tuple[int, ...], problem: Matmul) -> list[int]:
+    item_bytes = problem.a.item_bytes
+    sizes = tuple(size // item_bytes for size in row_bytes)
+    return _shrunk(sizes, problem.k, least=32 if item_bytes == 1 else MIN_TILE)
+
+
+def _deepest(config: Config, problem: Matmul, device: Device, residents: int = 1) -> int:
+    """The most stages that fit when `residents` programs share an SM."""
+    room = device.smem_bytes // residents - config._replace(stages=2).smem_bytes(problem, device)
+    return min(2 + room // config.stage_bytes(problem), device.max_stages)
+
+
+def _readable(operand: Operand, problem: Matmul, by_tma: bool) -> bool:
+    """Whether wide loads can read an [M or N, K] operand where it lies."""
+    if operand.has_aligned_rows:
+        return True
+    if not by_tma:
+        return operand.transposed.has_whole_vectors
+    # wgmma transposes 16-bit tiles only.
+    return operand.transposed.has_aligned_rows and problem.a.item_bytes == 2
+
+
+def _packing(problem: Matmul, by_tma: bool) -> dict[str, int]:
+    return {
+        "pack_a": int(not _readable(problem.a, problem, by_tma)),
+        "pack_b": int(not _readable(problem.b.transposed, problem, by_tma)),
+    }
+
+
+def _pointer(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
+    packing = _packing(problem, by_tma=False)
+    packings = [{}]
+    if any(packing.values()) and problem.flops >= MIN_FLOPS_TO_PACK:
+        packings.append(packing)
+    for tile in _pointer_tiles(problem, device, wide):
+        for variant, packed in product(_vendor_variants(tile, device, wide), packings):
+            config = variant._replace(**packed)
+            yield config
+            for split in _splits(config, problem, device, residents=4 if wide else 2):
+                if config.block_m * config.block_n <= 128 * 128:
+                    yield config._replace(family="split_k", split=split)
+
+
+def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
+    # Without tensor cores the multiply is unrolled FMAs: large tiles spill and compile for minutes.
+    by_fma = problem.precision == "fp32" or device.capability == 75
+    sides = (16, 32, 64, 128) if by_fma else (16, 32, 64, 128, 256)
+    for block_m, block_n in product(_shrunk(sides, problem.m), _shrunk(sides, problem.n)):
+        area = block_m * block_n
+        if area > 128 * 256 or (not wide and max(block_m, block_n) > 8 * min(block_m, block_n)):
+            continue
+        # Small tiles are bound by latency, and need deep steps to keep enough bytes in flight.
+        row_bytes = (64, 128) if area >= 128 * 128 else (128, 256) if area > 4096 else (256, 512)
+        if by_fma:
+            row_bytes = (64,) if area > 4096 else (64, 128)
+        elif wide:
+            row_bytes = (64, 128, 256, 512, 1024)
+        most_warps = max(area * 32 // (ELEMENTS_PER_32_THREADS * device.target.warp_size), 1)
+        warp_counts = {8} if area > 128 * 128 else {4, 8} if area == 128 * 128 or wide else {4}
+        for block_k, warps in product(_depths(row_bytes, problem), sorted(warp_counts)):
+            tile = Config("pointer", block_m, block_n, block_k, min(warps, most_warps), stages=2)
+            useful = max(tile.steps(problem) + 1, 2)
+            depths = {_deepest(tile, problem, device, residents) for residents in (1, 2)}
+            depths = {min(depth, 5) for depth in depths} | (depths | {3, 4} if wide else set())
+            for stages in sorted(depths):
+                yield tile._replace(stages=max(min(stages, useful), 2))
+
+
+def _vendor_variants(config: Config, device: Device, wide: bool) -> Iterator[Config]:
+    if not device.is_amd:
+        yield config
+        return
+    for nonkdim, kpack in product((16, 32) if wide else (16,), (1, 2)):
+        if nonkdim <= min(config.block_m, config.block_n) and 16 * kpack <= config.block_k:
+            yield config._replace(matrix_instr_nonkdim=nonkdim, kpack=kpack)
+
+
+def _splits(config: Config, problem: Matmul, device: Device, residents: int) -> list[int]:
+    """Slice counts that about fill the SMs once, or up to `residents` times."""
+    tiles, most = config.tiles(problem), min(problem.k // config.block_k // 2, 64)
+    fills = {min(n * device.sm_count // tiles, most) for n in range(1, residents + 1)}
+    powers = {1 << (split.bit_length() - 1) for split in fills if split}
+    return sorted(split for split in fills | powers if split > 1)
+
+
+def _tma(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
+    packing = _packing(problem, by_tma=True)
+    heights = _shrunk((64, 128, 256), problem.m, least=64)
+    widths = _shrunk((32, 64, 128, 256), problem.n, least=32)
+    for block_m, block_n in product(heights, widths):
+        area = block_m * block_n
+        if area > 128 * 256:
+            continue
+        row_bytes = (128, 256) if wide else (128,) if area >= 128 * 128 else (256,)
+        for block_k in _depths(row_bytes, problem):
+            warps = 8 if area > 128 * 128 else 4
+            config = Config("tma", block_m, block_n, block_k, warps, 2, **packing)
+            deepest = _deepest(config, problem, device)
+            for stages in range(min(3, deepest), deepest + 1) if wide else (min(deepest, 6),):
+                yield config._replace(stages=stages)
+
+
+def _hopper(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
+    packing = _packing(problem, by_tma=True)
+    for tile in _hopper_tiles(problem):
+        row_bytes = (128, 256) if tile.block_m + tile.block_n <= (320 if wide else 192) else (128,)
+        overhang = -problem.m % tile.block_m
+        can_slide = overhang and problem.m > tile.group_rows
+        can_slide = can_slide and (problem.a.has_aligned_rows or packing["pack_a"])
+        for block_k, slide in product(_depths(row_bytes, problem), (0, 1) if can_slide else (0,)):
+            config = tile._replace(block_k=block_k, slide=slide, **packing)
+            config = config._replace(stages=_deepest(config, problem, device))
+            tiles = config.tiles(problem)
+            if config.stages < 3 or (config.family == "ping_pong" and tiles <= device.sm_count):
+                continue
+            yield config
+            if config.family == "cooperative":
+                splits = _splits(config, problem, device, residents=1)
+                for split in [*splits, 1] if tiles % device.sm_count else splits:
+                    yield config._replace(family="stream_k", split=split)
+
+
+def _hopper_tiles(problem: Matmul) -> Iterator[Config]:
+    """wgmma gives a warpgroup 64 or 128 rows, and its accumulator must fit its registers."""
+    widths = (32, 64, 96, 128, 160, 192, 256)
+    widths = widths[: 1 + sum(width < problem.n for width in widths)]
+    for groups, rows, block_n in product((1, 2, 3), (64, 128), widths):
+        registers = rows * block_n // 128
+        if registers > (96 if groups == 3 else 160) or (rows > 64 and block_n < 64):
+            continue
+        if rows * (groups - 1) < problem.m and (rows == 64 or groups == 2):
+            yield Config("cooperative", groups * rows, block_n, 0, 4 * groups, 0)
+        if groups == 2 and registers >= 64 and rows - 64 < problem.m:
+            yield Config("ping_pong", rows, block_n, 0, 8, 0)
+
+
+def _tile_orders(config: Config, problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
+    """Order matters once there is more than one wave."""
+    rows = cdiv(problem.m, config.block_m)
+    bands: tuple[int, ...] = (8,)
+    if config.tiles(problem) > device.sm_count and problem.n > config.block_n:
+        persistent = config.family == "tma" or config.family in HOPPER_FAMILIES
+        if wide and config.family not in POINTER_FAMILIES:
+            bands = (1, 4, 8, 16, 32)
+        elif persistent or config.block_m * config.block_n >= 128 * 128:
+            bands = (8, 16)
+    for band in bands:
+        yield config._replace(band=min(band, rows))

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    """Every test starts from the default settings and an empty store."""
+    for name in ("MODE", "BACKENDS", "EFFORT"):
+        monkeypatch.delenv(f"TILEWRIGHT_{name}", raising=False)
+    monkeypatch.setenv("TILEWRIGHT_STORE", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def ours(monkeypatch):
+    """Ops run the model's first pick among our kernels."""
+    monkeypatch.setenv("TILEWRIGHT_BACKENDS", "triton")
+    monkeypatch.setenv("TILEWRIGHT_MODE", "predict")
+
+
+@pytest.fixture
+def tf32():
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
