@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime import cache
 
 from tilewright._core.launch import (
     ArgType,
@@ -22,6 +23,9 @@ from tilewright._core.launch import (
     leaves,
     map_leaves,
 )
+from tilewright._triton.build import triton_build
+
+_stock_key = cache.triton_key
 
 
 def find_kernel(name: str) -> Any:
@@ -54,7 +58,11 @@ def compile_kernel(spec: KernelSpec) -> Any:
 
 
 def build_binary(spec: KernelSpec) -> Binary:
+    """For workers only, since it changes how Triton names its cache entries."""
     start = time.perf_counter()
+    # Triton identifies itself by hashing a 400 MB library: longer than most kernels take to compile.
+    # Other targets keep that key, as the launching process looks their kernels up again.
+    cache.triton_key = triton_build if spec.target.backend == "cuda" else _stock_key
     compiled = compile_kernel(spec)
     metadata = compiled.metadata
     if spec.target.backend == "cuda":

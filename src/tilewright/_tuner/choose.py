@@ -33,6 +33,7 @@ class Choice:
     trial: Trial  # without samples if predicted
     source: Literal["measured", "stored", "predicted"]
     time_us: float
+    torch_us: float | None = None  # PyTorch's best, if it was timed
 
     @property
     def candidate(self) -> Candidate:
@@ -54,6 +55,16 @@ def choose(task: Task, where: torch.device) -> Choice:
         except torch.OutOfMemoryError:
             logger.warning("too little free memory to tune %s; using a predicted choice", task)
     return predict(task, scope)
+
+
+def start_early(task: Task) -> None:
+    """Starts compiling what `choose` is going to need."""
+    config = settings.current()
+    scope = Scope(config.backends, config.effort)
+    if not _stored(task, _store_at(config.store).load(store_key(task)), scope):
+        candidates = shortlist(_rank(task, scope), BUDGETS[scope.effort])
+        for candidate in candidates[:1] if config.mode == "predict" else candidates:
+            start_compiling(task.plan(candidate), task.device)
 
 
 def predict(task: Task, scope: Scope, ours_first: bool = False) -> Choice:
@@ -98,8 +109,14 @@ def _stored(task: Task, record: Record, scope: Scope) -> Choice | None:
     for effort in reversed(settings.EFFORTS[settings.EFFORTS.index(scope.effort) :]):
         winner = record.winners.get(Scope(scope.backends, effort))
         if winner and any(winner == e.candidate for e in task.rank(scope.backends, effort)):
-            return Choice(record.trials[winner], "stored", record.trials[winner].time_us)
+            return _recorded(record, winner, "stored")
     return None
+
+
+def _recorded(record: Record, winner: Candidate, source: Literal["measured", "stored"]) -> Choice:
+    timed = [trial for trial in record.trials.values() if trial.status is Status.OK]
+    torch_us = min((t.time_us for t in timed if t.candidate.backend == "torch"), default=None)
+    return Choice(record.trials[winner], source, record.trials[winner].time_us, torch_us)
 
 
 def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known: Record) -> Choice:
@@ -121,9 +138,9 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
         return Record(stored.key, merged, {scope: winner.candidate} | winners)
 
     record = store.update(known.key, merge)
-    chosen = record.trials[record.winners[scope]]
-    _announce(task, chosen, trials, time.perf_counter() - start)
-    return Choice(chosen, "measured", chosen.time_us)
+    choice = _recorded(record, record.winners[scope], "measured")
+    _announce(task, choice.trial, trials, time.perf_counter() - start)
+    return choice
 
 
 def _announce(task: Task, chosen: Trial, trials: dict[Candidate, Trial], took_s: float) -> None:

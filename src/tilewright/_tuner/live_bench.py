@@ -23,6 +23,10 @@ class LiveBench:
         self._rig = task.rig(where, expected)
         self._timer = timer_for(task.device, where)
         self._runs: dict[Candidate, Run] = {}
+        if not all(future.done() for futures in self._compiling.values() for future in futures):
+            # The first use of PyTorch's own kernels is slow, and the workers are busy anyway.
+            self._rig.check(lambda: None)
+            self._timer.sample([lambda: None], rounds=1)
 
     def prepare(self, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         self._start_compiling(candidates)

@@ -102,3 +102,13 @@ class Config(NamedTuple):
             buffers = self.store_buffers(problem) if self.stores_by_tma(problem) else 1
             staging = self.groups * buffers * self.group_rows * self.chunk(problem) * out_bytes
         return self.stages * stage_bytes + staging + SMEM_RESERVE_BYTES
+
+
+def summary(candidate: Candidate) -> str:
+    """Short enough for a table: the tile is M x N x K, then warps, stages and what is unusual."""
+    if candidate.backend == "torch":
+        return candidate.family
+    c = Config.of(candidate)
+    words = [c.family, f"{c.block_m}x{c.block_n}x{c.block_k}", f"w{c.warps}", f"s{c.stages}"]
+    words += [f"/{c.split}"] * (c.split > 1) + ["slid"] * c.slide
+    return " ".join(words + ["packed"] * (c.pack_a or c.pack_b))

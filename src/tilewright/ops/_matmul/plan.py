@@ -52,7 +52,7 @@ class _Planner:
         else:
             kernel, args = "hopper:matmul_hopper", self._hopper_args()
             # The first warpgroup starts the others, and they then trade registers.
-            options = {"num_warps": 4, "maxnreg": 168 if config.groups == 2 else 128}
+            options = {"num_warps": 4, "maxnreg": 128 if config.groups == 3 else 168}
         grid = config.programs(self.problem, self.device)
         launches = (*self.launches, Launch(f"{KERNELS}.{kernel}", grid, args, options))
         return Plan(launches, tuple(self.scratch), uses_counters=bool(args.get("exchange")))

@@ -215,7 +215,7 @@ def _multiply(
 ) -> gl.tuple:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     stage, phase = position % tiling.stages, position // tiling.stages % 2
-    previous = stage
+    previous = 0  # not `stage`: Triton would miss that the loop changes it
     for step in range(steps):
         mbarrier.wait(ring.filled.index(stage), phase)
         a_tile = _as_matrix(ring.a.index(stage * SHARERS + GROUP % SHARERS), not a.k_major)

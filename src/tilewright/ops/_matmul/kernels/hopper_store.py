@@ -13,7 +13,7 @@ from tilewright.ops._matmul.kernels.tiles import addresses, load_addend
 
 
 @gluon.jit
-def tile_indices(tile: gl.tensor) -> gl.tuple:
+def _indices(tile: gl.tensor) -> gl.tuple:
     rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))
     cols = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
     return rows[:, None], cols[None, :]
@@ -36,7 +36,7 @@ def initial_accumulator(
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, INSTRUCTION_K])
     acc = gl.zeros([tiling.rows, WIDTH], gl.float32, LAYOUT)
     if tiling.bias_first:
-        rows, cols = tile_indices(acc)
+        rows, cols = _indices(acc)
         bias = load_addend(epilogue.bias, sizes, batch, rows, left + PIECE * tiling.widths[0] + cols)
         acc = gl.where(starts_tile, bias, acc)
     return acc
@@ -73,7 +73,7 @@ def store_accumulator(
         chunks += _cut(accs[piece], tiling.chunk)
     for index in gl.static_range(len(chunks)):
         start = left + index * tiling.chunk
-        rows, cols = tile_indices(chunks[index])
+        rows, cols = _indices(chunks[index])
         result = finish(
             chunks[index], epilogue, sizes, batch, first_row + rows, start + cols, tiling.bias_first
         )
@@ -124,7 +124,7 @@ def _store_by_pointer(
         [1, tiling.vector], [32 // LANES, LANES], [4, 1], [1, 0]
     )
     result = gl.convert_layout(result, COALESCED)
-    rows, cols = tile_indices(result)
+    rows, cols = _indices(result)
     rows += first_row
     cols += left
     ours = (rows >= top) & (rows < sizes.m) & (cols < sizes.n)

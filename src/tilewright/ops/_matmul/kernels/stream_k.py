@@ -12,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.ops._matmul.kernels.arguments import Exchange, Sizes, Tiling
-from tilewright.ops._matmul.kernels.hopper_store import tile_indices
 from tilewright.ops._matmul.kernels.tiles import count_tiles
 
 
@@ -52,20 +51,40 @@ def find_job(job: gl.tensor, sizes: Sizes, exchange: Exchange, tiling: Tiling) -
 
 
 @gluon.jit
+def _in_register_order(acc: gl.tensor) -> gl.tensor:
+    """Flattens, moving nothing, so that each thread holds runs of four and each warp a long run."""
+    # wgmma's rows are (repeat, warp, half, lane // 4) and its columns (repeat, lane % 4, pair).
+    axes = acc.reshape([acc.shape[0] // 64, 4, 2, 8, acc.shape[1] // 8, 4, 2])
+    return axes.permute([0, 4, 1, 3, 5, 2, 6]).reshape([acc.shape[0] * acc.shape[1]])
+
+
+@gluon.jit
+def _in_tile_order(flat: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    axes = flat.reshape([acc.shape[0] // 64, acc.shape[1] // 8, 4, 8, 4, 2, 2])
+    tile = axes.permute([0, 2, 5, 3, 1, 4, 6]).reshape(acc.shape)
+    return gl.convert_layout(tile, acc.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def _partial_sums(
-    acc: gl.tensor, PIECE: gl.constexpr, owner: gl.tensor, exchange: Exchange, tiling: Tiling
+    flat: gl.tensor, PIECE: gl.constexpr, owner: gl.tensor, exchange: Exchange, tiling: Tiling
 ) -> gl.tensor:
-    rows, cols = tile_indices(acc)
     start = (owner * tiling.block_n + PIECE * tiling.widths[0]) * tiling.rows
-    # In panels 8 columns wide, as wgmma holds them: each warp's access is then contiguous.
-    return exchange.partials + start + (cols // 8 * (8 * tiling.rows) + cols % 8 + rows * 8)
+    return exchange.partials + start + gl.arange(0, flat.shape[0], flat.type.layout)
+
+
+@gluon.jit
+def _add(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """Opaque to LLVM, which would spend a second trying to vectorise the sum."""
+    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1)
 
 
 @gluon.jit
 def publish(GROUP: gl.constexpr, accs: gl.tuple, exchange: Exchange, tiling: Tiling) -> None:
     owner = gl.program_id(0) * tiling.groups + GROUP
     for piece in gl.static_range(len(accs)):
-        gl.store(_partial_sums(accs[piece], piece, owner, exchange, tiling), accs[piece])
+        flat = _in_register_order(accs[piece])
+        gl.store(_partial_sums(flat, piece, owner, exchange, tiling), flat)
     tl.debug_barrier()  # one thread signals for all, so all must have stored
     gl.atomic_xchg(exchange.counters + owner, 1, sem="release")
 
@@ -89,7 +108,9 @@ def collect(
             pass
         sums = ()
         for piece in gl.static_range(len(accs)):
-            partial = _partial_sums(accs[piece], piece, owner, exchange, tiling)
-            sums += (accs[piece] + gl.load(partial, cache_modifier=".cg"),)
+            flat = _in_register_order(accs[piece])
+            theirs = _partial_sums(flat, piece, owner, exchange, tiling)
+            flat = _add(flat, gl.load(theirs, cache_modifier=".cg"))
+            sums += (_in_tile_order(flat, accs[piece]),)
         accs = sums
     return accs

@@ -1,0 +1,1 @@
+"""The published figures: our ops beside their peers, in one run."""

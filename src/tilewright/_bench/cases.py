@@ -1,0 +1,124 @@
+"""Problems as a person names them, and the calls that they stand for."""
+
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilewright import ops
+from tilewright._core.errors import ArgumentError
+from tilewright.ops._matmul.problem import ACTIVATIONS, Matmul, Operand
+from tilewright.ops._matmul.tensors import stand_in
+
+OPS = ("mm", "bmm", "addmm", "linear")
+DTYPES = ("bf16", "fp16", "fp32", "tf32")
+DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+LAYOUTS = ("nt", "nn", "tn", "tt")  # of a, then b: n is row-major and t transposed
+
+EAGER_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+# (N, K) of each weight, with the Q, K and V projections fused, and the gate and up projections.
+LLAMA_3_8B = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (28672, 4096), "down": (4096, 14336)}
+LLAMA_TOKENS = (1, 32, 256, 2048)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    sizes: tuple[int, ...]  # M, N, K, after the batch for bmm
+    dtype: str = "bf16"
+    layout: str = "nt"
+    activation: str | None = None
+    label: str = ""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("op", OPS), ("dtype", DTYPES), ("layout", LAYOUTS)):
+            if (value := getattr(self, name)) not in choices:
+                raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if len(self.sizes) != 3 + (self.op == "bmm") or min(self.sizes) < 1:
+            form = "BxMxNxK" if self.op == "bmm" else "MxNxK"
+            raise ArgumentError(f"{self.op} takes positive sizes as {form}, not {self.shape}")
+        if self.activation not in (None, *ACTIVATIONS):
+            choices_text = ", ".join(ACTIVATIONS)
+            raise ArgumentError(f"activation must be one of {choices_text}, not {self.activation!r}")
+        if self.activation and self.op != "linear":
+            raise ArgumentError(f"only linear takes an activation, not {self.op}")
+
+    @property
+    def shape(self) -> str:
+        return "x".join(map(str, self.sizes))
+
+    def problem(self) -> Matmul:
+        batch, m, n, k = (1, *self.sizes)[-4:]
+        dtype = "fp32" if self.dtype == "tf32" else self.dtype
+        has_bias = self.op in ("addmm", "linear")
+        return Matmul(
+            Operand.dense(dtype, (batch, m, k), column_major=self.layout[0] == "t"),
+            Operand.dense(dtype, (batch, k, n), column_major=self.layout[1] == "t"),
+            Operand.dense(dtype, (batch, m, n)),
+            bias=Operand.of(dtype, (1, m, n), (0, 0, 1)) if has_bias else None,
+            activation=self.activation,
+            tf32=self.dtype == "tf32",
+        )
+
+    def arguments(self, where: torch.device) -> tuple[Tensor, ...]:
+        """Random inputs for `ours` and `eager`. Sets PyTorch's TF32 flag to match."""
+        problem, generator = self.problem(), torch.Generator(where).manual_seed(1)
+        torch.backends.cuda.matmul.allow_tf32 = problem.tf32
+        a, b = stand_in(problem.a, where, generator), stand_in(problem.b, where, generator)
+        if self.op == "bmm":
+            return a, b
+        if problem.bias is None:
+            return a[0], b[0]
+        bias = stand_in(problem.bias, where, generator)[0, 0]
+        return (bias, a[0], b[0]) if self.op == "addmm" else (a[0], b[0].T, bias)
+
+    def ours(self) -> Callable[..., Any]:
+        if self.op == "linear":
+            return partial(ops.linear, activation=self.activation)
+        function: Callable[..., Any] = getattr(ops, self.op)
+        return function
+
+    def eager(self) -> Callable[..., Any]:
+        if self.op == "linear":
+            activate = EAGER_ACTIVATIONS[self.activation]
+            return lambda x, weight, bias: activate(functional.linear(x, weight, bias))
+        function: Callable[..., Any] = getattr(torch, self.op)
+        return function
+
+
+def parse_sizes(text: str) -> tuple[int, ...]:
+    parts = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
+    if not all(part.isascii() and part.isdigit() and len(part) < 19 for part in parts):
+        raise ArgumentError(f"sizes look like 512x4096x4096 (M x N x K), not {text!r}")
+    return tuple(map(int, parts))
+
+
+def parse_dtype(text: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    return DTYPE_ALIASES.get(name, name)
+
+
+def llama_3_8b(dtype: str, layout: str) -> list[Case]:
+    return [
+        Case("mm", (tokens, n, k), dtype, layout, label=name)
+        for tokens in LLAMA_TOKENS
+        for name, (n, k) in LLAMA_3_8B.items()
+    ]
+
+
+def shapes(suite: str) -> list[tuple[int, ...]]:
+    lines = (files(__package__) / "shapes" / f"{suite}.csv").read_text().splitlines()
+    return [tuple(map(int, row)) for row in csv.reader(lines[1:])]

@@ -1,0 +1,72 @@
+"""The speed of our kernels."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright._bench.cases import Case, shapes
+from tilewright._bench.race import race, with_backends
+from tilewright._core.settings import settings
+from tilewright._gpu.probe import probe
+from tilewright._tuner.choose import choose
+from tilewright.ops._matmul.config import summary
+from tilewright.ops._matmul.task import MatmulTask
+
+Row = dict[str, Any]
+
+# Inductor is at its best on Hopper only with its TMA templates on.
+INDUCTOR_ENVIRONMENT = {"ENABLE_PERSISTENT_TMA_MATMUL": "1", "ENABLE_TEMPLATE_TMA_STORE": "1"}
+
+
+def max_autotune(function: Callable[..., Any]) -> Callable[..., Any]:
+    os.environ.update(INDUCTOR_ENVIRONMENT)
+    torch.compiler.reset()  # past a few shapes, Dynamo would quietly run the function eagerly
+    return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
+
+
+def products(
+    where: torch.device, suite: str, op: str = "mm", dtype: str = "bf16", layout: str = "nt"
+) -> Iterator[Row]:
+    for sizes in shapes(suite):
+        yield _compare(Case(op, sizes, dtype, layout), where)
+
+
+def fused(where: torch.device) -> Iterator[Row]:
+    for sizes in shapes("fused"):
+        yield _compare(Case("linear", sizes, activation="gelu"), where, with_inductor=True)
+
+
+def timer_against_itself(where: torch.device) -> Iterator[Row]:
+    for sizes in ((256, 256, 256), (1024, 1024, 1024), (64, 4096, 4096), (4096, 4096, 4096)):
+        case = Case("mm", sizes)
+        run = partial(case.eager(), *case.arguments(where))
+        races = [race({"first": run, "second": run}, where) for _ in range(10)]
+        gaps = sorted(100 * (max(times.values()) / min(times.values()) - 1) for times in races)
+        yield {
+            "shape": case.shape,
+            "time_us": races[0]["first"],
+            "median_gap_percent": (gaps[4] + gaps[5]) / 2,
+            "worst_of_10_percent": gaps[-1],
+        }
+
+
+def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Row:
+    args = case.arguments(where)
+    runs = {
+        "torch": partial(case.eager(), *args),
+        "triton": with_backends("triton", case.ours(), *args),
+        "both": with_backends("triton,torch", case.ours(), *args),
+    }
+    if with_inductor:
+        runs["inductor"] = partial(max_autotune(case.eager()), *args)
+    times_us = race(runs, where)
+    device = probe(where)
+    assert device is not None
+    with settings(backends="triton"):
+        kernel = choose(MatmulTask(case.problem(), device), where).candidate
+    torch_us = times_us.pop("torch")
+    speeds = {f"{name}_speed": torch_us / time_us for name, time_us in times_us.items()}
+    return {"shape": case.shape, "torch_us": torch_us, **speeds, "kernel": summary(kernel)}

@@ -1,0 +1,47 @@
+"""Times calls against each other, the way the tuner does."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright._core.errors import ArgumentError
+from tilewright._core.settings import settings
+from tilewright._core.trial import typical
+from tilewright._gpu.probe import interpreting, probe
+from tilewright._gpu.timer import Run, timer_for
+
+ROUNDS = 60
+# Fewer rounds for long kernels: a card held at full load for long starts to throttle.
+BUDGET_US = 60_000
+MIN_ROUNDS = 15
+
+
+def current_gpu() -> torch.device | None:
+    if interpreting() or not torch.cuda.is_available():
+        return None
+    where = torch.device("cuda", torch.cuda.current_device())
+    return where if probe(where) else None
+
+
+def require_gpu() -> torch.device:
+    if (where := current_gpu()) is None:
+        raise ArgumentError("bench measures kernels, so it needs a GPU; `tilewright doctor` says more")
+    return where
+
+
+def race(runs: Mapping[str, Run], where: torch.device) -> dict[str, float]:
+    """Microseconds for each run, by name."""
+    device = probe(where)
+    assert device is not None
+    for run in runs.values():
+        run()
+    timer, calls = timer_for(device, where), list(runs.values())
+    round_us = sum(samples[0] for samples in timer.sample(calls, 1))
+    rounds = min(max(int(BUDGET_US / round_us), MIN_ROUNDS), ROUNDS)
+    return dict(zip(runs, map(typical, timer.sample(calls, rounds)), strict=True))
+
+
+def with_backends(backends: str, function: Callable[..., Any], *args: Any) -> Run:
+    return partial(settings(backends=backends)(function), *args)

@@ -1,0 +1,113 @@
+"""What tuning costs: time, memory, and the host's time for a warm call."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any
+
+import torch
+
+from tilewright._bench.cases import Case
+from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row, max_autotune
+from tilewright._core.device import MIB
+from tilewright._core.settings import current, settings
+from tilewright._core.store import Store
+
+FIRST_CASES = {
+    "linear": Case("linear", (4096, 4096, 4096), activation="gelu"),
+    "mm": Case("mm", (512, 4096, 4096)),
+}
+HOST_CASES = (
+    Case("mm", (256, 256, 256)),
+    Case("mm", (64, 64, 32768)),
+    Case("mm", (1024, 4096, 4096)),
+    Case("linear", (1024, 4096, 4096)),
+)
+MEMORY_CASES = (Case("mm", (4096, 14336, 4096)), Case("mm", (4096, 768, 50257)))
+
+
+def first_calls(where: torch.device) -> Iterator[Row]:
+    """Each time is taken in a new process, with CUDA started and the inputs made."""
+    for name, case in FIRST_CASES.items():
+        with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+            cold = _in_new_process(name, "tilewright", ours)
+            warm = _in_new_process(name, "tilewright", ours)
+            inductor = _in_new_process(name, "inductor", theirs)
+        yield {
+            "problem": str(case.problem()),
+            "inductor_s": inductor["first_s"],
+            "empty_caches_s": cold["first_s"],
+            "next_shape_s": cold["next_s"],
+            "warm_store_s": warm["first_s"],
+            "warm_store_searches": warm["searches"],
+        }
+
+
+def host_time(where: torch.device) -> Iterator[Row]:
+    for case in HOST_CASES:
+        args = case.arguments(where)
+        row: Row = {"call": f"{case.op} {case.shape}", "torch_us": _host_us(case.eager(), args)}
+        for backend in ("triton", "torch"):
+            with settings(backends=backend):
+                row[f"through_{backend}_us"] = _host_us(case.ours(), args)
+        yield row
+
+
+def memory(where: torch.device) -> Iterator[Row]:
+    for case in MEMORY_CASES:
+        args = case.arguments(where)
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        with tempfile.TemporaryDirectory() as folder, settings(store=folder):
+            case.ours()(*args)
+        peak, one_copy = torch.cuda.max_memory_allocated() - before, case.problem().dram_bytes
+        yield {"shape": case.shape, "copy_mib": one_copy / MIB, "beyond_mib": (peak - one_copy) / MIB}
+
+
+def _host_us(function: Callable[..., Any], args: tuple[torch.Tensor, ...]) -> float:
+    calls = 100  # few enough that the launch queue never fills
+    return 1e6 * median(_wall_s(function, args, calls, wait=False) for _ in range(15)) / calls
+
+
+def _wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool = True) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(*args)
+    if wait:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _in_new_process(case_name: str, tuner: str, caches: str) -> Any:
+    folders = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    environment = os.environ | INDUCTOR_ENVIRONMENT | {name: f"{caches}/{name}" for name in folders}
+    command = [sys.executable, "-m", __name__, case_name, tuner]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"timing {tuner} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _time_first_call(case: Case, tuner: str) -> Row:
+    where = torch.device("cuda", torch.cuda.current_device())
+    args = case.arguments(where)
+    if tuner == "inductor":
+        return {"first_s": _wall_s(max_autotune(case.eager()), args)}
+    store = Store(current().store)
+    known = {path: path.stat().st_mtime_ns for path in store.entries()}
+    first_s = _wall_s(case.ours(), args)
+    m, n, k = case.sizes
+    deeper = Case(case.op, (m, n, k + 256), activation=case.activation)
+    next_s = _wall_s(deeper.ours(), deeper.arguments(where))
+    searches = sum(known.get(path) != path.stat().st_mtime_ns for path in store.entries())
+    return {"first_s": first_s, "next_s": next_s, "searches": searches}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_time_first_call(FIRST_CASES[sys.argv[1]], sys.argv[2])))

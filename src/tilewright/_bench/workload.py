@@ -1,0 +1,80 @@
+"""Tunes a list of problems ahead of their use, or predicts for a card that is not here."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright._bench.cases import Case
+from tilewright._bench.race import current_gpu, race
+from tilewright._core import model, settings
+from tilewright._core.device import named
+from tilewright._core.errors import ArgumentError
+from tilewright._core.record import Scope, candidate_to_json
+from tilewright._gpu.probe import probe
+from tilewright._gpu.program import start_compiling
+from tilewright._tuner.choose import choose, predict, start_early
+from tilewright.ops._matmul.config import summary
+from tilewright.ops._matmul.task import MatmulTask
+
+STAND_IN_CARD = "h100"
+
+
+class Workload:
+    def __init__(self, cases: list[Case], card: str | None) -> None:
+        config = settings.current()
+        self._scope = Scope(config.backends, config.effort)
+        self._where = None if card else current_gpu()
+        self.device = (self._where and probe(self._where)) or named(card or STAND_IN_CARD)
+        if self._where:
+            self.remark = f"Results are kept in {config.store}."
+        else:
+            cause = "This card was not run" if card else "No GPU was found"
+            arch = self.device.target.arch
+            self.remark = (
+                f"{cause}: every time is predicted, and nothing is stored. The kernels were "
+                f"compiled for {arch if self.device.is_amd else f'sm_{arch}'}."
+            )
+        # All problems compile together, rather than each leaving cores idle in its turn.
+        for case in cases:
+            task = self._task(case)
+            if self._where:
+                self._check_memory(case)
+                start_early(task)
+            else:
+                for estimate in task.rank(self._scope.backends, self._scope.effort)[:1]:
+                    start_compiling(task.plan(estimate.candidate), self.device)
+
+    def run(self, case: Case) -> dict[str, Any]:
+        task, where = self._task(case), self._where
+        choice = choose(task, where) if where else predict(task, self._scope)
+        time_us, torch_us = choice.time_us, choice.torch_us
+        if where and choice.source == "measured":
+            args = case.arguments(where)
+            runs = {"ours": partial(case.ours(), *args), "torch": partial(case.eager(), *args)}
+            time_us, torch_us = race(runs, where).values()
+        problem, resources = task.problem, choice.trial.resources
+        floor_us = model.roofline_us(problem.flops, problem.dram_bytes, problem.precision, self.device)
+        return {
+            **asdict(case),
+            "choice": candidate_to_json(choice.candidate),
+            "summary": summary(choice.candidate),
+            "source": choice.source,
+            "time_us": time_us,
+            "torch_us": torch_us,
+            "roofline_share": floor_us / time_us,
+            "resources": asdict(resources) if resources else None,
+        }
+
+    def _task(self, case: Case) -> MatmulTask:
+        problem = case.problem()
+        return MatmulTask(replace(problem, tf32=problem.tf32 and self.device.has_tf32), self.device)
+
+    def _check_memory(self, case: Case) -> None:
+        needed, (free, _) = case.problem().dram_bytes, torch.cuda.mem_get_info()
+        if 2 * needed > free:
+            raise ArgumentError(
+                f"{case.shape} needs {2 * needed / 2**30:.1f} GiB to tune, and {self.device.name} "
+                f"has {free / 2**30:.1f} GiB free"
+            )

@@ -1,0 +1,45 @@
+"""Wires the subcommands together, and turns bad input into one line and exit status 2."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import tilewright
+from tilewright._cli.bench import bench
+from tilewright._cli.doctor import doctor
+from tilewright._cli.tune import tune
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for command in (tune, bench, doctor):
+    app.command()(command)
+
+# Typer may carry its own copy of Click, so the class is found through one that it exports.
+UsageError = typer.BadParameter.__mro__[1]
+
+
+@app.callback(invoke_without_command=True)
+def _top_level(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Tune Triton GPU kernels."""
+    if version:
+        print(f"tilewright {tilewright.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(app(prog_name="tilewright", standalone_mode=False))
+    except (tilewright.ArgumentError, tilewright.NoKernelError) as error:
+        _refuse(str(error))
+    except UsageError as error:  # type: ignore[misc]
+        _refuse(error.format_message())
+
+
+def _refuse(cause: str) -> NoReturn:
+    print("tilewright:", *cause.split(), file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,101 @@
+"""`tilewright bench`"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import partial
+from statistics import geometric_mean
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from tilewright._cli.output import (
+    AsJson,
+    Effort,
+    StoreFolder,
+    print_json,
+    print_table,
+    with_progress,
+)
+from tilewright._core.errors import ArgumentError
+from tilewright._core.settings import settings
+
+SUITES = ("dense", "fused", "unaligned", "layouts", "dtypes", "bmm", "timer", "tuning")
+
+Row = dict[str, Any]
+
+
+def bench(
+    suites: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}, or all. Default: dense.")
+    ] = None,
+    effort: Effort = None,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the published figures beside their peers. Tunes afresh unless --store is given."""
+    names = SUITES if suites == ["all"] else tuple(suites or ["dense"])
+    for name in names:
+        if name not in SUITES:
+            raise ArgumentError(f"the suite must be all or any of {', '.join(SUITES)}, not {name!r}")
+    # Imported here so that --help does not wait for torch.
+    import torch
+
+    from tilewright._bench.race import require_gpu
+
+    where = require_gpu()
+    card, report = torch.cuda.get_device_name(where), {}
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        settings(mode="tune", effort=effort, store=store or empty),
+    ):
+        for title, measure in (table for name in names for table in _tables(name).items()):
+            with redirect_stdout(sys.stderr):  # Inductor prints
+                rows = list(with_progress(measure(where), title))
+            report[title] = {"rows": rows, **_summaries(rows)}
+            if not as_json:
+                footer = [{"shape": label, **row} for label, row in _summaries(rows).items()]
+                print_table(f"{title}, on {card}", [_cells(row) for row in rows + footer])
+    if as_json:
+        print_json({"device": card, "tables": report})
+
+
+def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
+    from tilewright._bench import kernels, tuning
+
+    dense = partial(kernels.products, suite="dense")
+    tables: dict[str, dict[str, Callable[..., Iterator[Row]]]] = {
+        "dense": {"dense bf16": dense},
+        "fused": {"linear + bias + GELU bf16": kernels.fused},
+        "unaligned": {"unaligned bf16": partial(kernels.products, suite="unaligned")},
+        "layouts": {f"dense bf16 {x}": partial(dense, layout=x) for x in ("nn", "tn", "tt")},
+        "dtypes": {f"dense {x}": partial(dense, dtype=x) for x in ("fp16", "tf32")},
+        "bmm": {"bmm bf16": partial(kernels.products, suite="bmm", op="bmm")},
+        "timer": {"a kernel against itself": kernels.timer_against_itself},
+        "tuning": {
+            "time to the first result": tuning.first_calls,
+            "host time of a warm call": tuning.host_time,
+            "peak memory while tuning": tuning.memory,
+        },
+    }
+    return tables[suite]
+
+
+def _summaries(rows: list[Row]) -> dict[str, Row]:
+    speeds = {key: [row[key] for row in rows] for key in rows[0] if key.endswith("_speed")}
+    return {
+        label: {key: reduce(values) for key, values in speeds.items()}
+        for label, reduce in (("geomean", geometric_mean), ("worst", min))
+        if speeds
+    }
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = {}
+    for key, value in row.items():
+        if key.endswith("_speed"):
+            cells[key.removesuffix("_speed")] = f"{value:.3f}x"
+        else:
+            cells[key.replace("_", " ")] = f"{value:.2f}" if isinstance(value, float) else str(value)
+    return cells

@@ -1,0 +1,108 @@
+"""`tilewright doctor`"""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from importlib import import_module
+from typing import NamedTuple
+
+import typer
+
+import tilewright
+from tilewright._cli.output import AsJson, StoreFolder, print_json, print_table
+from tilewright._core import settings
+from tilewright._core.store import UNREADABLE, Store, read_entry
+
+OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6), "numpy": (1, 26)}
+
+
+class Finding(NamedTuple):
+    check: str
+    status: str  # ok, note or problem
+    detail: str
+
+
+def doctor(store: StoreFolder = None, as_json: AsJson = False) -> None:
+    """Check versions, the card, the compiler and the store. Exit status 1 means a problem."""
+    findings = [
+        Finding("tilewright", "ok", tilewright.__version__),
+        Finding("python", "ok", platform.python_version()),
+        *map(_package, OLDEST_VERSIONS),
+    ]
+    if all(finding.status == "ok" for finding in findings):
+        findings += _card_and_compiler()
+    with settings.settings(store=store):
+        findings += _settings_and_store()
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        print_table("tilewright doctor", [finding._asdict() for finding in findings])
+    if any(finding.status == "problem" for finding in findings):
+        raise typer.Exit(1)
+
+
+def _package(name: str) -> Finding:
+    try:
+        version = str(import_module(name).__version__)
+    except (ImportError, OSError) as error:
+        return Finding(name, "problem", f"cannot be imported: {error}")
+    oldest = OLDEST_VERSIONS[name]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        return Finding(name, "problem", f"{version}; {oldest[0]}.{oldest[1]} or later is needed")
+    return Finding(name, "ok", version)
+
+
+def _card_and_compiler() -> Iterator[Finding]:
+    from tilewright._bench.cases import Case
+    from tilewright._bench.race import current_gpu
+    from tilewright._core.device import named
+    from tilewright._core.record import Scope
+    from tilewright._gpu.pool import usable_cores
+    from tilewright._gpu.probe import interpreting, probe
+    from tilewright._tuner.choose import predict
+    from tilewright.ops._matmul.task import MatmulTask
+
+    where = current_gpu()
+    card = where and probe(where)
+    if card:
+        smem, l2 = card.smem_bytes // 1024, card.l2_bytes // 2**20
+        detail = f"{card.name}: {card.sm_count} SMs, {smem} KiB shared memory, {l2} MiB L2"
+        yield Finding("card", "ok", detail)
+    elif interpreting():
+        yield Finding("card", "note", "TRITON_INTERPRET is set: kernels run in the interpreter")
+    else:
+        yield Finding("card", "note", "no supported GPU: ops run PyTorch's own, and tune predicts")
+    device = card or named("h100")
+    task = MatmulTask(Case("mm", (256, 256, 256), "fp16").problem(), device)
+    try:
+        choice = predict(task, Scope(("triton",), "quick"))
+        if where:
+            rig = task.rig(where, [choice.candidate])
+            if fault := rig.check(rig.bind(choice.candidate)):
+                raise RuntimeError(fault)
+    except RuntimeError as error:
+        yield Finding("kernel", "problem", str(error))
+    else:
+        done = "compiled, ran and is right" if where else f"compiled for {device.name}"
+        yield Finding("kernel", "ok", f"a test kernel {done}; {usable_cores()} cores can compile")
+
+
+def _settings_and_store() -> Iterator[Finding]:
+    try:
+        config = settings.current()
+    except tilewright.ArgumentError as error:
+        yield Finding("settings", "problem", str(error))
+        return
+    backends = ",".join(config.backends)
+    yield Finding("settings", "ok", f"mode={config.mode} backends={backends} effort={config.effort}")
+    nearest = next(path for path in (config.store, *config.store.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        yield Finding("store", "problem", f"{config.store} cannot be written: results will not last")
+    entries = Store(config.store).entries()
+    yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
+    for path in entries:
+        try:
+            read_entry(path)
+        except UNREADABLE as error:
+            yield Finding("store", "problem", f"{path.name} is ignored: {error!r}")
