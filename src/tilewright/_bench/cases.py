@@ -52,7 +52,9 @@ class Case:
             raise ArgumentError(f"{self.op} takes positive sizes as {form}, not {self.shape}")
         if self.activation not in (None, *ACTIVATIONS):
             choices_text = ", ".join(ACTIVATIONS)
-            raise ArgumentError(f"activation must be one of {choices_text}, not {self.activation!r}")
+            raise ArgumentError(
+                f"activation must be one of {choices_text}, not {self.activation!r}"
+            )
         if self.activation and self.op != "linear":
             raise ArgumentError(f"only linear takes an activation, not {self.op}")
 

@@ -27,7 +27,9 @@ def current_gpu() -> torch.device | None:
 
 def require_gpu() -> torch.device:
     if (where := current_gpu()) is None:
-        raise ArgumentError("bench measures kernels, so it needs a GPU; `tilewright doctor` says more")
+        raise ArgumentError(
+            "bench measures kernels, so it needs a GPU; `tilewright doctor` says more"
+        )
     return where
 
 

@@ -66,7 +66,11 @@ def memory(where: torch.device) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder, settings(store=folder):
             case.ours()(*args)
         peak, one_copy = torch.cuda.max_memory_allocated() - before, case.problem().dram_bytes
-        yield {"shape": case.shape, "copy_mib": one_copy / MIB, "beyond_mib": (peak - one_copy) / MIB}
+        yield {
+            "shape": case.shape,
+            "copy_mib": one_copy / MIB,
+            "beyond_mib": (peak - one_copy) / MIB,
+        }
 
 
 def _host_us(function: Callable[..., Any], args: tuple[torch.Tensor, ...]) -> float:

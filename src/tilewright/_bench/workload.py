@@ -55,7 +55,9 @@ class Workload:
             runs = {"ours": partial(case.ours(), *args), "torch": partial(case.eager(), *args)}
             time_us, torch_us = race(runs, where).values()
         problem, resources = task.problem, choice.trial.resources
-        floor_us = model.roofline_us(problem.flops, problem.dram_bytes, problem.precision, self.device)
+        floor_us = model.roofline_us(
+            problem.flops, problem.dram_bytes, problem.precision, self.device
+        )
         return {
             **asdict(case),
             "choice": candidate_to_json(choice.candidate),

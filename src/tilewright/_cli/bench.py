@@ -28,7 +28,8 @@ Row = dict[str, Any]
 
 def bench(
     suites: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}, or all. Default: dense.")
+        list[str] | None,
+        typer.Argument(help=f"Any of {', '.join(SUITES)}, or all. Default: dense."),
     ] = None,
     effort: Effort = None,
     store: StoreFolder = None,
@@ -38,7 +39,9 @@ def bench(
     names = SUITES if suites == ["all"] else tuple(suites or ["dense"])
     for name in names:
         if name not in SUITES:
-            raise ArgumentError(f"the suite must be all or any of {', '.join(SUITES)}, not {name!r}")
+            raise ArgumentError(
+                f"the suite must be all or any of {', '.join(SUITES)}, not {name!r}"
+            )
     # Imported here so that --help does not wait for torch.
     import torch
 
@@ -97,5 +100,7 @@ def _cells(row: Row) -> dict[str, str]:
         if key.endswith("_speed"):
             cells[key.removesuffix("_speed")] = f"{value:.3f}x"
         else:
-            cells[key.replace("_", " ")] = f"{value:.2f}" if isinstance(value, float) else str(value)
+            cells[key.replace("_", " ")] = (
+                f"{value:.2f}" if isinstance(value, float) else str(value)
+            )
     return cells

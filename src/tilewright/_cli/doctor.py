@@ -95,10 +95,14 @@ def _settings_and_store() -> Iterator[Finding]:
         yield Finding("settings", "problem", str(error))
         return
     backends = ",".join(config.backends)
-    yield Finding("settings", "ok", f"mode={config.mode} backends={backends} effort={config.effort}")
+    yield Finding(
+        "settings", "ok", f"mode={config.mode} backends={backends} effort={config.effort}"
+    )
     nearest = next(path for path in (config.store, *config.store.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        yield Finding("store", "problem", f"{config.store} cannot be written: results will not last")
+        yield Finding(
+            "store", "problem", f"{config.store} cannot be written: results will not last"
+        )
     entries = Store(config.store).entries()
     yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
     for path in entries:

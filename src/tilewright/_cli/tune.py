@@ -49,7 +49,9 @@ def tune(
     if workload in cases.OPS:
         if not sizes:
             raise ArgumentError(f"{workload} needs sizes, as in `tune mm 512x4096x4096`")
-        problems = [cases.Case(workload, cases.parse_sizes(s), dtype, layout, activation) for s in sizes]
+        problems = [
+            cases.Case(workload, cases.parse_sizes(s), dtype, layout, activation) for s in sizes
+        ]
     elif workload != WORKLOAD:
         choices = ", ".join((WORKLOAD, *cases.OPS))
         raise ArgumentError(f"the workload must be one of {choices}, not {workload!r}")

@@ -80,7 +80,9 @@ def _candidate(data: Any) -> Candidate:
 def _trial(data: Any) -> Trial:
     status = Status(data["status"])
     samples = tuple(map(float, _typed(data["samples_us"], list)))
-    if not all(0 < sample < math.inf for sample in samples) or (status is Status.OK and not samples):
+    if not all(0 < sample < math.inf for sample in samples) or (
+        status is Status.OK and not samples
+    ):
         raise ValueError("a trial has no valid times")
     return Trial(
         _candidate(data["candidate"]),

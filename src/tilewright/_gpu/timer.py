@@ -29,7 +29,9 @@ class GpuTimer:
 
     def __init__(self, device: Device, where: torch.device) -> None:
         flush_bytes = min(2 * device.l2_bytes, MAX_FLUSH_BYTES)
-        self._filler = torch.zeros(flush_bytes // 4 // 4096, 4096, dtype=torch.float32, device=where)
+        self._filler = torch.zeros(
+            flush_bytes // 4 // 4096, 4096, dtype=torch.float32, device=where
+        )
         self._sink = self._filler.new_empty(len(self._filler))
         self._where = where
         self._random = random.Random(0)

@@ -9,6 +9,7 @@ from tilewright.ops._matmul.problem import Matmul
 POINTER_FAMILIES = ("pointer", "split_k")
 HOPPER_FAMILIES = ("cooperative", "ping_pong", "stream_k")
 PARTIAL_BYTES = 4
+MAX_GANG = 8
 # Barriers, and the scratch that Triton uses to broadcast a scalar.
 SMEM_RESERVE_BYTES = 1024
 
@@ -71,12 +72,19 @@ class Config(NamedTuple):
         tiles = self.tiles(problem)
         if self.family in POINTER_FAMILIES or self.split > 1:
             return tiles * self.split
-        return device.sm_count if self.family == "stream_k" else min(tiles, device.sm_count)
+        if self.family == "stream_k":
+            return device.sm_count - device.sm_count % self.gang(problem)
+        return min(tiles, device.sm_count)
+
+    def gang(self, problem: Matmul) -> int:
+        """Stream-K keeps a column of tiles in step, if it is short enough to lie in one band."""
+        rows = cdiv(problem.m, self.block_m)
+        return rows if rows <= min(self.band, MAX_GANG) else 1
 
     def streamed_tiles(self, problem: Matmul, device: Device) -> int:
         """The last wave and one whole one, so that no tile is cut more than once if there is one."""
-        tiles = self.tiles(problem)
-        return min(tiles, tiles % device.sm_count + device.sm_count)
+        tiles, wave = self.tiles(problem), self.programs(problem, device)
+        return min(tiles, tiles % wave + wave)
 
     def stores_by_tma(self, problem: Matmul) -> bool:
         # A TMA store runs on to the next 16 bytes, so rows must also end on such a boundary.

@@ -55,7 +55,7 @@ class _Planner:
             options = {"num_warps": 4, "maxnreg": 128 if config.groups == 3 else 168}
         grid = config.programs(self.problem, self.device)
         launches = (*self.launches, Launch(f"{KERNELS}.{kernel}", grid, args, options))
-        return Plan(launches, tuple(self.scratch), uses_counters=bool(args.get("exchange")))
+        return Plan(launches, tuple(self.scratch), uses_counters=any(args.get("exchange", ())))
 
     def _pointer_args(self) -> dict[str, Any]:
         problem, config, device = self.problem, self.config, self.device
@@ -68,7 +68,7 @@ class _Planner:
             "b": self._matrix(self.b[0], self.b[1].transposed),
             "sizes": self._sizes(),
             "epilogue": self._epilogue(),
-            "exchange": self._exchange(config.split) if config.family == "split_k" else None,
+            "exchange": self._exchange(config.split) if config.family == "split_k" else Exchange(),
             **self._blocks(),
             "K_DIVIDES": problem.k % config.block_k == 0,
             "PRECISION": precision,
@@ -89,7 +89,11 @@ class _Planner:
 
     def _hopper_args(self) -> dict[str, Any]:
         problem, config = self.problem, self.config
-        streamed = config.streamed_tiles(problem, self.device)
+        exchange = Exchange()
+        if config.family == "stream_k":
+            gang = config.gang(problem)
+            gangs = config.streamed_tiles(problem, self.device) // gang
+            exchange = self._exchange(gangs)._replace(gang=Int(gang))
         bias = problem.bias
         return {
             "a": self._tiled(*self.a, config.group_rows),
@@ -97,7 +101,7 @@ class _Planner:
             "out": self._out_descriptor(config.group_rows, config.chunk(problem)),
             "sizes": self._sizes(),
             "epilogue": self._epilogue(),
-            "exchange": self._exchange(streamed) if config.family == "stream_k" else None,
+            "exchange": exchange,
             "tiling": Tiling(
                 config.block_m,
                 config.block_n,

@@ -19,7 +19,9 @@ ROUNDINGS = 4
 SUM_TOLERANCE = {"16-bit": 2**-9, "tf32": 2**-7, "fp32": 2**-13}
 
 
-def find_fault(problem: Matmul, tensors: dict[str, Tensor], alpha: float, beta: float) -> str | None:
+def find_fault(
+    problem: Matmul, tensors: dict[str, Tensor], alpha: float, beta: float
+) -> str | None:
     """`tensors` are three-dimensional, and named as the problem's operands are."""
     out = tensors["out"]
     limits = torch.finfo(out.dtype)

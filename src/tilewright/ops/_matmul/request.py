@@ -102,7 +102,9 @@ class Request(NamedTuple):
             pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
             fits = tensor.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
             if role in ("bias", "residual") and not fits:
-                self._refuse(role, f"of shape {list(tensor.shape)} does not broadcast to {[*shape]}")
+                self._refuse(
+                    role, f"of shape {list(tensor.shape)} does not broadcast to {[*shape]}"
+                )
         if (out := self.out) is not None and out.numel():
             if out.shape != shape:
                 self._refuse("out", f"has shape {list(out.shape)}, but the result {list(shape)}")

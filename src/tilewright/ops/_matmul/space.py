@@ -54,15 +54,19 @@ def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
         Rule("sizes and grid fit 32 bits", lambda c: addressable and c.tiles(problem) < 2**30),
         Rule(
             "the tile feeds every warp",
-            lambda c: c.warps * lanes // 32 * ELEMENTS_PER_32_THREADS
-            <= max(c.block_m * c.block_n, 16 * lanes * (c.warps == 1)),
+            lambda c: (
+                c.warps * lanes // 32 * ELEMENTS_PER_32_THREADS
+                <= max(c.block_m * c.block_n, 16 * lanes * (c.warps == 1))
+            ),
         ),
         Rule("stages within the device's limit", lambda c: 2 <= c.stages <= device.max_stages),
         Rule("fits shared memory", lambda c: c.smem_bytes(problem, device) <= device.smem_bytes),
         Rule(
             "K can be shared out",
-            lambda c: c.family not in ("split_k", "stream_k")
-            or (can_share(c) and partials_bytes(c) <= MAX_PARTIALS_BYTES),
+            lambda c: (
+                c.family not in ("split_k", "stream_k")
+                or (can_share(c) and partials_bytes(c) <= MAX_PARTIALS_BYTES)
+            ),
         ),
     ]
 
@@ -135,8 +139,10 @@ def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Conf
         for block_k, warps in product(_depths(row_bytes, problem), sorted(warp_counts)):
             tile = Config("pointer", block_m, block_n, block_k, min(warps, most_warps), stages=2)
             useful = max(tile.steps(problem) + 1, 2)
-            depths = {_deepest(tile, problem, device, residents) for residents in (1, 2)}
-            depths = {min(depth, 5) for depth in depths} | (depths | {3, 4} if wide else set())
+            alone, paired = (_deepest(tile, problem, device, residents) for residents in (1, 2))
+            depths = {min(alone, 5), min(alone, 4), min(paired, 3)}
+            if wide:
+                depths |= {alone, paired, min(alone, 3)}
             for stages in sorted(depths):
                 yield tile._replace(stages=max(min(stages, useful), 2))
 

@@ -58,7 +58,7 @@ class MatmulTask:
             ]
         if "torch" in backends:
             time_us = vendor_estimate_us(problem, device)
-            estimates += [Estimate(c, time_us, None) for c in reversed(vendor.candidates(problem))]
+            estimates += [Estimate(c, time_us, None) for c in reversed(vendor.candidates(problem, device))]
         return sorted(estimates, key=lambda estimate: estimate.time_us)
 
     def plan(self, candidate: Candidate) -> Plan:

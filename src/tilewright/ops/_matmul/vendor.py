@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright.ops._matmul.problem import Matmul
 
@@ -24,7 +25,7 @@ IN_PLACE: dict[str, Callable[[Tensor], Any]] = {
 Route = Callable[..., Tensor]
 
 
-def candidates(problem: Matmul) -> list[Candidate]:
+def candidates(problem: Matmul, device: Device) -> list[Candidate]:
     bias = problem.bias
     # cuBLASLt's GELU is the tanh form, so it cannot stand in for the exact one.
     fusable = (
@@ -32,6 +33,7 @@ def candidates(problem: Matmul) -> list[Candidate]:
         and bias is not None
         and bias.strides == (0, 0, 1)
         and problem.batch == 1
+        and not device.interpreted
     )
     return [CUBLAS, CUBLASLT] if fusable else [CUBLAS]
 

@@ -31,11 +31,18 @@ def _work(config: Config, problem: Matmul, device: Device) -> model.Work:
     rows = min(config.block_m, problem.m) if pointer else config.block_m
     step_bytes = (rows + config.block_n) * config.block_k * problem.a.item_bytes
     if pointer and not (config.pack_a or config.pack_b):
-        if not all(o.has_aligned_rows or o.transposed.has_whole_vectors for o in (problem.a, problem.b.transposed)):
+        if not all(
+            o.has_aligned_rows or o.transposed.has_whole_vectors
+            for o in (problem.a, problem.b.transposed)
+        ):
             step_bytes *= 5
     return model.Work(
         programs=programs,
-        resident=max(min(device.smem_bytes // config.smem_bytes(problem, device), 40000 // area, 8), 1) if pointer else 1,
+        resident=max(
+            min(device.smem_bytes // config.smem_bytes(problem, device), 40000 // area, 8), 1
+        )
+        if pointer
+        else 1,
         tiles=cdiv(tiles, programs),
         steps=steps,
         step_flops=2 * area * config.block_k,

@@ -32,11 +32,12 @@ class Epilogue(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """Where programs that share a tile leave their partial sums."""
+    """Where programs that share a tile leave their partial sums. All None if none do."""
 
-    partials: Any
-    counters: Any
-    count: Any  # split-K: slices of each tile; stream-K: tiles that are shared out
+    partials: Any = None
+    counters: Any = None
+    count: Any = None  # split-K: slices of each tile; stream-K: gangs of tiles that are shared out
+    gang: Any = None  # stream-K: tiles, and programs, that go through K side by side
 
 
 class Tiled(NamedTuple):

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilewright._triton.gluon import tma_load
+from tilewright._triton.gluon import prefetch_descriptor, tma_load
 from tilewright.ops._matmul.kernels.arguments import Epilogue, Exchange, Ring, Sizes, Tiled, Tiling
 from tilewright.ops._matmul.kernels.hopper_store import (
     allocate_staging,
@@ -33,16 +33,23 @@ def matmul_hopper(
     tiling: Tiling,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    for index in gl.static_range(1 + len(bs) + (out is not None)):
+        prefetch_descriptor("matmul_hopper", index)
     b_tiles = ()
     for piece in gl.static_range(len(bs)):
         b_tiles += (_allocate_tiles(bs[piece], tiling.stages),)
     ring = Ring(
         _allocate_tiles(a, tiling.stages * SHARERS),
         b_tiles,
-        _allocate_barriers(tiling.stages, 1),
-        _allocate_barriers(tiling.stages, SHARERS),
-        _allocate_barriers(2, 1),
+        _allocate_barriers(tiling.stages),
+        _allocate_barriers(tiling.stages),
+        _allocate_barriers(2),
     )
+    for stage in gl.static_range(tiling.stages):
+        mbarrier.init(ring.filled.index(stage), count=1)
+        mbarrier.init(ring.drained.index(stage), count=SHARERS)
+        if stage < 2 and tiling.groups > SHARERS:
+            mbarrier.init(ring.turns.index(stage), count=1)
     staging = allocate_staging(out, tiling)
     hopper.fence_async_shared()
 
@@ -88,11 +95,8 @@ def _allocate_tiles(operand: Tiled, COUNT: gl.constexpr) -> gl.shared_memory_des
 
 
 @gluon.jit
-def _allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
+def _allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
 
 
 @gluon.jit
@@ -187,7 +191,7 @@ def _consume(
         position += last - first
 
         finishes = True
-        if exchange is not None:
+        if exchange.count is not None:
             finishes = last == gl.cdiv(sizes.k, tiling.block_k)
             if finishes:
                 accs = collect(GROUP, accs, tile, sizes, exchange, tiling)

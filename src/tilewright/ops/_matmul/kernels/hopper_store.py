@@ -37,7 +37,9 @@ def initial_accumulator(
     acc = gl.zeros([tiling.rows, WIDTH], gl.float32, LAYOUT)
     if tiling.bias_first:
         rows, cols = _indices(acc)
-        bias = load_addend(epilogue.bias, sizes, batch, rows, left + PIECE * tiling.widths[0] + cols)
+        bias = load_addend(
+            epilogue.bias, sizes, batch, rows, left + PIECE * tiling.widths[0] + cols
+        )
         acc = gl.where(starts_tile, bias, acc)
     return acc
 

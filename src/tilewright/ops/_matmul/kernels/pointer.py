@@ -25,7 +25,7 @@ def matmul_pointer(
     tile = tl.program_id(0)
     first, last = 0, sizes.k // BLOCK_K
     has_tail = True
-    if exchange is not None:
+    if exchange.count is not None:
         part = tile % exchange.count
         tile //= exchange.count
         first, last = part * last // exchange.count, (part + 1) * last // exchange.count
@@ -50,7 +50,7 @@ def matmul_pointer(
         b_tile = tl.load(addresses(b, batch, k[:, None], cols), mask=b_inside, other=0.0)
         acc = _multiply(a_tile, b_tile, acc, PRECISION)
 
-    if exchange is not None:
+    if exchange.count is not None:
         size: tl.constexpr = BLOCK_M * BLOCK_N
         partials = exchange.partials + tile * exchange.count * size
         partials += (rows - top) * BLOCK_N + (cols - left)

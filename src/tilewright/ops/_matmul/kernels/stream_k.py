@@ -1,10 +1,13 @@
 """The Hopper kernel's schedule: whole tiles, after an even share of the K steps of the first few.
 
-The steps of the first `exchange.count` tiles are laid end to end and cut into one equal range a
-program. With a grid that is a multiple of that count, this is plain split-K. Whoever holds a tile's
+The steps of the first few tiles are laid end to end and cut into one equal range a program.
+With a grid that is a multiple of their number, this is plain split-K. Whoever holds a tile's
 last step finishes it. A program works through its range backwards, so it publishes before it waits,
 and waits only for programs that were started before it: this cannot deadlock, even when another
 stream holds some of the SMs. Partial sums are added in a fixed order.
+
+Tiles of one column read the same weights, and only read them once from DRAM if they keep in step.
+So the unit of all this is a gang: a few neighbouring tiles, and as many neighbouring programs.
 """
 
 import triton.language as tl
@@ -19,8 +22,8 @@ from tilewright.ops._matmul.kernels.tiles import count_tiles
 def _share(steps: gl.tensor, exchange: Exchange) -> gl.tuple:
     """This program's range of steps, and how many tiles it touches."""
     total = exchange.count * steps
-    begin = gl.program_id(0) * total // gl.num_programs(0)
-    end = (gl.program_id(0) + 1) * total // gl.num_programs(0)
+    ours, gangs = gl.program_id(0) // exchange.gang, gl.num_programs(0) // exchange.gang
+    begin, end = ours * total // gangs, (ours + 1) * total // gangs
     return begin, end, (end - 1) // steps - begin // steps + 1
 
 
@@ -28,8 +31,8 @@ def _share(steps: gl.tensor, exchange: Exchange) -> gl.tuple:
 def count_jobs(sizes: Sizes, exchange: Exchange, tiling: Tiling) -> gl.tensor:
     whole = count_tiles(sizes, tiling.block_m, tiling.block_n)
     shared = 0
-    if exchange is not None:
-        whole -= exchange.count
+    if exchange.count is not None:
+        whole -= exchange.count * exchange.gang
         _, _, shared = _share(gl.cdiv(sizes.k, tiling.block_k), exchange)
     return shared + gl.cdiv(whole - gl.program_id(0), gl.num_programs(0))
 
@@ -39,14 +42,15 @@ def find_job(job: gl.tensor, sizes: Sizes, exchange: Exchange, tiling: Tiling) -
     """The tile of this program's job number `job`, and the range of its K steps to do."""
     steps = gl.cdiv(sizes.k, tiling.block_k)
     tile, first, last = gl.program_id(0) + job * gl.num_programs(0), 0, steps
-    if exchange is not None:
+    if exchange.count is not None:
         begin, end, shared = _share(steps, exchange)
         if job < shared:
-            tile = (end - 1) // steps - job
-            first = gl.maximum(begin - tile * steps, 0)
-            last = gl.minimum(end - tile * steps, steps)
+            unit = (end - 1) // steps - job
+            tile = unit * exchange.gang + gl.program_id(0) % exchange.gang
+            first = gl.maximum(begin - unit * steps, 0)
+            last = gl.minimum(end - unit * steps, steps)
         else:
-            tile += exchange.count - shared * gl.num_programs(0)
+            tile += exchange.count * exchange.gang - shared * gl.num_programs(0)
     return tile, first, last
 
 
@@ -100,9 +104,11 @@ def collect(
 ) -> gl.tuple:
     """Adds what earlier programs summed of this tile, if any did."""
     steps = gl.cdiv(sizes.k, tiling.block_k)
-    shared_tile = gl.minimum(tile, exchange.count)
-    first_peer = ((shared_tile * steps + 1) * gl.num_programs(0) - 1) // (exchange.count * steps)
-    for peer in range(first_peer, gl.program_id(0)):
+    first_step = gl.minimum(tile // exchange.gang, exchange.count) * steps
+    gangs = gl.num_programs(0) // exchange.gang
+    first_gang = ((first_step + 1) * gangs - 1) // (exchange.count * steps)
+    first_peer = first_gang * exchange.gang + gl.program_id(0) % exchange.gang
+    for peer in range(first_peer, gl.program_id(0), exchange.gang):
         owner = peer * tiling.groups + GROUP
         while gl.atomic_xchg(exchange.counters + owner, 0, sem="acquire") == 0:
             pass

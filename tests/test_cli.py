@@ -1,0 +1,84 @@
+import json
+import sys
+
+import pytest
+from helpers import run_python
+
+from tilewright._cli.app import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *line.split()])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_without_a_gpu_the_main_job_compiles_for_an_h100(store):
+    done = run_python("-m", "tilewright", "tune", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
+    assert done.returncode == 0, done.stderr
+    rows = [line for line in done.stdout.splitlines() if " us " in line]
+    assert len(rows) == 16 and all("predicted" in row and "KiB" in row for row in rows)
+    assert "H100" in done.stdout and "sm_90" in done.stdout and not store.exists()
+
+
+@pytest.mark.parametrize(
+    "problem",
+    ["mm 512x4096x4096 --dtype bfloat16", "bmm 4x64x64x64", "linear 8x512x512 --activation gelu"],
+)
+def test_tune_one_problem_as_json(command, problem):
+    status, out, _ = command(f"tune {problem} --device a100 --backends triton --json")
+    report = json.loads(out)
+    (row,) = report["problems"]
+    assert (status, report["device"], row["source"]) == (0, "A100", "predicted")
+    assert row["resources"]["registers"] > 0 and 0 < row["roofline_share"] < 1
+
+
+@pytest.mark.gpu
+def test_tune_measures_once(command):
+    rows = [json.loads(command("tune mm 64x512x512 --json")[1])["problems"][0] for _ in range(2)]
+    assert [row["source"] for row in rows] == ["measured", "stored"]
+    assert rows[0]["choice"] == rows[1]["choice"] and rows[0]["torch_us"] > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tune mm", "needs sizes"),
+        ("tune mm 512x512", "MxNxK"),
+        ("tune mm 0x8x8", "positive"),
+        ("tune mm 8xbigx8", "8xbigx8"),
+        ("tune mm 8x8x8 --dtype int3", "int3"),
+        ("tune mm 8x8x8 --activation relu", "only linear"),
+        ("tune mm 8x8x8 --device voodoo", "voodoo"),
+        ("tune mm 8x8x8 --device t4 --backends triton", "no Triton kernel"),
+        ("tune --effort heroic", "heroic"),
+        ("tune gpt-9", "gpt-9"),
+        ("tune --fast", "--fast"),
+        ("bench everything", "everything"),
+        ("polish", "polish"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(command, line, cause):
+    status, out, err = command(line)
+    assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_bench_needs_a_gpu(command, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    status, _, err = command("bench")
+    assert status == 2 and "needs a GPU" in err
+
+
+def test_doctor_finds_a_damaged_entry(command, store):
+    status, out, _ = command("doctor")
+    assert status == 0 and "a test kernel compiled" in out
+    store.mkdir()
+    (store / f"{'0' * 32}.json").write_text("{")
+    status, out, _ = command("doctor --json")
+    assert status == 1
+    assert [f["check"] for f in json.loads(out) if f["status"] == "problem"] == ["store"]

@@ -1,0 +1,72 @@
+"""The timer, and what tuning may cost. These need the GPU to themselves."""
+
+import time
+from functools import partial
+
+import pytest
+import torch
+from helpers import DEVICE, WHERE, assert_right, exact, operands
+
+import tilewright
+from tilewright import ops
+from tilewright._bench.race import race
+from tilewright._core.trial import typical
+from tilewright._gpu.timer import GpuTimer
+
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
+MIB = 2**20
+
+
+@pytest.mark.parametrize("size", [256, 2048])
+def test_a_kernel_ties_with_itself(size):
+    run = partial(torch.mm, *operands(size, size, size))
+    first, second = race({"first": run, "second": run}, WHERE).values()
+    assert first == pytest.approx(second, rel=0.02)
+
+
+def test_host_time_is_left_out():
+    prompt = partial(torch.mm, *operands(1024, 1024, 1024))
+
+    def tardy():
+        time.sleep(0.002)
+        prompt()
+
+    times = race({"prompt": prompt, "tardy": tardy}, WHERE)
+    assert times["tardy"] == pytest.approx(times["prompt"], rel=0.2)
+
+
+def test_l2_is_cold():
+    """The second of two runs finds its operands in L2, so a pair takes well under twice one."""
+    once = partial(torch.mm, *operands(16, 4096, DEVICE.l2_bytes // 4 // 8192))
+    once()
+    runs = [lambda: None, once, lambda: (once(), once())]
+    nothing, cold, pair = map(typical, GpuTimer(DEVICE, WHERE).sample(runs, 40))
+    assert pair - cold < 0.95 * (cold - nothing)
+
+
+@pytest.mark.parametrize("shape", [(8192, 8192, 8192), (4096, 768, 50257), (64, 64, 2**20)])
+def test_tuning_memory_is_bounded_and_returned(shape):
+    a, b = operands(*shape)
+    torch.mm(a[:8], b[:, :8])  # cuBLAS keeps a workspace
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result = ops.mm(a, b)
+    assert (
+        torch.cuda.max_memory_allocated() - before
+        <= a.nbytes + b.nbytes + result.nbytes + 256 * MIB
+    )
+    assert torch.cuda.memory_allocated() - before <= result.nbytes + 2 * MIB
+
+
+def test_with_no_memory_to_tune_in_the_call_still_succeeds(store, caplog):
+    a, b = operands(4096, 4096, 4160)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 60 * MIB
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with tilewright.settings(backends="triton"):
+            result = ops.mm(a, b)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_right(result, exact(a, b))
+    assert "too little free memory" in caplog.text and not list(store.glob("*.json"))

@@ -1,0 +1,45 @@
+"""The check that stands between a fast wrong kernel and the store."""
+
+import pytest
+import torch
+from helpers import DEVICE, WHERE, dense_problem
+
+from tilewright.ops._matmul import vendor
+from tilewright.ops._matmul.problem import Operand
+from tilewright.ops._matmul.rig import MatmulRig
+
+
+def skip_the_k_tail(a, b, bias, out):
+    torch.addmm(bias, a[:, :-8], b[:-8], out=out)
+
+
+def forget_the_bias(a, b, bias, out):
+    torch.mm(a, b, out=out)
+
+
+def miss_the_last_column(a, b, bias, out):
+    out[:, :-1] = torch.addmm(bias, a, b)[:, :-1]
+
+
+def spoil_one_small_tile(a, b, bias, out):
+    torch.addmm(bias, a, b, out=out)[160:176, 208:224] += 1
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize(
+    "mistake", [skip_the_k_tail, forget_the_bias, miss_the_last_column, spoil_one_small_tile]
+)
+def test_a_right_result_passes_and_a_mistake_does_not(dtype, mistake):
+    bias = Operand.of(dtype, (1, 300, 260), (0, 0, 1))
+    rig = MatmulRig(dense_problem(300, 260, 520, dtype, bias=bias), DEVICE, WHERE, {})
+    assert rig.check(rig.bind(vendor.CUBLAS)) is None
+    tensors = [rig.tensors[name][0] for name in ("a", "b", "bias", "out")]
+    assert "differ" in rig.check(lambda: mistake(*tensors))
+
+
+def test_nan_in_a_borrowed_input_raises_no_alarm():
+    a = torch.randn(1, 64, 64, device=WHERE)
+    a[0, 3, 5] = torch.nan
+    rig = MatmulRig(dense_problem(64, 64, 64, "fp32"), DEVICE, WHERE, {"a": a})
+    assert rig.check(rig.bind(vendor.CUBLAS)) is None
+    assert rig.check(lambda: None) is not None
