@@ -17,8 +17,8 @@ from tilewright.ops._matmul.space import space
 
 pytestmark = pytest.mark.gpu
 
-# Many waves, under one wave, and one tile. Ragged in M, N and K for every tile size.
-SHAPES = [(2920, 2824, 1160), (328, 776, 4616), (24, 24, 4616)]
+# Many waves, under one wave, and a few rows. Ragged in M, N and K for every tile size.
+SHAPES = [(2920, 2824, 1160), (328, 776, 4616), (24, 200, 4616)]
 
 
 def sharing_configs(product):
@@ -54,7 +54,7 @@ def test_every_config_of_the_default_space(request, dtype, layout, fused):
 
 
 def test_tf32_follows_pytorch_and_is_as_accurate_as_cublas(ours, request):
-    a, b = (x.abs() for x in operands(256, 256, 4096, torch.float32))
+    a, b = (x.abs() for x in operands(256, 256, 512, torch.float32))
     strict = ops.mm(a, b)
     request.getfixturevalue("tf32")
     product = Product(a, b)

@@ -10,12 +10,11 @@ from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 from tilewright._core.trial import typical
 from tilewright._gpu.probe import interpreting, probe
-from tilewright._gpu.timer import Run, timer_for
+from tilewright._gpu.timer import GpuTimer, Run
 
 ROUNDS = 60
-# Fewer rounds for long kernels: a card held at full load for long starts to throttle.
+MIN_ROUNDS = 15  # for long kernels, which take up the budget
 BUDGET_US = 60_000
-MIN_ROUNDS = 15
 
 
 def current_gpu() -> torch.device | None:
@@ -39,8 +38,9 @@ def race(runs: Mapping[str, Run], where: torch.device) -> dict[str, float]:
     assert device is not None
     for run in runs.values():
         run()
-    timer, calls = timer_for(device, where), list(runs.values())
+    timer, calls = GpuTimer(device, where), list(runs.values())
     round_us = sum(samples[0] for samples in timer.sample(calls, 1))
+    timer.rest_us = 2 * round_us / len(calls)
     rounds = min(max(int(BUDGET_US / round_us), MIN_ROUNDS), ROUNDS)
     return dict(zip(runs, map(typical, timer.sample(calls, rounds)), strict=True))
 

@@ -26,6 +26,7 @@ class Descriptor:
     strides: tuple[int, ...]
     block: tuple[int, ...]
     round_to_tf32: bool = False
+    rows: int | None = None  # copy only this many of the block's rows
 
 
 @dataclass(frozen=True)

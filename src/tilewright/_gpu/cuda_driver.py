@@ -96,6 +96,8 @@ class _TensorMap:
         shape, rank = descriptor.shape[::-1], len(descriptor.shape)
         strides = [stride * ITEM_BYTES[descriptor.dtype] for stride in descriptor.strides[::-1]]
         self._is_small = sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) + 1 < 2**17
+        box = list(layout.box[::-1])
+        box[1] = descriptor.rows or box[1]
         self._encoding = (
             self.words,
             TENSOR_MAP_TYPES["tf32" if descriptor.round_to_tf32 else descriptor.dtype],
@@ -103,7 +105,7 @@ class _TensorMap:
             self._address,
             (c_uint64 * rank)(*shape),
             (c_uint64 * rank)(*strides[1:]),
-            (c_uint32 * rank)(*layout.box[::-1]),
+            (c_uint32 * rank)(*box),
             (c_uint32 * rank)(*[1] * rank),
             0,  # not interleaved
             layout.swizzle,

@@ -28,6 +28,8 @@ class GpuTimer:
     """
 
     def __init__(self, device: Device, where: torch.device) -> None:
+        self.rest_us = 0.0  # idle time before each sample, which keeps a long race from throttling
+        self._clock_mhz = device.clock_mhz
         flush_bytes = min(2 * device.l2_bytes, MAX_FLUSH_BYTES)
         self._filler = torch.zeros(
             flush_bytes // 4 // 4096, 4096, dtype=torch.float32, device=where
@@ -60,6 +62,8 @@ class GpuTimer:
     def _enqueue(self, run: Run, stream: torch.cuda.Stream) -> tuple[Any, Any]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         lead_clocks = FIRST_LEAD_CLOCKS
+        if self.rest_us:
+            torch.cuda._sleep(int(self.rest_us * self._clock_mhz))
         while True:
             self._flush()
             start.record(stream)

@@ -8,8 +8,9 @@ from tilewright.ops._matmul.problem import Matmul
 
 POINTER_FAMILIES = ("pointer", "split_k")
 HOPPER_FAMILIES = ("cooperative", "ping_pong", "stream_k")
+SHARING_FAMILIES = ("split_k", "stream_k")
 PARTIAL_BYTES = 4
-MAX_GANG = 8
+HANDOVER_CLOCKS = 1200  # a fence and a flag, each a round trip to L2
 # Barriers, and the scratch that Triton uses to broadcast a scalar.
 SMEM_RESERVE_BYTES = 1024
 
@@ -26,7 +27,8 @@ class Config(NamedTuple):
     warps: int  # that multiply; the Hopper kernel adds one that loads
     stages: int
     band: int = 8  # tile order: 1 walks along rows, more walks down bands of that many rows
-    split: int = 1  # slices of K; for stream_k, 1 shares the steps evenly among all SMs
+    split: int = 1  # slices of K; for stream_k, in the last wave only
+    tail: int = 0  # stream_k: steps of each tile that go to the SMs left without a slice
     slide: int = 0
     pack_a: int = 0
     pack_b: int = 0
@@ -70,21 +72,35 @@ class Config(NamedTuple):
 
     def programs(self, problem: Matmul, device: Device) -> int:
         tiles = self.tiles(problem)
-        if self.family in POINTER_FAMILIES or self.split > 1:
+        if self.family in POINTER_FAMILIES:
             return tiles * self.split
-        if self.family == "stream_k":
-            return device.sm_count - device.sm_count % self.gang(problem)
-        return min(tiles, device.sm_count)
+        return min(tiles * self.split + self.helpers(problem, device), device.sm_count)
 
-    def gang(self, problem: Matmul) -> int:
-        """Stream-K keeps a column of tiles in step, if it is short enough to lie in one band."""
-        rows = cdiv(problem.m, self.block_m)
-        return rows if rows <= min(self.band, MAX_GANG) else 1
+    def last_wave(self, problem: Matmul, device: Device) -> int:
+        """The tiles in a persistent kernel's last wave."""
+        return (self.tiles(problem) - 1) % device.sm_count + 1
 
-    def streamed_tiles(self, problem: Matmul, device: Device) -> int:
-        """The last wave and one whole one, so that no tile is cut more than once if there is one."""
-        tiles, wave = self.tiles(problem), self.programs(problem, device)
-        return min(tiles, tiles % wave + wave)
+    def helpers(self, problem: Matmul, device: Device) -> int:
+        if not self.tail:
+            return 0
+        leftover = self.last_wave(problem, device)
+        return cdiv(leftover, cdiv(leftover, device.sm_count - leftover * self.split))
+
+    def handover_steps(self, problem: Matmul) -> int:
+        """The steps that one program could do while another publishes its partial sums."""
+        area, stage_bytes = self.block_m * self.block_n, self.stage_bytes(problem)
+        step_clocks = max(area * self.block_k * problem.a.item_bytes / 4096, stage_bytes / 72)
+        return round((HANDOVER_CLOCKS + area * PARTIAL_BYTES / 48) / step_clocks)
+
+    def slice_steps(self, problem: Matmul) -> int:
+        """Of all slices but the last, which is longer so that it need not wait for them."""
+        return (self.steps(problem) - self.tail - self.handover_steps(problem)) // self.split
+
+    def loaded_rows(self, problem: Matmul) -> int:
+        """TMA is slow at filling rows past the end, so the Hopper kernel leaves most of them out."""
+        if problem.m < self.block_m == self.group_rows and (self.pack_a or problem.a.has_aligned_rows):
+            return 8 if problem.m <= 8 else cdiv(problem.m, 16) * 16
+        return self.group_rows
 
     def stores_by_tma(self, problem: Matmul) -> bool:
         # A TMA store runs on to the next 16 bytes, so rows must also end on such a boundary.
@@ -118,5 +134,5 @@ def summary(candidate: Candidate) -> str:
         return candidate.family
     c = Config.of(candidate)
     words = [c.family, f"{c.block_m}x{c.block_n}x{c.block_k}", f"w{c.warps}", f"s{c.stages}"]
-    words += [f"/{c.split}"] * (c.split > 1) + ["slid"] * c.slide
+    words += [f"/{c.split}"] * (c.split > 1) + ["+tail"] * (c.tail > 0) + ["slid"] * c.slide
     return " ".join(words + ["packed"] * (c.pack_a or c.pack_b))

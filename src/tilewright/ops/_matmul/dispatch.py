@@ -153,6 +153,9 @@ def _kernel_route(request: Request, problem: Matmul, config: Config, device: Dev
 
 
 def _vendor_route(request: Request, candidate: Candidate) -> Route:
+    if request.op in ("mm", "bmm") and request.out is None and request.out_dtype is None:
+        product = getattr(Tensor, request.op)  # the commonest call, at the least host time
+        return lambda a, b, *_: product(a, b)
     choose_route = vendor.linear_route if request.op == "linear" else vendor.route
     return choose_route(candidate, request.activation, request.result_dtype)
 

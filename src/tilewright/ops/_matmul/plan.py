@@ -6,11 +6,13 @@ from typing import Any
 
 from tilewright._core.device import Device
 from tilewright._core.launch import Descriptor, Float, Int, Launch, Plan, Pointer, Scratch
-from tilewright.ops._matmul.config import POINTER_FAMILIES, Config, cdiv
+from tilewright.ops._matmul.config import POINTER_FAMILIES, SHARING_FAMILIES, Config, cdiv
 from tilewright.ops._matmul.kernels.arguments import (
+    Divisor,
     Epilogue,
     Exchange,
     Matrix,
+    Schedule,
     Sizes,
     Tiled,
     Tiling,
@@ -55,7 +57,7 @@ class _Planner:
             options = {"num_warps": 4, "maxnreg": 128 if config.groups == 3 else 168}
         grid = config.programs(self.problem, self.device)
         launches = (*self.launches, Launch(f"{KERNELS}.{kernel}", grid, args, options))
-        return Plan(launches, tuple(self.scratch), uses_counters=any(args.get("exchange", ())))
+        return Plan(launches, tuple(self.scratch), uses_counters=config.family in SHARING_FAMILIES)
 
     def _pointer_args(self) -> dict[str, Any]:
         problem, config, device = self.problem, self.config, self.device
@@ -68,7 +70,8 @@ class _Planner:
             "b": self._matrix(self.b[0], self.b[1].transposed),
             "sizes": self._sizes(),
             "epilogue": self._epilogue(),
-            "exchange": self._exchange(config.split) if config.family == "split_k" else Exchange(),
+            "exchange": self._exchange(),
+            "slices": make_divisor(config.split if config.family == "split_k" else None),
             **self._blocks(),
             "K_DIVIDES": problem.k % config.block_k == 0,
             "PRECISION": precision,
@@ -89,24 +92,24 @@ class _Planner:
 
     def _hopper_args(self) -> dict[str, Any]:
         problem, config = self.problem, self.config
-        exchange = Exchange()
-        if config.family == "stream_k":
-            gang = config.gang(problem)
-            gangs = config.streamed_tiles(problem, self.device) // gang
-            exchange = self._exchange(gangs)._replace(gang=Int(gang))
+        a, loaded_rows = self._tiled(*self.a, config.group_rows), config.loaded_rows(problem)
+        if loaded_rows < config.group_rows:
+            a = a._replace(descriptor=replace(a.descriptor, rows=loaded_rows))
         bias = problem.bias
         return {
-            "a": self._tiled(*self.a, config.group_rows),
+            "a": a,
             "bs": tuple(self._tiled(*self.b, width) for width in config.widths),
             "out": self._out_descriptor(config.group_rows, config.chunk(problem)),
             "sizes": self._sizes(),
+            "schedule": self._schedule(),
             "epilogue": self._epilogue(),
-            "exchange": exchange,
+            "exchange": self._exchange(),
             "tiling": Tiling(
                 config.block_m,
                 config.block_n,
                 config.block_k,
                 rows=config.group_rows,
+                loaded_rows=loaded_rows,
                 widths=config.widths,
                 groups=config.groups,
                 stages=config.stages,
@@ -127,15 +130,34 @@ class _Planner:
         return {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
 
     def _sizes(self) -> Sizes:
-        problem = self.problem
+        problem, config = self.problem, self.config
+        rows, cols = cdiv(problem.m, config.block_m), cdiv(problem.n, config.block_n)
+        band = min(config.band, rows)
         # What M is a multiple of matters only to vectors along M; hiding it saves compilations.
         m_is_inner = any(o.strides[1] == 1 for o in (self.a[1], problem.out))
         return Sizes(
-            Int(problem.batch) if problem.batch > 1 else None,
-            Int(problem.m, _divisor(problem.m) if m_is_inner else 1),
-            Int(problem.n, _divisor(problem.n)),
-            Int(problem.k, _divisor(problem.k)),
-            Int(self.config.band),
+            Int(problem.m, _multiple(problem.m) if m_is_inner else 1),
+            Int(problem.n, _multiple(problem.n)),
+            Int(problem.k, _multiple(problem.k)),
+            tiles=Int(config.tiles(problem)),
+            whole_bands=Int(rows // band),
+            matrix_tiles=make_divisor(rows * cols if problem.batch > 1 else None),
+            band_tiles=make_divisor(band * cols),
+            band_rows=make_divisor(band),
+            last_band_rows=make_divisor(rows % band or band),
+        )
+
+    def _schedule(self) -> Schedule:
+        problem, config, device = self.problem, self.config, self.device
+        waves = (config.tiles(problem) - 1) // device.sm_count
+        schedule = Schedule(Int(waves), make_divisor(config.last_wave(problem, device)))
+        if config.family != "stream_k":
+            return schedule
+        return schedule._replace(
+            slices=Int(config.split),
+            slice_steps=Int(config.slice_steps(problem)),
+            helpers=Int(config.helpers(problem, device)),
+            tail_start=Int(config.steps(problem) - config.tail),
         )
 
     def _epilogue(self) -> Epilogue:
@@ -149,18 +171,20 @@ class _Planner:
             problem.activation,
         )
 
-    def _exchange(self, count: int) -> Exchange:
+    def _exchange(self) -> Exchange:
         config = self.config
+        if config.family not in SHARING_FAMILIES:
+            return Exchange()
         elements = config.programs(self.problem, self.device) * config.block_m * config.block_n
         slot = self._allocate("fp32", elements)
-        return Exchange(Pointer(slot, "fp32"), Pointer(slot + 1, "i32"), Int(count))
+        return Exchange(Pointer(slot, "fp32"), Pointer(slot + 1, "i32"))
 
     def _allocate(self, dtype: str, elements: int) -> int:
         self.scratch.append(Scratch(dtype, elements))
         return FIRST_SCRATCH + len(self.scratch) - 1
 
     def _stride(self, value: int) -> Int | int:
-        return 1 if value == 1 else Int(value, _divisor(value), self.problem.needs_wide_index)
+        return 1 if value == 1 else Int(value, _multiple(value), self.problem.needs_wide_index)
 
     def _matrix(self, slot: int, operand: Operand) -> Matrix:
         batch, row, col = operand.strides
@@ -203,8 +227,8 @@ class _Planner:
         args = {
             "source": self._matrix(slot, source),
             "packed": self._matrix(packed_slot, packed),
-            "height": Int(height, _divisor(height)),
-            "width": Int(width, _divisor(width)),
+            "height": Int(height, _multiple(height)),
+            "width": Int(width, _multiple(width)),
             "BLOCK_ROWS": rows,
             "BLOCK_COLS": cols,
         }
@@ -213,7 +237,14 @@ class _Planner:
         return packed_slot, packed
 
 
-def _divisor(value: int) -> int:
+def make_divisor(value: int | None) -> Divisor:
+    if value is None:
+        return Divisor(None, None, None)
+    shift = 30 + (value - 1).bit_length()
+    return Divisor(Int(value), Int(cdiv(1 << shift, value)), Int(shift))
+
+
+def _multiple(value: int) -> int:
     return gcd(value, 8)  # eight 16-bit elements make the widest access
 
 

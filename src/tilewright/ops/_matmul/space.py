@@ -10,6 +10,7 @@ from tilewright.ops._matmul.config import (
     HOPPER_FAMILIES,
     PARTIAL_BYTES,
     POINTER_FAMILIES,
+    SHARING_FAMILIES,
     Config,
     cdiv,
 )
@@ -18,6 +19,7 @@ from tilewright.ops._matmul.problem import Matmul, Operand
 MIN_TILE = 16
 ELEMENTS_PER_32_THREADS = 256
 MAX_PARTIALS_BYTES = 64 * MIB
+MAX_STREAM_K_SLICES = 8  # one program adds them up, one after another
 MAX_EXTENT = 2**31 - 1024
 # Below this, launching a copy takes longer than reading an operand one element at a time.
 MIN_FLOPS_TO_PACK = 2**24
@@ -41,10 +43,9 @@ def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
     multipliable = problem.a.dtype != "bf16" or device.is_amd or device.capability >= 80
 
     def can_share(c: Config) -> bool:
-        programs, steps = c.programs(problem, device), c.steps(problem)
         if c.family == "split_k":
-            return c.tiles(problem) <= COUNTER_COUNT and c.split * steps < 2**31
-        return 2 * programs <= c.streamed_tiles(problem, device) * steps < 2**30 // programs
+            return c.tiles(problem) <= COUNTER_COUNT and c.split * c.steps(problem) < 2**30
+        return c.slice_steps(problem) > 0
 
     def partials_bytes(c: Config) -> int:
         return c.programs(problem, device) * c.block_m * c.block_n * PARTIAL_BYTES
@@ -64,7 +65,7 @@ def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
         Rule(
             "K can be shared out",
             lambda c: (
-                c.family not in ("split_k", "stream_k")
+                c.family not in SHARING_FAMILIES
                 or (can_share(c) and partials_bytes(c) <= MAX_PARTIALS_BYTES)
             ),
         ),
@@ -196,18 +197,33 @@ def _hopper(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
                 continue
             yield config
             if config.family == "cooperative":
-                splits = _splits(config, problem, device, residents=1)
-                for split in [*splits, 1] if tiles % device.sm_count else splits:
-                    yield config._replace(family="stream_k", split=split)
+                yield from _stream_k(config._replace(family="stream_k"), problem, device)
+
+
+def _stream_k(config: Config, problem: Matmul, device: Device) -> Iterator[Config]:
+    leftover, steps = config.last_wave(problem, device), config.steps(problem)
+    handover = config.handover_steps(problem)
+    most = min(device.sm_count // leftover, MAX_STREAM_K_SLICES)
+    for split in sorted({most, max(most - 1, 1), min(most, 2)}):
+        if split > 1:
+            yield config._replace(split=split)
+        if split == most and (spare := device.sm_count - leftover * split):
+            # A helper's tails, each with its handover, should take as long as a last slice.
+            turns = split * cdiv(leftover, spare)
+            tail = (steps + (split - 1 - turns) * handover) // (turns + 1)
+            if tail > 0:
+                yield config._replace(split=split, tail=tail)
 
 
 def _hopper_tiles(problem: Matmul) -> Iterator[Config]:
     """wgmma gives a warpgroup 64 or 128 rows, and its accumulator must fit its registers."""
-    widths = (32, 64, 96, 128, 160, 192, 256)
+    # Narrow tiles spread a problem with few rows evenly over the SMs.
+    narrow = (16, 48, 80) if problem.m <= 128 else ()
+    widths = sorted((32, 64, 96, 128, 160, 192, 256, *narrow))
     widths = widths[: 1 + sum(width < problem.n for width in widths)]
     for groups, rows, block_n in product((1, 2, 3), (64, 128), widths):
         registers = rows * block_n // 128
-        if registers > (96 if groups == 3 else 160) or (rows > 64 and block_n < 64):
+        if registers > (96 if groups == 3 else 160) or (rows > 64 and block_n < 64) or (groups > 1 and block_n in narrow):
             continue
         if rows * (groups - 1) < problem.m and (rows == 64 or groups == 2):
             yield Config("cooperative", groups * rows, block_n, 0, 4 * groups, 0)

@@ -52,7 +52,7 @@ class MatmulTask:
                 Estimate(
                     config.candidate(),
                     estimate_us(config, problem, device),
-                    binary=config._replace(band=0, split=0),
+                    binary=config._replace(band=0, split=0, tail=0),
                 )
                 for config in space(problem, device, effort).members
             ]

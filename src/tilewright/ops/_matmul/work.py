@@ -23,12 +23,15 @@ def _work(config: Config, problem: Matmul, device: Device) -> model.Work:
     programs, tiles = config.programs(problem, device), config.tiles(problem)
     area = config.block_m * config.block_n
     pointer = config.family in POINTER_FAMILIES
-    if config.family == "stream_k" or pointer:
+    if config.family == "stream_k":
+        last = config.steps(problem) - config.tail - (config.split - 1) * config.slice_steps(problem)
+        steps = (tiles - 1) // device.sm_count * config.steps(problem) + last
+    elif pointer:
         steps = cdiv(tiles * config.steps(problem), programs)
     else:
         steps = cdiv(tiles, programs) * config.steps(problem)
-    sharers = cdiv(programs, tiles) + (config.family == "stream_k" and config.split == 1)
-    rows = min(config.block_m, problem.m) if pointer else config.block_m
+    sharers = config.split + bool(config.tail)
+    rows = min(config.block_m, problem.m)
     step_bytes = (rows + config.block_n) * config.block_k * problem.a.item_bytes
     if pointer and not (config.pack_a or config.pack_b):
         if not all(

@@ -12,12 +12,29 @@ class Matrix(NamedTuple):
     col: Any
 
 
+class Divisor(NamedTuple):
+    """For x below 2**30, x // value is x * multiplier >> shift.
+
+    A GPU divides in software, and a few divisions before the first load cost a short kernel 2%.
+    """
+
+    value: Any
+    multiplier: Any
+    shift: Any
+
+
 class Sizes(NamedTuple):
-    batch: Any
+    """Tiles are walked down bands of a few rows, so that a wave shares its operands."""
+
     m: Any
     n: Any
     k: Any
-    band: Any  # tiles are walked in bands of this many rows, so that a wave shares its operands
+    tiles: Any
+    whole_bands: Any
+    matrix_tiles: Any  # Divisors, from here on; this one holds None unless there is a batch
+    band_tiles: Any
+    band_rows: Any
+    last_band_rows: Any
 
 
 class Epilogue(NamedTuple):
@@ -36,8 +53,17 @@ class Exchange(NamedTuple):
 
     partials: Any = None
     counters: Any = None
-    count: Any = None  # split-K: slices of each tile; stream-K: gangs of tiles that are shared out
-    gang: Any = None  # stream-K: tiles, and programs, that go through K side by side
+
+
+class Schedule(NamedTuple):
+    """The Hopper kernel's work: `waves` whole tiles a program, then a last wave of `leftover`."""
+
+    waves: Any
+    leftover: Any  # a Divisor
+    slices: Any = None  # stream-K only, from here on
+    slice_steps: Any = None
+    helpers: Any = None
+    tail_start: Any = None
 
 
 class Tiled(NamedTuple):
@@ -55,6 +81,7 @@ class Tiling(NamedTuple):
     block_n: int
     block_k: int
     rows: int  # of one warpgroup; all of block_m in ping-pong
+    loaded_rows: int  # fewer than `rows` if the whole problem has fewer
     widths: tuple[int, ...]  # powers of two that add up to block_n
     groups: int
     stages: int
@@ -73,3 +100,4 @@ class Ring(NamedTuple):
     filled: Any
     drained: Any
     turns: Any
+    staging: Any  # output tiles on their way to TMA

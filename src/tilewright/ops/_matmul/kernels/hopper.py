@@ -12,13 +12,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright._triton.gluon import prefetch_descriptor, tma_load
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Exchange, Ring, Sizes, Tiled, Tiling
+from tilewright.ops._matmul.kernels.arguments import Epilogue, Exchange, Ring, Schedule, Sizes, Tiled, Tiling
 from tilewright.ops._matmul.kernels.hopper_store import (
     allocate_staging,
     initial_accumulator,
     store_accumulator,
 )
-from tilewright.ops._matmul.kernels.stream_k import collect, count_jobs, find_job, publish
+from tilewright.ops._matmul.kernels.hopper_exchange import collect, publish
+from tilewright.ops._matmul.kernels.schedule import count_jobs, find_job
 from tilewright.ops._matmul.kernels.tiles import locate
 
 
@@ -28,6 +29,7 @@ def matmul_hopper(
     bs: gl.tuple,
     out: tma.tensor_descriptor,
     sizes: Sizes,
+    schedule: Schedule,
     epilogue: Epilogue,
     exchange: Exchange,
     tiling: Tiling,
@@ -44,21 +46,22 @@ def matmul_hopper(
         _allocate_barriers(tiling.stages),
         _allocate_barriers(tiling.stages),
         _allocate_barriers(2),
+        allocate_staging(out, tiling),
     )
     for stage in gl.static_range(tiling.stages):
         mbarrier.init(ring.filled.index(stage), count=1)
         mbarrier.init(ring.drained.index(stage), count=SHARERS)
         if stage < 2 and tiling.groups > SHARERS:
             mbarrier.init(ring.turns.index(stage), count=1)
-    staging = allocate_staging(out, tiling)
     hopper.fence_async_shared()
 
-    # Tuples are spelled out in place: assigning one would turn its constants into run-time values.
+    # The lists give the warps, and the registers a thread, of each role after the first. Arguments
+    # are spelled out because Triton 3.6 loses constants from a tuple that is named or passed on.
     if tiling.groups == 1:
         gl.warp_specialize(
             [
-                (_consume, (0, ring, staging, a, bs, out, sizes, epilogue, exchange, tiling)),
-                (_produce, (ring, a, bs, sizes, exchange, tiling)),
+                (_consume, (0, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
+                (_produce, (ring, a, bs, sizes, schedule, tiling)),
             ],
             [1],
             [40],
@@ -66,9 +69,9 @@ def matmul_hopper(
     elif tiling.groups == 2:
         gl.warp_specialize(
             [
-                (_consume, (0, ring, staging, a, bs, out, sizes, epilogue, exchange, tiling)),
-                (_consume, (1, ring, staging, a, bs, out, sizes, epilogue, exchange, tiling)),
-                (_produce, (ring, a, bs, sizes, exchange, tiling)),
+                (_consume, (0, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
+                (_consume, (1, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
+                (_produce, (ring, a, bs, sizes, schedule, tiling)),
             ],
             [4, 1],
             [232, 40],
@@ -76,10 +79,10 @@ def matmul_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consume, (0, ring, staging, a, bs, out, sizes, epilogue, exchange, tiling)),
-                (_consume, (1, ring, staging, a, bs, out, sizes, epilogue, exchange, tiling)),
-                (_consume, (2, ring, staging, a, bs, out, sizes, epilogue, exchange, tiling)),
-                (_produce, (ring, a, bs, sizes, exchange, tiling)),
+                (_consume, (0, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
+                (_consume, (1, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
+                (_consume, (2, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
+                (_produce, (ring, a, bs, sizes, schedule, tiling)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -119,15 +122,16 @@ def _produce(
     a: Tiled,
     bs: gl.tuple,
     sizes: Sizes,
-    exchange: Exchange,
+    schedule: Schedule,
     tiling: Tiling,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     ITEM_BYTES: gl.constexpr = a.descriptor.dtype.primitive_bitwidth // 8
-    STAGE_BYTES: gl.constexpr = (tiling.block_m + tiling.block_n) * tiling.block_k * ITEM_BYTES
+    STAGE_ROWS: gl.constexpr = SHARERS * tiling.loaded_rows + tiling.block_n
+    STAGE_BYTES: gl.constexpr = STAGE_ROWS * tiling.block_k * ITEM_BYTES
     stage, phase = 0, 1  # a fresh barrier counts as having just finished phase 1
-    for job in range(count_jobs(sizes, exchange, tiling)):
-        tile, first, last = find_job(job, sizes, exchange, tiling)
+    for job in range(count_jobs(schedule)):
+        tile, first, last, _, _ = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
         batch, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
         for step in range(first, last):
             k = step * tiling.block_k
@@ -164,11 +168,11 @@ def _fetch(
 def _consume(
     GROUP: gl.constexpr,
     ring: Ring,
-    staging: gl.shared_memory_descriptor,
     a: Tiled,
     bs: gl.tuple,
     out: tma.tensor_descriptor,
     sizes: Sizes,
+    schedule: Schedule,
     epilogue: Epilogue,
     exchange: Exchange,
     tiling: Tiling,
@@ -176,8 +180,8 @@ def _consume(
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     TURNS: gl.constexpr = tiling.groups // SHARERS  # 2 in ping-pong, else 1
     position = 0  # steps that the ring has carried before this job
-    for job in range(GROUP // SHARERS, count_jobs(sizes, exchange, tiling), TURNS):
-        tile, first, last = find_job(job, sizes, exchange, tiling)
+    for job in range(GROUP // SHARERS, count_jobs(schedule), TURNS):
+        tile, first, last, slot, others = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
         batch, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
         top += GROUP % SHARERS * tiling.rows
         accs = ()
@@ -190,17 +194,14 @@ def _consume(
         accs = _multiply(GROUP, accs, ring, position, last - first, a, bs, tiling)
         position += last - first
 
-        finishes = True
-        if exchange.count is not None:
-            finishes = last == gl.cdiv(sizes.k, tiling.block_k)
-            if finishes:
-                accs = collect(GROUP, accs, tile, sizes, exchange, tiling)
-            else:
-                publish(GROUP, accs, exchange, tiling)
-        if finishes:
+        if exchange.partials is not None and others < 0:
+            publish(GROUP, accs, slot, exchange, tiling)
+        else:
+            if exchange.partials is not None:
+                accs = collect(GROUP, accs, slot, others, exchange, tiling)
             row = _first_row(top, sizes, tiling)
             store_accumulator(
-                GROUP, accs, staging, out, epilogue, sizes, batch, top, row, left, tiling
+                GROUP, accs, ring.staging, out, epilogue, sizes, batch, top, row, left, tiling
             )
     if out is not None:
         tma.store_wait(0)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Exchange, Matrix, Sizes
+from tilewright.ops._matmul.kernels.arguments import Divisor, Epilogue, Exchange, Matrix, Sizes
 from tilewright.ops._matmul.kernels.epilogue import finish
-from tilewright.ops._matmul.kernels.tiles import addresses, locate, store_tile
+from tilewright.ops._matmul.kernels.tiles import addresses, divide, locate, store_tile
 
 
 @triton.jit
@@ -15,6 +15,7 @@ def matmul_pointer(
     sizes: Sizes,
     epilogue: Epilogue,
     exchange: Exchange,
+    slices: Divisor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -25,10 +26,10 @@ def matmul_pointer(
     tile = tl.program_id(0)
     first, last = 0, sizes.k // BLOCK_K
     has_tail = True
-    if exchange.count is not None:
-        part = tile % exchange.count
-        tile //= exchange.count
-        first, last = part * last // exchange.count, (part + 1) * last // exchange.count
+    if slices.value is not None:
+        tile, part = divide(tile, slices)
+        first, _ = divide(part * last, slices)
+        last, _ = divide((part + 1) * last, slices)
         has_tail = part == 0
     batch, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
     rows = top + tl.arange(0, BLOCK_M)[:, None]
@@ -50,16 +51,16 @@ def matmul_pointer(
         b_tile = tl.load(addresses(b, batch, k[:, None], cols), mask=b_inside, other=0.0)
         acc = _multiply(a_tile, b_tile, acc, PRECISION)
 
-    if exchange.count is not None:
+    if slices.value is not None:
         size: tl.constexpr = BLOCK_M * BLOCK_N
-        partials = exchange.partials + tile * exchange.count * size
+        partials = exchange.partials + tile * slices.value * size
         partials += (rows - top) * BLOCK_N + (cols - left)
         tl.store(partials + part * size, acc, mask=rows < sizes.m)
         tl.debug_barrier()  # one thread signals for all, so all must have stored
-        if tl.atomic_add(exchange.counters + tile, 1, sem="acq_rel") < exchange.count - 1:
+        if tl.atomic_add(exchange.counters + tile, 1, sem="acq_rel") < slices.value - 1:
             return
         tl.store(exchange.counters + tile, 0)
-        acc = _sum_in_order(partials, rows < sizes.m, exchange.count, GATHER)
+        acc = _sum_in_order(partials, rows < sizes.m, slices.value, GATHER)
     result = finish(acc, epilogue, sizes, batch, rows, cols)
     store_tile(epilogue.out, sizes, batch, rows, cols, result)
 

@@ -3,30 +3,28 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._matmul.kernels.arguments import Matrix, Sizes
+from tilewright.ops._matmul.kernels.arguments import Divisor, Matrix, Sizes
 
 
 @triton.jit
-def count_tiles(sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    tiles = tl.cdiv(sizes.m, BLOCK_M) * tl.cdiv(sizes.n, BLOCK_N)
-    if sizes.batch is not None:
-        tiles *= sizes.batch
-    return tiles
+def divide(x: tl.tensor, divisor: Divisor) -> tl.tuple:
+    """The quotient and the remainder."""
+    quotient = (x.to(tl.int64) * divisor.multiplier >> divisor.shift).to(tl.int32)
+    return quotient, x - quotient * divisor.value
 
 
 @triton.jit
 def locate(tile: tl.tensor, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """The batch index, first row and first column of a tile."""
-    tiles_m = tl.cdiv(sizes.m, BLOCK_M)
-    tiles_n = tl.cdiv(sizes.n, BLOCK_N)
     batch = 0
-    if sizes.batch is not None:
-        batch = tile // (tiles_m * tiles_n)
-        tile -= batch * (tiles_m * tiles_n)
-    top = tile // (sizes.band * tiles_n) * sizes.band
-    height = tl.minimum(tiles_m - top, sizes.band)
-    within = tile - top * tiles_n
-    return batch, (top + within % height) * BLOCK_M, within // height * BLOCK_N
+    if sizes.matrix_tiles.value is not None:
+        batch, tile = divide(tile, sizes.matrix_tiles)
+    band, within = divide(tile, sizes.band_tiles)
+    col, row = divide(within, sizes.band_rows)
+    last_col, last_row = divide(within, sizes.last_band_rows)
+    whole = band < sizes.whole_bands
+    row = band * sizes.band_rows.value + tl.where(whole, row, last_row)
+    return batch, row * BLOCK_M, tl.where(whole, col, last_col) * BLOCK_N
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.ops._matmul.kernels.arguments import Epilogue, Sizes, Tiled
 from tilewright.ops._matmul.kernels.epilogue import finish
-from tilewright.ops._matmul.kernels.tiles import count_tiles, locate, store_tile
+from tilewright.ops._matmul.kernels.tiles import locate, store_tile
 
 
 @triton.jit
@@ -20,11 +20,10 @@ def matmul_tma(
     BLOCK_K: tl.constexpr,
 ) -> None:
     programs = tl.num_programs(0)
-    tiles = count_tiles(sizes, BLOCK_M, BLOCK_N)
     # Loads run ahead into the next tile, so the store keeps a counter of its own.
     stored = tl.program_id(0) - programs
-    for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
-        batch, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
+    for tile in tl.range(tl.program_id(0), sizes.tiles, programs, flatten=True):
+        batch, top, left = locate(tl.cast(tile, tl.int32), sizes, BLOCK_M, BLOCK_N)
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(sizes.k, BLOCK_K)):
             a_tile = _load(a, batch, top, step * BLOCK_K, BLOCK_M, BLOCK_K)
