@@ -70,7 +70,7 @@ def dense_problem(m, n, k, dtype="bf16", layout="nt", batch=1, **extras):
 
 
 class Product:
-    """out = activation(alpha * a @ b + beta * bias) + residual, by whichever config is asked for."""
+    """out = activation(alpha * a @ b + beta * bias) + residual, by any config."""
 
     def __init__(self, a, b, out=None, bias=None, residual=None, activation=None, alpha=1, beta=1):
         shape = (*a.shape[:-1], b.shape[-1])

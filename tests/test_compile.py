@@ -74,12 +74,12 @@ def test_a_crash_or_an_error_costs_one_candidate(tmp_path, monkeypatch):
 def test_workers_need_no_main_guard_and_end_with_their_parent(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(f"""
-import pathlib, pickle
+import os, pathlib, pickle
 from tilewright._gpu.pool import POOL
 POOL.submit(pickle.loads({pickle.dumps(small_spec())!r})).result()
 for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
     try:
-        if stat.read_text().rpartition(")")[2].split()[1] == pathlib.Path("/proc/self").resolve().name:
+        if stat.read_text().rpartition(")")[2].split()[1] == str(os.getpid()):
             print(stat)
     except OSError:
         pass

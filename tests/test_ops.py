@@ -137,6 +137,16 @@ def test_gradients(ours, activation):
         assert not ops.linear(x, weight, bias).requires_grad
 
 
+def test_autocast_decides_the_type(roundings):
+    x, b = operands(24, 40, 48, torch.float32)
+    assert ops.linear(x, b.T).dtype == torch.float32
+    with torch.autocast(WHERE.type, torch.bfloat16):
+        results = [ops.linear(x, b.T), ops.linear(x.bfloat16(), b.T)]
+    for result in results:
+        assert result.dtype == torch.bfloat16
+        assert_right(result, exact(x.bfloat16(), b.bfloat16()), roundings)
+
+
 def test_tuning_leaves_no_trace():
     a, b = operands(32, 32, 64)
     before = a.clone(), b.clone()

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright import ops
+from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._matmul.problem import ACTIVATIONS, Matmul, Operand
+from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.tensors import stand_in
 
 OPS = ("mm", "bmm", "addmm", "linear")
@@ -74,6 +76,10 @@ class Case:
             activation=self.activation,
             tf32=self.dtype == "tf32",
         )
+
+    def task(self, device: Device) -> MatmulTask:
+        problem = self.problem()
+        return MatmulTask(replace(problem, tf32=problem.tf32 and device.has_tf32), device)
 
     def arguments(self, where: torch.device) -> tuple[Tensor, ...]:
         """Random inputs for `ours` and `eager`. Sets PyTorch's TF32 flag to match."""

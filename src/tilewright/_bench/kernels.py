@@ -11,7 +11,8 @@ from tilewright._bench.cases import Case, shapes
 from tilewright._bench.race import race, with_backends
 from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe
-from tilewright._tuner.choose import choose
+from tilewright._gpu.timer import Run
+from tilewright._tuner.choose import choose, start_early
 from tilewright.ops._matmul.config import summary
 from tilewright.ops._matmul.task import MatmulTask
 
@@ -30,8 +31,11 @@ def max_autotune(function: Callable[..., Any]) -> Callable[..., Any]:
 def products(
     where: torch.device, suite: str, op: str = "mm", dtype: str = "bf16", layout: str = "nt"
 ) -> Iterator[Row]:
-    for sizes in shapes(suite):
-        yield _compare(Case(op, sizes, dtype, layout), where)
+    cases = [Case(op, sizes, dtype, layout) for sizes in shapes(suite)]
+    for case in cases:
+        start_early(_task(case, where))
+    for case in cases:
+        yield _compare(case, where)
 
 
 def fused(where: torch.device) -> Iterator[Row]:
@@ -53,9 +57,15 @@ def timer_against_itself(where: torch.device) -> Iterator[Row]:
         }
 
 
+def _task(case: Case, where: torch.device) -> MatmulTask:
+    device = probe(where)
+    assert device is not None
+    return case.task(device)
+
+
 def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Row:
     args = case.arguments(where)
-    runs = {
+    runs: dict[str, Run] = {
         "torch": partial(case.eager(), *args),
         "triton": with_backends("triton", case.ours(), *args),
         "both": with_backends("triton,torch", case.ours(), *args),
@@ -63,10 +73,8 @@ def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Ro
     if with_inductor:
         runs["inductor"] = partial(max_autotune(case.eager()), *args)
     times_us = race(runs, where)
-    device = probe(where)
-    assert device is not None
     with settings(backends="triton"):
-        kernel = choose(MatmulTask(case.problem(), device), where).candidate
+        kernel = choose(_task(case, where), where).candidate
     torch_us = times_us.pop("torch")
     speeds = {f"{name}_speed": torch_us / time_us for name, time_us in times_us.items()}
     return {"shape": case.shape, "torch_us": torch_us, **speeds, "kernel": summary(kernel)}

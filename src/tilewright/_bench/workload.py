@@ -1,6 +1,6 @@
 """Tunes a list of problems ahead of their use, or predicts for a card that is not here."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from tilewright._gpu.probe import probe
 from tilewright._gpu.program import start_compiling
 from tilewright._tuner.choose import choose, predict, start_early
 from tilewright.ops._matmul.config import summary
-from tilewright.ops._matmul.task import MatmulTask
 
 STAND_IN_CARD = "h100"
 
@@ -38,7 +37,7 @@ class Workload:
             )
         # All problems compile together, rather than each leaving cores idle in its turn.
         for case in cases:
-            task = self._task(case)
+            task = case.task(self.device)
             if self._where:
                 self._check_memory(case)
                 start_early(task)
@@ -47,7 +46,7 @@ class Workload:
                     start_compiling(task.plan(estimate.candidate), self.device)
 
     def run(self, case: Case) -> dict[str, Any]:
-        task, where = self._task(case), self._where
+        task, where = case.task(self.device), self._where
         choice = choose(task, where) if where else predict(task, self._scope)
         time_us, torch_us = choice.time_us, choice.torch_us
         if where and choice.source == "measured":
@@ -68,10 +67,6 @@ class Workload:
             "roofline_share": floor_us / time_us,
             "resources": asdict(resources) if resources else None,
         }
-
-    def _task(self, case: Case) -> MatmulTask:
-        problem = case.problem()
-        return MatmulTask(replace(problem, tf32=problem.tf32 and self.device.has_tf32), self.device)
 
     def _check_memory(self, case: Case) -> None:
         needed, (free, _) = case.problem().dram_bytes, torch.cuda.mem_get_info()

@@ -1,11 +1,11 @@
 """`tilewright bench`"""
 
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
 from statistics import geometric_mean
-import sys
 from typing import Annotated, Any
 
 import typer

@@ -28,7 +28,7 @@ class Budget:
 
 BUDGETS = {
     "quick": Budget(binaries=4, candidates=6, finalists=3, final_us=8_000),
-    "default": Budget(binaries=14, candidates=28, finalists=5, final_us=25_000),
+    "default": Budget(binaries=10, candidates=24, finalists=5, final_us=25_000),
     "exhaustive": Budget(float("inf"), float("inf"), finalists=12, final_us=200_000),
 }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from statistics import fmean
 
+from tilewright._core.errors import NoKernelError
 from tilewright._core.launch import Resources
 
 
@@ -28,7 +29,7 @@ class Status(str, Enum):
     WRONG = "wrong"
 
 
-class CandidateError(Exception):
+class CandidateError(NoKernelError):
     """This candidate cannot be used; others may be."""
 
     def __init__(self, status: Status, reason: str) -> None:

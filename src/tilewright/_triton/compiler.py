@@ -60,7 +60,7 @@ def compile_kernel(spec: KernelSpec) -> Any:
 def build_binary(spec: KernelSpec) -> Binary:
     """For workers only, since it changes how Triton names its cache entries."""
     start = time.perf_counter()
-    # Triton identifies itself by hashing a 400 MB library: longer than most kernels take to compile.
+    # Triton identifies itself by hashing a 400 MB library: slower than compiling most kernels.
     # Other targets keep that key, as the launching process looks their kernels up again.
     cache.triton_key = triton_build if spec.target.backend == "cuda" else _stock_key
     compiled = compile_kernel(spec)

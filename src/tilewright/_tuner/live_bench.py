@@ -58,6 +58,8 @@ class LiveBench:
             run()
         except CandidateError as error:
             return Trial(candidate, error.status, str(error))
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the candidate
         except RuntimeError as error:
             return Trial(candidate, Status.LAUNCH_ERROR, str(error))
         self._runs[candidate] = run

@@ -18,7 +18,9 @@ class Progress:
 
     def show(self, state: str) -> None:
         elapsed_s = time.perf_counter() - self._start
-        if elapsed_s > QUIET_S and sys.stderr is not None and sys.stderr.isatty():
+        # Whoever has replaced stderr (a progress bar, a notebook) is drawing there already.
+        ours = sys.stderr is not None and sys.stderr is sys.__stderr__
+        if elapsed_s > QUIET_S and ours and sys.stderr.isatty():
             line = f"tilewright: {state} ({elapsed_s:.0f} s): {self._subject}"
             width = shutil.get_terminal_size().columns - 1
             print(ERASE_LINE + line[:width], end="", file=sys.stderr, flush=True)

@@ -96,9 +96,16 @@ class Config(NamedTuple):
         """Of all slices but the last, which is longer so that it need not wait for them."""
         return (self.steps(problem) - self.tail - self.handover_steps(problem)) // self.split
 
+    def partials_at_once(self, device: Device) -> int:
+        """Split-K loads as many partial tiles together as fit 64 registers a thread."""
+        threads = self.warps * device.target.warp_size
+        return min(max(64 * threads // (self.block_m * self.block_n), 1), 16)
+
     def loaded_rows(self, problem: Matmul) -> int:
-        """TMA is slow at filling rows past the end, so the Hopper kernel leaves most of them out."""
-        if problem.m < self.block_m == self.group_rows and (self.pack_a or problem.a.has_aligned_rows):
+        """TMA is slow at filling rows past the end, so the Hopper kernel skips most of them."""
+        if problem.m < self.block_m == self.group_rows and (
+            self.pack_a or problem.a.has_aligned_rows
+        ):
             return 8 if problem.m <= 8 else cdiv(problem.m, 16) * 16
         return self.group_rows
 

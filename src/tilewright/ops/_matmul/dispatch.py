@@ -13,7 +13,7 @@ from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.probe import probe
 from tilewright._tuner.choose import choose
-from tilewright.ops._matmul import vendor
+from tilewright.ops._matmul import detours, vendor
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.gradient import differentiable
 from tilewright.ops._matmul.plan import make_plan
@@ -25,6 +25,7 @@ from tilewright.ops._matmul.vendor import Route
 
 MEMO_LIMIT = 16384
 _memo: dict[Hashable, Route] = {}
+_autocasting = torch._C._is_any_autocast_enabled
 
 
 def multiply(
@@ -51,6 +52,7 @@ def multiply(
             None if residual is None else _signature(residual),
             None if out is None else _signature(out),
             a.dtype is torch.float32 and tf32_allowed(),
+            _autocasting(),
             settings.fingerprint(),
         )
         route = _memo.get(key)
@@ -58,6 +60,8 @@ def multiply(
         key = route = None
     if route is None:
         request = Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
+        if out is None and isinstance(a, Tensor) and detours.autocasts_on(a.device):
+            return detours.autocast(multiply, request)
         request.check()
         if out is not None and out.shape != request.result_shape:
             out.resize_(request.result_shape)
@@ -88,7 +92,7 @@ def _signature(tensor: Tensor) -> Hashable:
     )
 
 
-def _scale(factor: float) -> Hashable:
+def _scale(factor: float) -> tuple[type, bool, bool]:
     return type(factor), factor == 0, factor == 1
 
 
@@ -105,12 +109,12 @@ def _find_route(request: Request, plain: bool) -> Route:
     if request.needs_gradient:
         return lambda *values: differentiable(multiply, Request(*header, *values))
     if 0 in request.result_shape or a.shape[-1] == 0 or request.alpha == 0:
-        return lambda *values: _without_product(Request(*header, *values))
+        return lambda *values: detours.without_product(Request(*header, *values))
     if request.beta == 0:
         del tensors["bias"]  # never read, so that its NaNs do not spread
     views = {role: view for role in tensors if (view := request.view(role)) is not None}
     if views.keys() != tensors.keys():
-        return lambda *values: _flattened(Request(*header, *values))
+        return lambda *values: detours.flattened(multiply, Request(*header, *values))
 
     operands = {role: describe(view) for role, view in views.items()}
     problem = _problem(request, operands, device)
@@ -120,7 +124,7 @@ def _find_route(request: Request, plain: bool) -> Route:
         route = _vendor_route(request, candidate)
     else:
         route = _kernel_route(request, problem, Config.of(candidate), device)
-    return route if request.out is None else _guard_overlap(route, problem)
+    return route if request.out is None else detours.guard_overlap(route, problem)
 
 
 def _problem(request: Request, operands: dict[str, Operand], device: Device) -> Matmul:
@@ -167,50 +171,3 @@ def _fall_back(request: Request, subject: str) -> Route:
             "add torch to the backends setting to fall back on PyTorch"
         )
     return _vendor_route(request, vendor.CUBLAS)
-
-
-def _guard_overlap(route: Route, problem: Matmul) -> Route:
-    """Tiles are written while others are still being read, so `out` may not overlap an input."""
-    out_bytes = problem.out.span * problem.out.item_bytes
-    inputs = (problem.a, problem.b, problem.bias)
-    spans = [(slot, op.span * op.item_bytes) for slot, op in enumerate(inputs) if op]
-
-    def run(*values: Any) -> Any:
-        out = values[4]
-        start = out.data_ptr()
-        for slot, span_bytes in spans:
-            if -out_bytes < start - values[slot].data_ptr() < span_bytes:
-                values = (*values[:slot], _twin(values[slot]), *values[slot + 1 :])
-        torch.autograd.graph.increment_version(out)
-        return route(*values)
-
-    return run
-
-
-def _twin(tensor: Tensor) -> Tensor:
-    """A copy with the same strides and alignment, so that the same kernel can read it."""
-    lead = tensor.data_ptr() % 16 // tensor.element_size()
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    storage = tensor.new_empty(lead + span)
-    storage[lead:] = tensor.as_strided((span,), (1,))
-    return storage.as_strided(tensor.shape, tensor.stride(), lead)
-
-
-def _without_product(request: Request) -> Tensor:
-    """As in BLAS, a factor of zero means that its operands are not read."""
-    result = request.a.new_zeros(request.result_shape, dtype=request.result_dtype)
-    if request.bias is not None and request.beta != 0:
-        result.add_(request.bias, alpha=request.beta)
-    result = vendor.add_epilogue(result, request.activation, request.residual)
-    return result if request.out is None else request.out.copy_(result)
-
-
-def _flattened(request: Request) -> Tensor:
-    """linear, for leading dimensions that no single stride describes."""
-    shape = request.result_shape
-    copies = {
-        role: (tensor if role == "a" else tensor.expand(shape)).flatten(0, -2)
-        for role, tensor in request.tensors.items()
-        if role != "b"
-    }
-    return multiply(*request._replace(**copies)).view(shape)  # type: ignore[arg-type]

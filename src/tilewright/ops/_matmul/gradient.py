@@ -1,15 +1,12 @@
 """Keeps autograd working: the product is tuned both ways, and the epilogue is PyTorch's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.ops._matmul.request import Request
+from tilewright.ops._matmul.request import Multiply, Request
 from tilewright.ops._matmul.vendor import add_epilogue
-
-Multiply = Callable[..., Tensor]  # takes a Request's fields
 
 
 class _Product(torch.autograd.Function):
@@ -32,7 +29,8 @@ def differentiable(multiply: Multiply, request: Request) -> Tensor:
     a, b = request.a, request.b
     if request.op == "linear":
         a, b = a[None].flatten(0, -2), b.T
-    product: Tensor = _Product.apply(multiply, request.result_dtype, a, b)
+    apply: Multiply = _Product.apply
+    product = apply(multiply, request.result_dtype, a, b)
     result = product.view(request.result_shape)
     if request.alpha != 1:
         result = result * request.alpha

@@ -64,7 +64,6 @@ class _Planner:
         precision = "ieee"
         if problem.tf32:
             precision = "tf32" if device.is_amd or device.interpreted else "tf32_rounded"
-        threads = config.warps * device.target.warp_size
         return {
             "a": self._matrix(*self.a),
             "b": self._matrix(self.b[0], self.b[1].transposed),
@@ -75,8 +74,7 @@ class _Planner:
             **self._blocks(),
             "K_DIVIDES": problem.k % config.block_k == 0,
             "PRECISION": precision,
-            # As many partial tiles as fit 64 registers a thread.
-            "GATHER": min(max(64 * threads // (config.block_m * config.block_n), 1), 16),
+            "GATHER": config.partials_at_once(device),
         }
 
     def _tma_args(self) -> dict[str, Any]:
@@ -218,12 +216,13 @@ class _Planner:
     def _pack(self, slot: int, source: Operand) -> tuple[int, Operand]:
         batch, height, width = source.shape
         batch = batch if source.strides[0] else 1
-        line = CACHE_LINE_BYTES // source.item_bytes
-        pitch = cdiv(width, line) * line
+        long_rows = width > 256
+        unit = (CACHE_LINE_BYTES if long_rows else VECTOR_BYTES) // source.item_bytes
+        pitch = cdiv(width, unit) * unit
         between = height * pitch if batch > 1 else 0
         packed = Operand(source.dtype, source.shape, (between, pitch, 1))
         packed_slot = self._allocate(source.dtype, batch * height * pitch)
-        rows, cols = (8, 512) if source.strides[2] == 1 and width > 256 else (64, 64)
+        rows, cols = (8, 512) if source.strides[2] == 1 and long_rows else (64, 64)
         args = {
             "source": self._matrix(slot, source),
             "packed": self._matrix(packed_slot, packed),

@@ -1,5 +1,6 @@
 """One call of a public function: its checks, and its operands in a common form."""
 
+from collections.abc import Callable
 from numbers import Complex, Real
 from typing import NamedTuple, NoReturn
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright.ops._matmul.problem import ACTIVATIONS
+
+Multiply = Callable[..., Tensor]  # takes a Request's fields
 
 ROLES = ("a", "b", "bias", "residual", "out")
 PARAMETER_NAMES = {"addmm": {"bias": "input"}, "linear": {"a": "x", "b": "weight"}}

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 from tilewright._core.device import MIB, Device
 from tilewright._core.launch import COUNTER_COUNT
 from tilewright._core.space import Rule, Space
 from tilewright.ops._matmul.config import (
-    HOPPER_FAMILIES,
     PARTIAL_BYTES,
     POINTER_FAMILIES,
     SHARING_FAMILIES,
@@ -15,6 +15,7 @@ from tilewright.ops._matmul.config import (
     cdiv,
 )
 from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright.ops._matmul.work import loads_by_vector
 
 MIN_TILE = 16
 ELEMENTS_PER_32_THREADS = 256
@@ -92,15 +93,13 @@ def _deepest(config: Config, problem: Matmul, device: Device, residents: int = 1
 
 def _readable(operand: Operand, problem: Matmul, by_tma: bool) -> bool:
     """Whether wide loads can read an [M or N, K] operand where it lies."""
-    if operand.has_aligned_rows:
-        return True
     if not by_tma:
-        return operand.transposed.has_whole_vectors
-    # wgmma transposes 16-bit tiles only.
-    return operand.transposed.has_aligned_rows and problem.a.item_bytes == 2
+        return loads_by_vector(operand)
+    transposable = problem.a.item_bytes == 2  # by wgmma
+    return operand.has_aligned_rows or (transposable and operand.transposed.has_aligned_rows)
 
 
-def _packing(problem: Matmul, by_tma: bool) -> dict[str, int]:
+def _packing(problem: Matmul, by_tma: bool) -> dict[str, Any]:
     return {
         "pack_a": int(not _readable(problem.a, problem, by_tma)),
         "pack_b": int(not _readable(problem.b.transposed, problem, by_tma)),
@@ -109,7 +108,7 @@ def _packing(problem: Matmul, by_tma: bool) -> dict[str, int]:
 
 def _pointer(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
     packing = _packing(problem, by_tma=False)
-    packings = [{}]
+    packings: list[dict[str, Any]] = [{}]
     if any(packing.values()) and problem.flops >= MIN_FLOPS_TO_PACK:
         packings.append(packing)
     for tile in _pointer_tiles(problem, device, wide):
@@ -122,30 +121,39 @@ def _pointer(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
 
 
 def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
-    # Without tensor cores the multiply is unrolled FMAs: large tiles spill and compile for minutes.
-    by_fma = problem.precision == "fp32" or device.capability == 75
-    sides = (16, 32, 64, 128) if by_fma else (16, 32, 64, 128, 256)
+    sides = (16, 32, 64, 128) if _by_fma(problem, device) else (16, 32, 64, 128, 256)
     for block_m, block_n in product(_shrunk(sides, problem.m), _shrunk(sides, problem.n)):
         area = block_m * block_n
         if area > 128 * 256 or (not wide and max(block_m, block_n) > 8 * min(block_m, block_n)):
             continue
-        # Small tiles are bound by latency, and need deep steps to keep enough bytes in flight.
-        row_bytes = (64, 128) if area >= 128 * 128 else (128, 256) if area > 4096 else (256, 512)
-        if by_fma:
-            row_bytes = (64,) if area > 4096 else (64, 128)
-        elif wide:
-            row_bytes = (64, 128, 256, 512, 1024)
         most_warps = max(area * 32 // (ELEMENTS_PER_32_THREADS * device.target.warp_size), 1)
-        warp_counts = {8} if area > 128 * 128 else {4, 8} if area == 128 * 128 or wide else {4}
-        for block_k, warps in product(_depths(row_bytes, problem), sorted(warp_counts)):
+        warp_counts = [8] if area > 128 * 128 else [4, 8] if area == 128 * 128 or wide else [4]
+        depths = _depths(_pointer_row_bytes(area, problem, device, wide), problem)
+        for block_k, warps in product(depths, warp_counts):
             tile = Config("pointer", block_m, block_n, block_k, min(warps, most_warps), stages=2)
-            useful = max(tile.steps(problem) + 1, 2)
             alone, paired = (_deepest(tile, problem, device, residents) for residents in (1, 2))
-            depths = {min(alone, 5), min(alone, 4), min(paired, 3)}
+            stage_counts = {min(alone, 5), min(alone, 4), min(paired, 3)}
             if wide:
-                depths |= {alone, paired, min(alone, 3)}
-            for stages in sorted(depths):
-                yield tile._replace(stages=max(min(stages, useful), 2))
+                stage_counts |= {alone, paired, min(alone, 3)}
+            for stages in sorted(stage_counts):
+                yield tile._replace(stages=max(min(stages, tile.steps(problem) + 1), 2))
+
+
+def _by_fma(problem: Matmul, device: Device) -> bool:
+    """Then the multiply is unrolled in full: large tiles spill, and compile for minutes."""
+    return problem.precision == "fp32" or device.capability == 75
+
+
+def _pointer_row_bytes(area: int, problem: Matmul, device: Device, wide: bool) -> tuple[int, ...]:
+    if _by_fma(problem, device):
+        return (64,) if area > 4096 else (64, 128)
+    if wide:
+        return (64, 128, 256, 512, 1024)
+    if area >= 128 * 128:
+        # Half a cache line a row pays only where shared memory is scarce.
+        return (128,) if device.has_tma else (64, 128)
+    # Small tiles are bound by latency, and need deep steps to keep enough bytes in flight.
+    return (128, 256) if area > 4096 else (256, 512)
 
 
 def _vendor_variants(config: Config, device: Device, wide: bool) -> Iterator[Config]:
@@ -186,10 +194,9 @@ def _hopper(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
     packing = _packing(problem, by_tma=True)
     for tile in _hopper_tiles(problem):
         row_bytes = (128, 256) if tile.block_m + tile.block_n <= (320 if wide else 192) else (128,)
-        overhang = -problem.m % tile.block_m
-        can_slide = overhang and problem.m > tile.group_rows
-        can_slide = can_slide and (problem.a.has_aligned_rows or packing["pack_a"])
-        for block_k, slide in product(_depths(row_bytes, problem), (0, 1) if can_slide else (0,)):
+        ragged = problem.m % tile.block_m and problem.m > tile.group_rows
+        slides = [0, 1] if ragged and (problem.a.has_aligned_rows or packing["pack_a"]) else [0]
+        for block_k, slide in product(_depths(row_bytes, problem), slides):
             config = tile._replace(block_k=block_k, slide=slide, **packing)
             config = config._replace(stages=_deepest(config, problem, device))
             tiles = config.tiles(problem)
@@ -223,7 +230,9 @@ def _hopper_tiles(problem: Matmul) -> Iterator[Config]:
     widths = widths[: 1 + sum(width < problem.n for width in widths)]
     for groups, rows, block_n in product((1, 2, 3), (64, 128), widths):
         registers = rows * block_n // 128
-        if registers > (96 if groups == 3 else 160) or (rows > 64 and block_n < 64) or (groups > 1 and block_n in narrow):
+        if registers > (96 if groups == 3 else 160):
+            continue
+        if (rows > 64 and block_n < 64) or (groups > 1 and block_n in narrow):
             continue
         if rows * (groups - 1) < problem.m and (rows == 64 or groups == 2):
             yield Config("cooperative", groups * rows, block_n, 0, 4 * groups, 0)
@@ -236,8 +245,8 @@ def _tile_orders(config: Config, problem: Matmul, device: Device, wide: bool) ->
     rows = cdiv(problem.m, config.block_m)
     bands: tuple[int, ...] = (8,)
     if config.tiles(problem) > device.sm_count and problem.n > config.block_n:
-        persistent = config.family == "tma" or config.family in HOPPER_FAMILIES
-        if wide and config.family not in POINTER_FAMILIES:
+        persistent = config.family not in POINTER_FAMILIES
+        if wide and persistent:
             bands = (1, 4, 8, 16, 32)
         elif persistent or config.block_m * config.block_n >= 128 * 128:
             bands = (8, 16)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tilewright._core.device import MIB, Device
 from tilewright._core.launch import Plan
+from tilewright._core.model import estimate_us
 from tilewright._core.search import Estimate
 from tilewright._core.trial import Candidate
 from tilewright.ops._matmul import vendor
@@ -22,7 +23,7 @@ from tilewright.ops._matmul.problem import Matmul
 from tilewright.ops._matmul.rig import MatmulRig
 from tilewright.ops._matmul.space import space
 from tilewright.ops._matmul.tensors import describe
-from tilewright.ops._matmul.work import estimate_us, vendor_estimate_us
+from tilewright.ops._matmul.work import describe_work, vendor_estimate_us
 
 # An operand above this size gets no random stand-in if a candidate will copy it too.
 SMALL_OPERAND_BYTES = 16 * MIB
@@ -48,17 +49,17 @@ class MatmulTask:
         problem, device = self.problem, self.device
         estimates = []
         if "triton" in backends:
+            configs = space(problem, device, effort).members
+            times_us = estimate_us([describe_work(c, problem, device) for c in configs], device)
             estimates += [
-                Estimate(
-                    config.candidate(),
-                    estimate_us(config, problem, device),
-                    binary=config._replace(band=0, split=0, tail=0),
-                )
-                for config in space(problem, device, effort).members
+                Estimate(c.candidate(), time_us, binary=c._replace(band=0, split=0, tail=0))
+                for c, time_us in zip(configs, times_us, strict=True)
             ]
         if "torch" in backends:
             time_us = vendor_estimate_us(problem, device)
-            estimates += [Estimate(c, time_us, None) for c in reversed(vendor.candidates(problem, device))]
+            estimates += [
+                Estimate(c, time_us, None) for c in reversed(vendor.candidates(problem, device))
+            ]
         return sorted(estimates, key=lambda estimate: estimate.time_us)
 
     def plan(self, candidate: Candidate) -> Plan:

@@ -37,7 +37,7 @@ def finish(
         SLOPE: tl.constexpr = -1.5957691216057308 * LOG2_E
         acc = _gated(acc, acc * (SLOPE + SLOPE * 0.044715 * (acc * acc)))
     elif epilogue.activation == "gelu":
-        if OUT_TYPE == tl.float32:
+        if tl.float32 == OUT_TYPE:
             acc = 0.5 * acc * (1.0 + tl.erf(acc * 0.7071067811865476))
         else:
             acc = _gelu_for_16_bits(acc)

@@ -12,13 +12,21 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright._triton.gluon import prefetch_descriptor, tma_load
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Exchange, Ring, Schedule, Sizes, Tiled, Tiling
+from tilewright.ops._matmul.kernels.arguments import (
+    Epilogue,
+    Exchange,
+    Ring,
+    Schedule,
+    Sizes,
+    Tiled,
+    Tiling,
+)
+from tilewright.ops._matmul.kernels.hopper_exchange import collect, publish
 from tilewright.ops._matmul.kernels.hopper_store import (
     allocate_staging,
     initial_accumulator,
     store_accumulator,
 )
-from tilewright.ops._matmul.kernels.hopper_exchange import collect, publish
 from tilewright.ops._matmul.kernels.schedule import count_jobs, find_job
 from tilewright.ops._matmul.kernels.tiles import locate
 

@@ -1,0 +1,75 @@
+"""Calls that cannot go straight to a kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._gpu.program import DTYPE_NAMES
+from tilewright.ops._matmul.problem import Matmul
+from tilewright.ops._matmul.request import ROLES, Multiply, Request
+from tilewright.ops._matmul.vendor import Route, add_epilogue
+
+
+def autocasts_on(where: torch.device) -> bool:
+    return where.type in ("cuda", "cpu") and torch.is_autocast_enabled(where.type)
+
+
+def autocast(multiply: Multiply, request: Request) -> Tensor:
+    """Casts first, so that the result's type does not depend on which backend won."""
+    kind = request.a.device.type
+    dtype = torch.get_autocast_dtype(kind)
+    cast: dict[str, Any] = {
+        role: value.to(dtype)
+        for role in ROLES
+        if isinstance(value := getattr(request, role), Tensor) and value.dtype in DTYPE_NAMES
+    }
+    with torch.autocast(kind, enabled=False):
+        return multiply(*request._replace(**cast))
+
+
+def guard_overlap(route: Route, problem: Matmul) -> Route:
+    """Tiles are written while others are still being read, so `out` may not overlap an input."""
+    out_bytes = problem.out.span * problem.out.item_bytes
+    inputs = (problem.a, problem.b, problem.bias)
+    spans = [(slot, op.span * op.item_bytes) for slot, op in enumerate(inputs) if op]
+
+    def run(*values: Any) -> Any:
+        out = values[4]
+        start = out.data_ptr()
+        for slot, span_bytes in spans:
+            if -out_bytes < start - values[slot].data_ptr() < span_bytes:
+                values = (*values[:slot], _twin(values[slot]), *values[slot + 1 :])
+        torch.autograd.graph.increment_version(out)
+        return route(*values)
+
+    return run
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    """A copy with the same strides and alignment, so that the same kernel can read it."""
+    lead = tensor.data_ptr() % 16 // tensor.element_size()
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = tensor.new_empty(lead + span)
+    storage[lead:] = tensor.as_strided((span,), (1,))
+    return storage.as_strided(tensor.shape, tensor.stride(), lead)
+
+
+def without_product(request: Request) -> Tensor:
+    """As in BLAS, a factor of zero means that its operands are not read."""
+    result = request.a.new_zeros(request.result_shape, dtype=request.result_dtype)
+    if request.bias is not None and request.beta != 0:
+        result.add_(request.bias, alpha=request.beta)
+    result = add_epilogue(result, request.activation, request.residual)
+    return result if request.out is None else request.out.copy_(result)
+
+
+def flattened(multiply: Multiply, request: Request) -> Tensor:
+    """linear, for leading dimensions that no single stride describes."""
+    shape = request.result_shape
+    copies = {
+        role: (tensor if role == "a" else tensor.expand(shape)).flatten(0, -2)
+        for role, tensor in request.tensors.items()
+        if role != "b"
+    }
+    return multiply(*request._replace(**copies)).view(shape)  # type: ignore[arg-type]
