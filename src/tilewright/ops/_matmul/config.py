@@ -128,7 +128,11 @@ class Config(NamedTuple):
             asynchronous = device.capability in (90, 100) and self.block_m >= 64
             return stage_bytes * max(self.stages - (not asynchronous), 1)
         if self.family == "tma":
-            staging = self.block_m * self.block_n // 2 * out_bytes
+            # A whole tile of an addend passes through shared memory too.
+            addend = any(
+                o and o.strides[1] and o.strides[2] for o in (problem.bias, problem.residual)
+            )
+            staging = self.block_m * self.block_n // (1 if addend else 2) * out_bytes
         else:
             buffers = self.store_buffers(problem) if self.stores_by_tma(problem) else 1
             staging = self.groups * buffers * self.group_rows * self.chunk(problem) * out_bytes
