@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tilewright import NoKernelError
-from tilewright._core.search import BUDGETS, Estimate, search, shortlist
+from tilewright._core.search import BUDGETS, Estimate, search, shortlist, without_long_shots
 from tilewright._core.trial import Candidate, Status, Trial, typical
 
 DEFAULT = BUDGETS["default"]
@@ -89,6 +89,16 @@ def test_a_shortlist_bounds_compiles_and_keeps_other_families_and_pytorch():
     chosen = shortlist(ranking, BUDGETS["quick"])
     assert chosen == [*map(kernel, range(5)), rival, cublas]
     assert len(shortlist(ranking, BUDGETS["exhaustive"])) == len(ranking)
+
+
+def test_only_a_likely_winner_is_worth_a_new_compilation():
+    ranking = [Estimate(kernel(n), time_us, n) for n, time_us in enumerate([100, 101, 110, 111])]
+    assert without_long_shots(ranking, DEFAULT, lambda c: c != kernel(1)) == ranking
+    assert without_long_shots(ranking, DEFAULT, lambda c: c != kernel(2)) == [
+        *ranking[:2],
+        ranking[3],
+    ]
+    assert without_long_shots(ranking, BUDGETS["exhaustive"], lambda c: c != kernel(2)) == ranking
 
 
 def test_typical_ignores_outliers():

@@ -65,16 +65,18 @@ def _task(case: Case, where: torch.device) -> MatmulTask:
 
 def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Row:
     args = case.arguments(where)
-    runs: dict[str, Run] = {
-        "torch": partial(case.eager(), *args),
+    rivals: dict[str, Run] = {
         "triton": with_backends("triton", case.ours(), *args),
         "both": with_backends("triton,torch", case.ours(), *args),
     }
     if with_inductor:
-        runs["inductor"] = partial(max_autotune(case.eager()), *args)
-    times_us = race(runs, where)
+        rivals["inductor"] = partial(max_autotune(case.eager()), *args)
+    row: Row = {"shape": case.shape}
+    # In pairs: a kernel that ran under two names would find its instructions cached more often.
+    for name, rival in rivals.items():
+        torch_us, rival_us = race(
+            {"torch": partial(case.eager(), *args), name: rival}, where
+        ).values()
+        row |= {"torch_us": torch_us, f"{name}_speed": torch_us / rival_us}
     with settings(backends="triton"):
-        kernel = choose(_task(case, where), where).candidate
-    torch_us = times_us.pop("torch")
-    speeds = {f"{name}_speed": torch_us / time_us for name, time_us in times_us.items()}
-    return {"shape": case.shape, "torch_us": torch_us, **speeds, "kernel": summary(kernel)}
+        return row | {"kernel": summary(choose(_task(case, where), where).candidate)}

@@ -24,6 +24,7 @@ FIRST_CASES = {
 }
 HOST_CASES = (
     Case("mm", (256, 256, 256)),
+    Case("mm", (16, 1536, 3584)),
     Case("mm", (64, 64, 32768)),
     Case("mm", (1024, 4096, 4096)),
     Case("linear", (1024, 4096, 4096)),
@@ -42,6 +43,7 @@ def first_calls(where: torch.device) -> Iterator[Row]:
             "problem": str(case.problem()),
             "inductor_s": inductor["first_s"],
             "empty_caches_s": cold["first_s"],
+            "kernels_compiled_s": cold["again_s"],
             "next_shape_s": cold["next_s"],
             "warm_store_s": warm["first_s"],
             "warm_store_searches": warm["searches"],
@@ -49,13 +51,17 @@ def first_calls(where: torch.device) -> Iterator[Row]:
 
 
 def host_time(where: torch.device) -> Iterator[Row]:
+    """Rivals take turns, as a host's speed drifts by a third from second to second."""
     for case in HOST_CASES:
         args = case.arguments(where)
-        row: Row = {"call": f"{case.op} {case.shape}", "torch_us": _host_us(case.eager(), args)}
-        for backend in ("triton", "torch"):
-            with settings(backends=backend):
-                row[f"through_{backend}_us"] = _host_us(case.ours(), args)
-        yield row
+        rivals = [(case.eager(), "torch"), (case.ours(), "triton"), (case.ours(), "torch")]
+        turns = [[_host_us(f, args, backends) for f, backends in rivals] for _ in range(31)]
+        yield {
+            "call": f"{case.op} {case.shape}",
+            "torch_us": median(turn[0] for turn in turns),
+            "ratio_via_triton": median(turn[1] / turn[0] for turn in turns),
+            "ratio_via_torch": median(turn[2] / turn[0] for turn in turns),
+        }
 
 
 def memory(where: torch.device) -> Iterator[Row]:
@@ -73,9 +79,10 @@ def memory(where: torch.device) -> Iterator[Row]:
         }
 
 
-def _host_us(function: Callable[..., Any], args: tuple[torch.Tensor, ...]) -> float:
+def _host_us(function: Callable[..., Any], args: Any, backends: str) -> float:
     calls = 100  # few enough that the launch queue never fills
-    return 1e6 * median(_wall_s(function, args, calls, wait=False) for _ in range(15)) / calls
+    with settings(backends=backends):
+        return 1e6 * _wall_s(function, args, calls, wait=False) / calls
 
 
 def _wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool = True) -> float:
@@ -110,7 +117,9 @@ def _time_first_call(case: Case, tuner: str) -> Row:
     deeper = Case(case.op, (m, n, k + 256), activation=case.activation)
     next_s = _wall_s(deeper.ours(), deeper.arguments(where))
     searches = sum(known.get(path) != path.stat().st_mtime_ns for path in store.entries())
-    return {"first_s": first_s, "next_s": next_s, "searches": searches}
+    with tempfile.TemporaryDirectory() as empty, settings(store=empty):
+        again_s = _wall_s(case.ours(), args)
+    return {"first_s": first_s, "next_s": next_s, "again_s": again_s, "searches": searches}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The search: shortlist by prediction, screen, race the finalists, check the winner."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ CONTENDER = 1.06
 TIE = 1.002
 # A family whose best is predicted this close to the overall best gets a try.
 PROMISING_FAMILY = 1.3
+LIKELY_WINNER = 1.03
 # What a sample costs beyond the kernel: flushing L2 and recording events.
 SAMPLE_OVERHEAD_US = 60
 
@@ -73,6 +74,24 @@ def shortlist(ranking: Sequence[Estimate], budget: Budget) -> list[Candidate]:
     ]
 
 
+def without_long_shots(
+    ranking: list[Estimate], budget: Budget, is_compiled: Callable[[Candidate], bool]
+) -> list[Estimate]:
+    """Narrows the ranking to what is compiled, if that covers every likely winner.
+
+    One compilation makes a search ten times longer; a long shot does not earn that.
+    """
+    ours = [estimate for estimate in ranking if estimate.candidate.backend == "triton"]
+    if not ours or budget is BUDGETS["exhaustive"]:
+        return ranking
+    ready = set(filter(is_compiled, chosen := shortlist(ranking, budget)))
+    missing = set(chosen) - ready
+    likely = [e.candidate for e in ours if e.time_us <= LIKELY_WINNER * ours[0].time_us]
+    if not missing or missing.intersection(likely):
+        return ranking
+    return [estimate for estimate in ranking if estimate.candidate in ready]
+
+
 def search(
     ranking: Sequence[Estimate], bench: Bench, budget: Budget, known: Mapping[Candidate, Trial]
 ) -> tuple[Trial, dict[Candidate, Trial]]:
@@ -117,7 +136,7 @@ def _race(
 ) -> Trial | None:
     """Fresh samples decide: the screening ones favour whoever was lucky in them."""
     round_us = sum(trials[c].time_us + SAMPLE_OVERHEAD_US for c in finalists)
-    rounds = min(max(round(budget.final_us / round_us), 3), 60)
+    rounds = min(max(round(budget.final_us / round_us), 5), 60)
     running = _prepare(finalists, bench, trials)
     for candidate, samples in zip(running, bench.sample(running, rounds), strict=True):
         trials[candidate] = replace(trials[candidate], samples_us=tuple(samples))

@@ -50,6 +50,9 @@ class CompilePool:
                     threading.Thread(target=self._serve, name="tilewright", daemon=True).start()
             return self._results[spec]
 
+    def knows(self, spec: KernelSpec) -> bool:
+        return spec in self._results
+
     def _next_job(self) -> KernelSpec | None:
         while True:
             with suppress(queue.Empty):

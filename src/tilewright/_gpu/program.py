@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -25,6 +26,12 @@ def start_compiling(plan: Plan, device: Device) -> list[Future[Binary]]:
     return [POOL.submit(launch.spec(device.target)) for launch in plan.launches]
 
 
+def is_compiled(plan: Plan, device: Device) -> bool:
+    """Or on its way: trying it would start no new compilation."""
+    specs = (launch.spec(device.target) for launch in plan.launches)
+    return device.interpreted or all(map(POOL.knows, specs))
+
+
 def wait_for_binaries(futures: list[Future[Binary]], device: Device) -> list[Binary]:
     """Raises CandidateError if one does not compile or does not fit."""
     binaries = [future.result() for future in futures]
@@ -44,15 +51,17 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
         ]
     else:
         launchers = [_through_triton(launch, device, where) for launch in plan.launches]
-    scratch = [(buffer.elements, TORCH_DTYPES[buffer.dtype]) for buffer in plan.scratch]
+    scratch = [
+        allocator((elements,), TORCH_DTYPES[dtype], where) for dtype, elements in plan.scratch
+    ]
     uses_counters, index = plan.uses_counters, where.index
     # torch.cuda.current_stream builds a Stream object, which takes longer than the launch.
     current_stream = torch._C._cuda_getCurrentRawStream if where.type == "cuda" else lambda _: 0
 
     def run(*values: Any) -> None:
         stream = current_stream(index)
-        for elements, dtype in scratch:
-            values += (torch.empty(elements, dtype=dtype, device=where),)
+        for allocate in scratch:
+            values += (allocate(),)
         if uses_counters:
             shareable = not device.interpreted and not capturing(where)
             values += (_stream_counters(where, stream) if shareable else _new_counters(where),)
@@ -60,6 +69,19 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
             launcher(values, stream)
 
     return run
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, where: torch.device
+) -> Callable[[], torch.Tensor]:
+    """torch.empty takes as long as a launch. Inductor's way in skips the dispatcher."""
+    general = partial(torch.empty, shape, dtype=dtype, device=where)
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if direct is None or where.type != "cuda":
+        return general
+    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    index, current_index = where.index, torch._C._cuda_getDevice
+    return lambda: direct(shape, strides, dtype) if current_index() == index else general()
 
 
 def capturing(where: torch.device) -> bool:

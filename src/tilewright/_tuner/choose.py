@@ -13,10 +13,17 @@ import torch
 from tilewright._core import settings
 from tilewright._core.errors import NoKernelError
 from tilewright._core.record import Record, Scope
-from tilewright._core.search import BUDGETS, Estimate, all_failed, search, shortlist
+from tilewright._core.search import (
+    BUDGETS,
+    Estimate,
+    all_failed,
+    search,
+    shortlist,
+    without_long_shots,
+)
 from tilewright._core.store import Store
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
-from tilewright._gpu.program import capturing, start_compiling, wait_for_binaries
+from tilewright._gpu.program import capturing, is_compiled, start_compiling, wait_for_binaries
 from tilewright._triton.build import triton_build
 from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.task import Task
@@ -124,9 +131,10 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
     ranking = _rank(task, scope)
     # The interpreter's times mean nothing, so it spends as little as it can on them.
     budget = BUDGETS["quick" if task.device.interpreted else scope.effort]
+    offered = {estimate.candidate for estimate in ranking}
+    ranking = without_long_shots(ranking, budget, lambda c: is_compiled(task.plan(c), task.device))
     expected = [c for c in shortlist(ranking, budget) if c not in known.trials]
     winner, trials = search(ranking, LiveBench(task, where, expected), budget, known.trials)
-    offered = {estimate.candidate for estimate in ranking}
 
     def merge(stored: Record) -> Record:
         # The first to publish wins, so ranks that share a store end on one choice.

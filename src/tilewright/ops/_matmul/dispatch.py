@@ -144,12 +144,13 @@ def _problem(request: Request, operands: dict[str, Operand], device: Device) -> 
 
 
 def _kernel_route(request: Request, problem: Matmul, config: Config, device: Device) -> Route:
-    shape, dtype, where = request.result_shape, request.result_dtype, request.a.device
+    where = request.a.device
+    allocate = program.allocator(request.result_shape, request.result_dtype, where)
     launch = program.load(make_plan(problem, config, device), device, where)
 
     def run(a: Tensor, b: Tensor, bias: Any, residual: Any, out: Any, *scales: float) -> Any:
         if out is None:
-            out = torch.empty(*shape, dtype=dtype, device=where)
+            out = allocate()
         launch(a, b, bias, residual, out, *scales)
         return out
 
