@@ -12,9 +12,10 @@ from tilewright._core.trial import typical
 from tilewright._gpu.probe import interpreting, probe
 from tilewright._gpu.timer import GpuTimer, Run
 
-ROUNDS = 60
-MIN_ROUNDS = 15  # for long kernels, which take up the budget
-BUDGET_US = 60_000
+# Samples scatter by 0.4 us, so placing a 7 us kernel to 0.5% takes some hundreds of them.
+MAX_ROUNDS = 500
+MIN_ROUNDS = 15
+BUDGET_US = 15_000  # of the kernels' own time
 
 
 def current_gpu() -> torch.device | None:
@@ -41,7 +42,7 @@ def race(runs: Mapping[str, Run], where: torch.device) -> dict[str, float]:
     timer, calls = GpuTimer(device, where), list(runs.values())
     round_us = sum(samples[0] for samples in timer.sample(calls, 1))
     timer.rest_us = 2 * round_us / len(calls)
-    rounds = min(max(int(BUDGET_US / round_us), MIN_ROUNDS), ROUNDS)
+    rounds = min(max(int(BUDGET_US / round_us), MIN_ROUNDS), MAX_ROUNDS)
     return dict(zip(runs, map(typical, timer.sample(calls, rounds)), strict=True))
 
 

@@ -10,6 +10,7 @@ from tilewright._core.trial import Candidate, Status, Trial
 # One sample can be 10% off, so only a clear loser is dropped on it.
 HOPELESS = 1.25
 CONTENDER = 1.06
+PHOTO_FINISH = 1.025
 # Finalists this close are tied, and the one predicted fastest wins: picks repeat from run to run.
 TIE = 1.002
 # A family whose best is predicted this close to the overall best gets a try.
@@ -17,6 +18,7 @@ PROMISING_FAMILY = 1.3
 LIKELY_WINNER = 1.03
 # What a sample costs beyond the kernel: flushing L2 and recording events.
 SAMPLE_OVERHEAD_US = 60
+MIN_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Budget:
 
 
 BUDGETS = {
-    "quick": Budget(binaries=4, candidates=6, finalists=3, final_us=8_000),
-    "default": Budget(binaries=10, candidates=24, finalists=5, final_us=25_000),
+    "quick": Budget(binaries=4, candidates=6, finalists=3, final_us=5_000),
+    "default": Budget(binaries=10, candidates=24, finalists=5, final_us=18_000),
     "exhaustive": Budget(float("inf"), float("inf"), finalists=12, final_us=200_000),
 }
 
@@ -117,9 +119,7 @@ def all_failed(trials: Iterable[Trial]) -> NoKernelError:
 def _screen(candidates: list[Candidate], bench: Bench, trials: dict[Candidate, Trial]) -> None:
     running = _prepare(candidates, bench, trials)
     for rounds in (1, 3):
-        for candidate, samples in zip(running, bench.sample(running, rounds), strict=True):
-            trial = trials[candidate]
-            trials[candidate] = replace(trial, samples_us=(*trial.samples_us, *samples))
+        _sample(running, rounds, bench, trials)
         running = _within(HOPELESS, running, trials)
 
 
@@ -135,17 +135,35 @@ def _race(
     finalists: list[Candidate], bench: Bench, budget: Budget, trials: dict[Candidate, Trial]
 ) -> Trial | None:
     """Fresh samples decide: the screening ones favour whoever was lucky in them."""
-    round_us = sum(trials[c].time_us + SAMPLE_OVERHEAD_US for c in finalists)
-    rounds = min(max(round(budget.final_us / round_us), 5), 60)
     running = _prepare(finalists, bench, trials)
-    for candidate, samples in zip(running, bench.sample(running, rounds), strict=True):
-        trials[candidate] = replace(trials[candidate], samples_us=tuple(samples))
+    _sample(running, _rounds(running, budget, trials), bench, trials, keep_earlier=False)
+    if len(running := _within(PHOTO_FINISH, running, trials)) > 1:
+        _sample(running, _rounds(running, budget, trials), bench, trials)
     for leader in _within(TIE, running, trials):
         fault = bench.check(leader)
         if fault is None:
             return trials[leader]
         trials[leader] = replace(trials[leader], status=Status.WRONG, reason=fault)
     return None
+
+
+def _rounds(running: list[Candidate], budget: Budget, trials: dict[Candidate, Trial]) -> int:
+    if len(running) < 2:
+        return MIN_ROUNDS
+    round_us = sum(trials[c].time_us + SAMPLE_OVERHEAD_US for c in running)
+    return max(round(budget.final_us / round_us), MIN_ROUNDS)
+
+
+def _sample(
+    running: list[Candidate],
+    rounds: int,
+    bench: Bench,
+    trials: dict[Candidate, Trial],
+    keep_earlier: bool = True,
+) -> None:
+    for candidate, samples in zip(running, bench.sample(running, rounds), strict=True):
+        earlier = trials[candidate].samples_us if keep_earlier else ()
+        trials[candidate] = replace(trials[candidate], samples_us=(*earlier, *samples))
 
 
 def _prepare(

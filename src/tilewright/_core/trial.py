@@ -52,8 +52,11 @@ class Trial:
 
 
 def typical(samples: Sequence[float]) -> float:
-    """The mean of the middle half: as deaf to outliers as a median, but finer than a clock tick."""
+    """The mean without the outer tenths.
+
+    Event times fall into two clusters about 0.7 us apart, and a median would jump between them.
+    """
     if len(samples) <= 2:
         return min(samples)  # disturbances only ever add time
-    cut = (len(samples) + 1) // 4
+    cut = max(len(samples) // 10, 1)
     return fmean(sorted(samples)[cut:-cut])
