@@ -34,7 +34,11 @@ class Record:
             "format": FORMAT,
             "key": self.key,
             "winners": [
-                {**asdict(scope), "candidate": candidate_to_json(candidate)}
+                {
+                    "backends": list(scope.backends),
+                    "effort": scope.effort,
+                    "candidate": candidate_to_json(candidate),
+                }
                 for scope, candidate in self.winners.items()
             ],
             "trials": [_trial_to_json(trial) for trial in self.trials.values()],
