@@ -29,7 +29,7 @@ def print_table(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     for column in columns:
-        numeric = rows[0].get(column, "").lstrip("-")[:1].isdigit()
+        numeric = all(row.get(column, "0").lstrip("-")[:1].isdigit() for row in rows)
         table.add_column(column, justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(row.get(column, "")) for column in columns))

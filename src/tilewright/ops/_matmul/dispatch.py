@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings
 from tilewright._core.device import Device
@@ -18,7 +19,7 @@ from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.gradient import differentiable
 from tilewright.ops._matmul.plan import make_plan
 from tilewright.ops._matmul.problem import Matmul, Operand
-from tilewright.ops._matmul.request import Request
+from tilewright.ops._matmul.request import Multiply, Request
 from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.tensors import describe
 from tilewright.ops._matmul.vendor import Route
@@ -40,6 +41,8 @@ def multiply(
     alpha: float = 1,
     beta: float = 1,
 ) -> Tensor:
+    if is_dynamo_compiling():
+        return _untraced(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
     key: Hashable
     try:
         key = (
@@ -51,7 +54,7 @@ def multiply(
             None if bias is None else (_signature(bias), _scale(alpha), _scale(beta)),
             None if residual is None else _signature(residual),
             None if out is None else _signature(out),
-            a.dtype is torch.float32 and tf32_allowed(),
+            a.dtype is torch.float32 and _tf32_allowed(),
             _autocasting(),
             settings.fingerprint(),
         )
@@ -75,7 +78,11 @@ def multiply(
     return route(a, b, bias, residual, out, alpha, beta)
 
 
-def tf32_allowed() -> bool:
+# torch.compile cannot follow a search or a launch, so it breaks its graph here instead.
+_untraced: Multiply = torch._disable_dynamo(multiply)  # type: ignore[attr-defined]
+
+
+def _tf32_allowed() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
@@ -139,7 +146,7 @@ def _problem(request: Request, operands: dict[str, Operand], device: Device) -> 
         request.activation,
         has_alpha=bool(request.alpha != 1),
         has_beta=request.beta not in (0, 1),
-        tf32=a.dtype == "fp32" and device.has_tf32 and tf32_allowed(),
+        tf32=a.dtype == "fp32" and device.has_tf32 and _tf32_allowed(),
     )
 
 

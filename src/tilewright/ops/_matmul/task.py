@@ -83,4 +83,5 @@ def _source_digest() -> str:
     """Editing a kernel, a helper or the way they are launched makes stored times stale."""
     folder = Path(__file__).parent
     files = [*sorted(folder.glob("kernels/*.py")), folder / "plan.py", folder / "config.py"]
+    files.append(folder.parents[1] / "_triton" / "gluon.py")
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
