@@ -10,6 +10,7 @@ from helpers import ACTIVATIONS, DTYPES, WHERE, assert_right, exact, operands, r
 
 import tilewright
 from tilewright import ops
+from tilewright.ops._matmul import dispatch
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -151,6 +152,18 @@ def test_torch_compile_steps_around_an_op(ours):
     a, b = operands(24, 40, 48, torch.float32)
     compiled = torch.compile(lambda a, b: ops.mm(2 * a, b) + 1, backend="eager")
     assert_right(compiled(a, b), 2 * exact(a, b) + 1)
+
+
+def test_a_warm_call_is_reused_only_for_the_same_layout(ours, monkeypatch):
+    misses, find_route = [], dispatch._find_route
+    monkeypatch.setattr(
+        dispatch, "_find_route", lambda *a, **k: misses.append(1) or find_route(*a, **k)
+    )
+    x = randn(32, 32, scale=0.3)
+    pairs = [(x, x), (x, x.T), (x.view(16, 64), x.view(64, 16)), (x.bfloat16(), x.bfloat16())]
+    for a, b in 2 * pairs:
+        assert_right(ops.mm(a, b), exact(a, b))
+    assert len(misses) == len(pairs)
 
 
 def test_tuning_leaves_no_trace():

@@ -4,16 +4,18 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import NoKernelError
+from tilewright._core.settings import fingerprint
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.probe import probe
 from tilewright._tuner.choose import choose
+from tilewright._tuner.memo import Memo
 from tilewright.ops._matmul import detours, vendor
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.gradient import differentiable
@@ -24,9 +26,7 @@ from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.tensors import describe
 from tilewright.ops._matmul.vendor import Route
 
-MEMO_LIMIT = 16384
-_memo: dict[Hashable, Route] = {}
-_autocasting = torch._C._is_any_autocast_enabled
+_memo: Memo[Route] = Memo()
 
 
 def multiply(
@@ -44,21 +44,24 @@ def multiply(
     if is_dynamo_compiling():
         return _untraced(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
     key: Hashable
+    tensors = (a, b, bias, residual, out)
     try:
         key = (
             op,
             activation,
             out_dtype,
-            _signature(a),
-            _signature(b),
-            None if bias is None else (_signature(bias), _scale(alpha), _scale(beta)),
-            None if residual is None else _signature(residual),
-            None if out is None else _signature(out),
-            a.dtype is torch.float32 and _tf32_allowed(),
-            _autocasting(),
-            settings.fingerprint(),
+            a.numel(),
+            b.numel(),
+            a.data_ptr() & 15,
+            b.data_ptr() & 15,
+            None if bias is None else (bias.data_ptr() & 15, _scale(alpha), _scale(beta)),
+            None if residual is None else residual.data_ptr() & 15,
+            None if out is None else out.data_ptr() & 15,
+            a.dtype is float32 and _tf32_allowed(),
+            is_grad_enabled(),
+            fingerprint(),
         )
-        route = _memo.get(key)
+        route = _memo.find(key, tensors)
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
         key = route = None
     if route is None:
@@ -72,9 +75,7 @@ def multiply(
         route = _find_route(request, plain=key is not None)
         # What is chosen during a capture is a guess, which a later call should replace.
         if key is not None and not program.capturing(a.device):
-            if len(_memo) >= MEMO_LIMIT:
-                _memo.clear()
-            _memo[key] = route
+            _memo.add(key, tensors, route)
     return route(a, b, bias, residual, out, alpha, beta)
 
 
@@ -84,19 +85,6 @@ _untraced: Multiply = torch._disable_dynamo(multiply)  # type: ignore[attr-defin
 
 def _tf32_allowed() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
-def _signature(tensor: Tensor) -> Hashable:
-    return (
-        type(tensor),
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.data_ptr() & 15,
-        tensor.is_neg(),
-        tensor.requires_grad and torch.is_grad_enabled(),
-    )
 
 
 def _scale(factor: float) -> tuple[type, bool, bool]:

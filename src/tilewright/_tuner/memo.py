@@ -1,0 +1,48 @@
+"""Remembers what to run for a call that has been seen before."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+Guard = Callable[[Any], bool]
+
+LIMIT = 16384
+
+
+class Memo(Generic[T]):
+    """Reading a tensor's attributes one by one from Python takes a third of a torch.mm call.
+
+    So the key holds only what is cheap, and a guard for each tensor checks the rest in one C++ call:
+    type, dtype, device, sizes, strides, requires_grad, lazy negation, autocast and inference mode.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, list[tuple[list[tuple[int, Guard]], T]]] = {}
+        self._count = 0
+
+    def find(self, key: Hashable, tensors: Sequence[Tensor | None]) -> T | None:
+        """`key` must tell which of the tensors are None."""
+        for guards, value in self._entries.get(key, ()):
+            for position, accepts in guards:
+                if not accepts(tensors[position]):
+                    break
+            else:
+                return value
+        return None
+
+    def add(self, key: Hashable, tensors: Sequence[Tensor | None], value: T) -> None:
+        if self._count >= LIMIT:
+            self._entries.clear()
+            self._count = 0
+        # One guard for all would refuse a tensor that is passed twice.
+        guards = [(i, _guard(tensor)) for i, tensor in enumerate(tensors) if tensor is not None]
+        self._entries.setdefault(key, []).append((guards, value))
+        self._count += 1
+
+
+def _guard(tensor: Tensor) -> Guard:
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
