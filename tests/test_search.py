@@ -55,6 +55,18 @@ def test_one_lucky_sample_does_not_win():
     assert ScriptedBench([102, 100], lucky={0}).search()[0].candidate == kernel(1)
 
 
+def test_the_last_round_is_head_to_head():
+    class CrowdedBench(ScriptedBench):
+        def sample(self, candidates, rounds):
+            self.times_us[0] = 105 if len(candidates) > 3 else 97
+            return super().sample(candidates, rounds)
+
+    cublas = Candidate("torch", "cublas", (("number", 4),))
+    ranking = [Estimate(c, 1.0, c) for c in (*map(kernel, range(4)), cublas)]
+    winner, _ = search(ranking, CrowdedBench([105, 105.5, 105.6, 105.7, 100]), DEFAULT, {})
+    assert winner.candidate == kernel(0)
+
+
 def test_a_tie_goes_to_the_one_ranked_first():
     assert ScriptedBench([100.1, 100]).search()[0].candidate == kernel(0)
 

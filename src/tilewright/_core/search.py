@@ -10,7 +10,6 @@ from tilewright._core.trial import Candidate, Status, Trial
 # One sample can be 10% off, so only a clear loser is dropped on it.
 HOPELESS = 1.25
 CONTENDER = 1.06
-PHOTO_FINISH = 1.025
 # Finalists this close are tied, and the one predicted fastest wins: picks repeat from run to run.
 TIE = 1.002
 # A family whose best is predicted this close to the overall best gets a try.
@@ -137,8 +136,12 @@ def _race(
     """Fresh samples decide: the screening ones favour whoever was lucky in them."""
     running = _prepare(finalists, bench, trials)
     _sample(running, _rounds(running, budget, trials), bench, trials, keep_earlier=False)
-    if len(running := _within(PHOTO_FINISH, running, trials)) > 1:
-        _sample(running, _rounds(running, budget, trials), bench, trials)
+    if len(running) > 2:
+        # A 9 us kernel that beats cuBLAS by 5% head to head can lose by as much among five.
+        ranked = sorted(running, key=lambda c: trials[c].time_us)
+        best_of_backend = {c.backend: c for c in reversed(ranked)}.values()
+        running = [c for c in running if c in ranked[:2] or c in best_of_backend]
+        _sample(running, _rounds(running, budget, trials), bench, trials, keep_earlier=False)
     for leader in _within(TIE, running, trials):
         fault = bench.check(leader)
         if fault is None:

@@ -15,7 +15,7 @@ LIMIT = 16384
 class Memo(Generic[T]):
     """Reading a tensor's attributes one by one from Python takes a third of a torch.mm call.
 
-    So the key holds only what is cheap, and a guard for each tensor checks the rest in one C++ call:
+    So the key holds only what is cheap, and one C++ call for each tensor checks the rest:
     type, dtype, device, sizes, strides, requires_grad, lazy negation, autocast and inference mode.
     """
 
@@ -44,5 +44,6 @@ class Memo(Generic[T]):
 
 
 def _guard(tensor: Tensor) -> Guard:
-    guards = torch._C._dynamo.guards.TensorGuards
-    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards: Any = torch._C._dynamo.guards.TensorGuards  # its stub leaves out the tensors
+    guard: Guard = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return guard
