@@ -38,9 +38,9 @@ def products(
         yield _compare(case, where)
 
 
-def fused(where: torch.device) -> Iterator[Row]:
+def fused(where: torch.device, with_inductor: bool = False) -> Iterator[Row]:
     for sizes in shapes("fused"):
-        yield _compare(Case("linear", sizes, activation="gelu"), where, with_inductor=True)
+        yield _compare(Case("linear", sizes, activation="gelu"), where, with_inductor)
 
 
 def timer_against_itself(where: torch.device) -> Iterator[Row]:

@@ -21,7 +21,7 @@ from tilewright._cli.output import (
 from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 
-SUITES = ("dense", "fused", "unaligned", "layouts", "dtypes", "bmm", "timer", "tuning")
+SUITES = ("dense", "fused", "inductor", "unaligned", "layouts", "dtypes", "bmm", "timer", "tuning")
 
 Row = dict[str, Any]
 
@@ -55,7 +55,7 @@ def bench(
     ):
         for title, measure in (table for name in names for table in _tables(name).items()):
             with redirect_stdout(sys.stderr):  # Inductor prints
-                rows = list(with_progress(measure(where), title))
+                rows = list(map(_logged, with_progress(measure(where), title)))
             report[title] = {"rows": rows, **_summaries(rows)}
             if not as_json:
                 footer = [{"shape": label, **row} for label, row in _summaries(rows).items()]
@@ -71,6 +71,9 @@ def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
     tables: dict[str, dict[str, Callable[..., Iterator[Row]]]] = {
         "dense": {"dense bf16": dense},
         "fused": {"linear + bias + GELU bf16": kernels.fused},
+        "inductor": {
+            "linear + bias + GELU bf16, with Inductor": partial(kernels.fused, with_inductor=True)
+        },
         "unaligned": {"unaligned bf16": partial(kernels.products, suite="unaligned")},
         "layouts": {f"dense bf16 {x}": partial(dense, layout=x) for x in ("nn", "tn", "tt")},
         "dtypes": {f"dense {x}": partial(dense, dtype=x) for x in ("fp16", "tf32")},
@@ -83,6 +86,13 @@ def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
         },
     }
     return tables[suite]
+
+
+def _logged(row: Row) -> Row:
+    """A log has no progress bar, and should keep what was measured if the run is cut short."""
+    if not sys.stderr.isatty():
+        print(*(f"{name}={cell}" for name, cell in _cells(row).items()), sep="  ", file=sys.stderr)
+    return row
 
 
 def _summaries(rows: list[Row]) -> dict[str, Row]:

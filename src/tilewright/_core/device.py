@@ -58,7 +58,8 @@ def _nvidia(capability: int) -> Target:
     return Target("cuda", capability, 32)
 
 
-# Bandwidth and clock of the H100 and H200 are measured; the rest is from data sheets.
+# The H100's and H200's bandwidth and clock are what large products reach; the rest is from data
+# sheets.
 _H100 = Device("H100", _nvidia(90), 132, 227 * KIB, 50 * MIB, 3.1e6, 1580, 4096, 256)
 DEVICES = {
     # Turing has no asynchronous copy, so a deeper pipeline gains nothing.

@@ -22,8 +22,9 @@ LAST_LEAD_CLOCKS = 64_000_000
 class GpuTimer:
     """CUDA events around single launches, each from a cold L2.
 
-    The order is shuffled in every round, since a kernel's time depends a little on what ran before
-    it. The GPU is kept behind the host, and a sample counts only if the GPU had not reached its
+    The order is shuffled in every round, since a short kernel's samples alternate by 0.7 us with
+    their place in the queue: in a fixed order, one of two rivals would get all the slow ones.
+    The GPU is kept behind the host, and a sample counts only if the GPU had not reached its
     first event when its last was queued: so it holds no host time.
     """
 
