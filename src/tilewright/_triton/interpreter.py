@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 def install_fixes() -> None:
     _fix_bf16()
     _fix_loop_bounds()
+    _fix_scalar_masks()
 
 
 def scalar(value: float, dtype: str) -> Any:
@@ -47,6 +48,19 @@ def _fix_bf16() -> None:
         return interpreter.TensorHandle(rounded, tl.bfloat16)
 
     builder.create_dot, builder.cast_impl = create_dot, cast_impl
+
+
+def _fix_scalar_masks() -> None:
+    """A comparison keeps its operands' type, so broadcast it turns a mask into integers."""
+    builder = interpreter.InterpreterBuilder
+    stock_splat = builder.create_splat
+
+    def create_splat(self: Any, shape: Any, handle: Any) -> Any:
+        if handle.data.dtype == np.bool_:
+            handle = interpreter.TensorHandle(handle.data, tl.int1)
+        return stock_splat(self, shape, handle)
+
+    builder.create_splat = create_splat
 
 
 def _fix_loop_bounds() -> None:
