@@ -11,6 +11,7 @@ from tilewright._core.launch import Target
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.problem import Operand
 from tilewright.ops._matmul.space import space
+from tilewright.ops._matmul.task import MatmulTask
 
 LARGE = dense_problem(4096, 4096, 4096, "fp16")
 
@@ -48,6 +49,11 @@ def test_t4_has_two_stages_and_no_bf16():
     assert {c.stages for c in members(LARGE, "t4", "exhaustive")} == {2}
     refused = space(dense_problem(64, 64, 64, "bf16"), DEVICES["t4"], "default")
     assert not refused.members and set(refused.rejected.values()) == {"the device has this type"}
+
+
+def test_on_a_t4_cublas_is_predicted_to_win():
+    ranking = MatmulTask(LARGE, DEVICES["t4"]).rank(("triton", "torch"), "default")
+    assert ranking[0].candidate.backend == "torch"
 
 
 def test_amd_has_its_own_knobs():

@@ -15,7 +15,7 @@ from tilewright.ops._matmul.config import (
     cdiv,
 )
 from tilewright.ops._matmul.problem import Matmul, Operand
-from tilewright.ops._matmul.work import loads_by_vector
+from tilewright.ops._matmul.work import loads_by_vector, multiplies_by_fma
 
 MIN_TILE = 16
 ELEMENTS_PER_32_THREADS = 256
@@ -121,7 +121,7 @@ def _pointer(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
 
 
 def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
-    sides = (16, 32, 64, 128) if _by_fma(problem, device) else (16, 32, 64, 128, 256)
+    sides = (16, 32, 64, 128) if multiplies_by_fma(problem, device) else (16, 32, 64, 128, 256)
     for block_m, block_n in product(_shrunk(sides, problem.m), _shrunk(sides, problem.n)):
         area = block_m * block_n
         if area > 128 * 256 or (not wide and max(block_m, block_n) > 8 * min(block_m, block_n)):
@@ -139,14 +139,10 @@ def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Conf
                 yield tile._replace(stages=max(min(stages, tile.steps(problem) + 1), 2))
 
 
-def _by_fma(problem: Matmul, device: Device) -> bool:
-    """Then the multiply is unrolled in full: large tiles spill, and compile for minutes."""
-    return problem.precision == "fp32" or device.capability == 75
-
-
 def _pointer_row_bytes(area: int, problem: Matmul, device: Device, wide: bool) -> tuple[int, ...]:
-    if _by_fma(problem, device):
-        return (64,) if area > 4096 else (64, 128)
+    if multiplies_by_fma(problem, device):
+        # The multiply is unrolled in full: deep steps spill, and compile for minutes.
+        return tuple(k * problem.a.item_bytes for k in ((16,) if area > 4096 else (16, 32)))
     if wide:
         return (64, 128, 256, 512, 1024)
     if area >= 128 * 128:

@@ -40,9 +40,15 @@ def loads_by_vector(operand: Operand) -> bool:
     return operand.has_aligned_rows or operand.transposed.has_whole_vectors
 
 
+def multiplies_by_fma(problem: Matmul, device: Device) -> bool:
+    """Triton does not use Turing's tensor cores."""
+    return problem.precision == "fp32" or device.capability == 75
+
+
 def describe_work(config: Config, problem: Matmul, device: Device) -> Work:
     programs, tiles = config.programs(problem, device), config.tiles(problem)
     area, engine = config.block_m * config.block_n, _engine(config, problem, device)
+    precision = "fp32" if multiplies_by_fma(problem, device) else problem.precision
     steps, partials = config.steps(problem), config.split - 1 + bool(config.tail)
     if config.family in POINTER_FAMILIES:
         own_tiles, own_steps = 1, cdiv(steps, config.split)
@@ -63,7 +69,7 @@ def describe_work(config: Config, problem: Matmul, device: Device) -> Work:
         tiles=own_tiles,
         steps=own_steps,
         total_steps=tiles * steps,
-        step_math_clocks=2 * area * config.block_k / device.flops_per_clock(problem.precision),
+        step_math_clocks=2 * area * config.block_k / device.flops_per_clock(precision),
         step_smem_bytes=_smem_rows(config, engine) * config.block_k * problem.a.item_bytes,
         step_load_bytes=_loaded_rows(config, problem) * config.block_k * problem.a.item_bytes,
         step_fill_bytes=_filled_rows(config, problem) * config.block_k * problem.a.item_bytes,
@@ -86,7 +92,7 @@ def _engine(config: Config, problem: Matmul, device: Device) -> Engine:
         return Engine.SPECIALISED if config.family in HOPPER_FAMILIES else Engine.TMA
     # Before Hopper the warp's instruction is the only one, so it carries no penalty.
     too_small = device.has_tma and (config.block_m < 64 or config.warps < 4)
-    return Engine.WARP_MMA if too_small or problem.precision == "fp32" else Engine.GROUP_MMA
+    return Engine.WARP_MMA if too_small or multiplies_by_fma(problem, device) else Engine.GROUP_MMA
 
 
 def _resident(config: Config, problem: Matmul, device: Device) -> int:
