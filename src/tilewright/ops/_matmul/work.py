@@ -1,5 +1,7 @@
 """Describes a config's work to the model."""
 
+from math import sqrt
+
 from tilewright._core import model
 from tilewright._core.device import Device
 from tilewright._core.model import Engine, Work
@@ -70,7 +72,7 @@ def describe_work(config: Config, problem: Matmul, device: Device) -> Work:
         steps=own_steps,
         total_steps=tiles * steps,
         step_math_clocks=2 * area * config.block_k / device.flops_per_clock(precision),
-        step_smem_bytes=_smem_rows(config, engine) * config.block_k * problem.a.item_bytes,
+        step_smem_bytes=_smem_rows(config, problem, device) * config.block_k * problem.a.item_bytes,
         step_load_bytes=_loaded_rows(config, problem) * config.block_k * problem.a.item_bytes,
         step_fill_bytes=_filled_rows(config, problem) * config.block_k * problem.a.item_bytes,
         tile_bytes=min(config.block_m, problem.m) * config.block_n * problem.out.item_bytes,
@@ -92,7 +94,11 @@ def _engine(config: Config, problem: Matmul, device: Device) -> Engine:
         return Engine.SPECIALISED if config.family in HOPPER_FAMILIES else Engine.TMA
     # Before Hopper the warp's instruction is the only one, so it carries no penalty.
     too_small = device.has_tma and (config.block_m < 64 or config.warps < 4)
-    return Engine.WARP_MMA if too_small or multiplies_by_fma(problem, device) else Engine.GROUP_MMA
+    return (
+        Engine.WARP_MMA
+        if too_small and not multiplies_by_fma(problem, device)
+        else Engine.GROUP_MMA
+    )
 
 
 def _resident(config: Config, problem: Matmul, device: Device) -> int:
@@ -104,8 +110,12 @@ def _resident(config: Config, problem: Matmul, device: Device) -> int:
     return max(min(by_smem, REGISTERS_PER_SM // registers), 1)
 
 
-def _smem_rows(config: Config, engine: Engine) -> int:
-    if engine is Engine.WARP_MMA:
+def _smem_rows(config: Config, problem: Matmul, device: Device) -> float:
+    if multiplies_by_fma(problem, device):
+        # Each thread reads both edges of its own patch of the tile.
+        threads = config.warps * device.target.warp_size
+        return 2 * sqrt(config.block_m * config.block_n * threads)
+    if _engine(config, problem, device) is Engine.WARP_MMA:
         return config.block_m * config.warps + config.block_n
     # Each wgmma reads 64 rows of a, and all of its piece of b.
     return cdiv(config.block_m, 64) * (64 * len(config.widths) + config.block_n)
