@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -48,12 +49,12 @@ def timer_against_itself(where: torch.device) -> Iterator[Row]:
         case = Case("mm", sizes)
         run = partial(case.eager(), *case.arguments(where))
         races = [race({"first": run, "second": run}, where) for _ in range(10)]
-        gaps = sorted(100 * (max(times.values()) / min(times.values()) - 1) for times in races)
+        gaps = [100 * (max(times.values()) / min(times.values()) - 1) for times in races]
         yield {
             "shape": case.shape,
             "time_us": races[0]["first"],
-            "median_gap_percent": (gaps[4] + gaps[5]) / 2,
-            "worst_of_10_percent": gaps[-1],
+            "median_gap_percent": median(gaps),
+            "worst_of_10_percent": max(gaps),
         }
 
 

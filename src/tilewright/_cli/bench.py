@@ -56,9 +56,10 @@ def bench(
         for title, measure in (table for name in names for table in _tables(name).items()):
             with redirect_stdout(sys.stderr):  # Inductor prints
                 rows = list(map(_logged, with_progress(measure(where), title)))
-            report[title] = {"rows": rows, **_summaries(rows)}
+            summaries = _summaries(rows)
+            report[title] = {"rows": rows, **summaries}
             if not as_json:
-                footer = [{"shape": label, **row} for label, row in _summaries(rows).items()]
+                footer = [{"shape": label, **row} for label, row in summaries.items()]
                 print_table(f"{title}, on {card}", [_cells(row) for row in rows + footer])
     if as_json:
         print_json({"device": card, "tables": report})

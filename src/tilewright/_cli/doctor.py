@@ -56,12 +56,12 @@ def _package(name: str) -> Finding:
 def _card_and_compiler() -> Iterator[Finding]:
     from tilewright._bench.cases import Case
     from tilewright._bench.race import current_gpu
+    from tilewright._bench.workload import STAND_IN_CARD
     from tilewright._core.device import named
     from tilewright._core.record import Scope
     from tilewright._gpu.pool import usable_cores
     from tilewright._gpu.probe import interpreting, probe
     from tilewright._tuner.choose import predict
-    from tilewright.ops._matmul.task import MatmulTask
 
     where = current_gpu()
     card = where and probe(where)
@@ -73,8 +73,8 @@ def _card_and_compiler() -> Iterator[Finding]:
         yield Finding("card", "note", "TRITON_INTERPRET is set: kernels run in the interpreter")
     else:
         yield Finding("card", "note", "no supported GPU: ops run PyTorch's own, and tune predicts")
-    device = card or named("h100")
-    task = MatmulTask(Case("mm", (256, 256, 256), "fp16").problem(), device)
+    device = card or named(STAND_IN_CARD)
+    task = Case("mm", (256, 256, 256), "fp16").task(device)
     try:
         choice = predict(task, Scope(("triton",), "quick"))
         if where:

@@ -101,11 +101,13 @@ class Config(NamedTuple):
         threads = self.warps * device.target.warp_size
         return min(max(64 * threads // (self.block_m * self.block_n), 1), 16)
 
+    def reads_a_along_k(self, problem: Matmul) -> bool:
+        """Then TMA may start and stop at any row."""
+        return bool(self.pack_a) or problem.a.has_aligned_rows
+
     def loaded_rows(self, problem: Matmul) -> int:
         """TMA is slow at filling rows past the end, so the Hopper kernel skips most of them."""
-        if problem.m < self.block_m == self.group_rows and (
-            self.pack_a or problem.a.has_aligned_rows
-        ):
+        if problem.m < self.block_m == self.group_rows and self.reads_a_along_k(problem):
             return 8 if problem.m <= 8 else cdiv(problem.m, 16) * 16
         return self.group_rows
 

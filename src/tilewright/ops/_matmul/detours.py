@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._gpu.program import DTYPE_NAMES
+from tilewright.ops._matmul.plan import BIAS, OUT, A, B
 from tilewright.ops._matmul.problem import Matmul
 from tilewright.ops._matmul.request import ROLES, Multiply, Request
 from tilewright.ops._matmul.vendor import Route, add_epilogue
@@ -31,11 +32,11 @@ def autocast(multiply: Multiply, request: Request) -> Tensor:
 def guard_overlap(route: Route, problem: Matmul) -> Route:
     """Tiles are written while others are still being read, so `out` may not overlap an input."""
     out_bytes = problem.out.span * problem.out.item_bytes
-    inputs = (problem.a, problem.b, problem.bias)
-    spans = [(slot, op.span * op.item_bytes) for slot, op in enumerate(inputs) if op]
+    inputs = {A: problem.a, B: problem.b, BIAS: problem.bias}
+    spans = [(slot, op.span * op.item_bytes) for slot, op in inputs.items() if op]
 
     def run(*values: Any) -> Any:
-        out = values[4]
+        out = values[OUT]
         start = out.data_ptr()
         for slot, span_bytes in spans:
             if -out_bytes < start - values[slot].data_ptr() < span_bytes:

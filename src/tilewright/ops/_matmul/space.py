@@ -18,7 +18,7 @@ from tilewright.ops._matmul.problem import Matmul, Operand
 from tilewright.ops._matmul.work import loads_by_vector, multiplies_by_fma
 
 MIN_TILE = 16
-ELEMENTS_PER_32_THREADS = 256
+ELEMENTS_PER_THREAD = 8
 MAX_PARTIALS_BYTES = 64 * MIB
 MAX_STREAM_K_SLICES = 8  # one program adds them up, one after another
 MAX_EXTENT = 2**31 - 1024
@@ -39,7 +39,6 @@ def space(problem: Matmul, device: Device, effort: str) -> Space[Config]:
 
 
 def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
-    lanes = device.target.warp_size
     addressable = max(problem.batch, problem.m, problem.n, problem.k) <= MAX_EXTENT
     multipliable = problem.a.dtype != "bf16" or device.is_amd or device.capability >= 80
 
@@ -56,10 +55,7 @@ def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
         Rule("sizes and grid fit 32 bits", lambda c: addressable and c.tiles(problem) < 2**30),
         Rule(
             "the tile feeds every warp",
-            lambda c: (
-                c.warps * lanes // 32 * ELEMENTS_PER_32_THREADS
-                <= max(c.block_m * c.block_n, 16 * lanes * (c.warps == 1))
-            ),
+            lambda c: c.warps <= _most_warps(c.block_m * c.block_n, device),
         ),
         Rule("stages within the device's limit", lambda c: 2 <= c.stages <= device.max_stages),
         Rule("fits shared memory", lambda c: c.smem_bytes(problem, device) <= device.smem_bytes),
@@ -71,6 +67,10 @@ def _rules(problem: Matmul, device: Device) -> list[Rule[Config]]:
             ),
         ),
     ]
+
+
+def _most_warps(area: int, device: Device) -> int:
+    return max(area // (ELEMENTS_PER_THREAD * device.target.warp_size), 1)
 
 
 def _shrunk(sizes: tuple[int, ...], extent: int, least: int = MIN_TILE) -> list[int]:
@@ -115,8 +115,8 @@ def _pointer(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
         for variant, packed in product(_vendor_variants(tile, device, wide), packings):
             config = variant._replace(**packed)
             yield config
-            for split in _splits(config, problem, device, residents=4 if wide else 2):
-                if config.block_m * config.block_n <= 128 * 128:
+            if config.block_m * config.block_n <= 128 * 128:
+                for split in _splits(config, problem, device, residents=4 if wide else 2):
                     yield config._replace(family="split_k", split=split)
 
 
@@ -126,7 +126,7 @@ def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Conf
         area = block_m * block_n
         if area > 128 * 256 or (not wide and max(block_m, block_n) > 8 * min(block_m, block_n)):
             continue
-        most_warps = max(area * 32 // (ELEMENTS_PER_32_THREADS * device.target.warp_size), 1)
+        most_warps = _most_warps(area, device)
         warp_counts = [8] if area > 128 * 128 else [4, 8] if area == 128 * 128 or wide else [4]
         depths = _depths(_pointer_row_bytes(area, problem, device, wide), problem)
         for block_k, warps in product(depths, warp_counts):
@@ -188,12 +188,13 @@ def _tma(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
 
 def _hopper(problem: Matmul, device: Device, wide: bool) -> Iterator[Config]:
     packing = _packing(problem, by_tma=True)
-    for tile in _hopper_tiles(problem):
+    for unpacked in _hopper_tiles(problem):
+        tile = unpacked._replace(**packing)
         row_bytes = (128, 256) if tile.block_m + tile.block_n <= (320 if wide else 192) else (128,)
         ragged = problem.m % tile.block_m and problem.m > tile.group_rows
-        slides = [0, 1] if ragged and (problem.a.has_aligned_rows or packing["pack_a"]) else [0]
+        slides = [0, 1] if ragged and tile.reads_a_along_k(problem) else [0]
         for block_k, slide in product(_depths(row_bytes, problem), slides):
-            config = tile._replace(block_k=block_k, slide=slide, **packing)
+            config = tile._replace(block_k=block_k, slide=slide)
             config = config._replace(stages=_deepest(config, problem, device))
             tiles = config.tiles(problem)
             if config.stages < 3 or (config.family == "ping_pong" and tiles <= device.sm_count):
