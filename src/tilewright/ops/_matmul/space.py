@@ -141,7 +141,7 @@ def _pointer_tiles(problem: Matmul, device: Device, wide: bool) -> Iterator[Conf
 
 def _pointer_row_bytes(area: int, problem: Matmul, device: Device, wide: bool) -> tuple[int, ...]:
     if multiplies_by_fma(problem, device):
-        # The multiply is unrolled in full: deep steps spill, and compile for minutes.
+        # The multiply is unrolled in full, so deep steps spill.
         return tuple(k * problem.a.item_bytes for k in ((16,) if area > 4096 else (16, 32)))
     if wide:
         return (64, 128, 256, 512, 1024)

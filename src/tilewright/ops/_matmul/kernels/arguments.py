@@ -15,7 +15,7 @@ class Matrix(NamedTuple):
 class Divisor(NamedTuple):
     """For x below 2**30, x // value is x * multiplier >> shift.
 
-    A GPU divides in software, and a few divisions before the first load cost a short kernel 2%.
+    A GPU divides in software, and these divisions would all come before the first load.
     """
 
     value: Any

@@ -1,8 +1,8 @@
 """The Hopper kernel's schedule: whole tiles, then a last wave that may be shared out along K.
 
 Stream-K gives every SM an equal share of a last wave that has too few tiles. Cutting the steps
-into one run a program, as is usual, leaves each at a different K, and L2 cannot then serve them
-together. So here the cuts are the same in every tile:
+into one run a program, as is usual, leaves each at a different K; that measured slower, probably
+because they no longer share reads from L2. So here the cuts are the same in every tile:
 
     | slice 0 | slice 1 | ... | last slice | tail |
 
