@@ -85,7 +85,7 @@ for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
         pass
 """)
     done = run_python(str(script))
-    (worker,) = map(Path, done.stdout.split())
+    (worker,) = map(Path, done.stdout.split())  # the fork server, which ends the others
 
     def alive():
         try:

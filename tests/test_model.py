@@ -13,7 +13,7 @@ from statistics import geometric_mean, median
 from helpers import dense_problem
 
 from tilewright._core.device import DEVICES
-from tilewright._core.search import BUDGETS, shortlist
+from tilewright._core.model_guide import BUDGETS, shortlist
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.task import MatmulTask
 

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 import weakref
 
 import pytest
@@ -235,3 +236,30 @@ def test_other_dtypes_fall_back_only_if_allowed():
 def test_errors_name_the_argument(call, culprit):
     with pytest.raises(tilewright.ArgumentError, match=culprit):
         call()
+
+
+def test_frozen_runs_what_is_stored_and_names_what_differs():
+    a, b = operands(32, 48, 16)
+    ops.mm(a, b)
+    with tilewright.settings(mode="frozen"):
+        assert_right(ops.mm(a, b), exact(a, b))
+        with pytest.raises(
+            tilewright.NotTunedError, match=r"problem.a.shape\[1\] \(32 there, 31 here\)"
+        ):
+            ops.mm(a[:31], b)
+        with (
+            tilewright.settings(effort="exhaustive"),
+            pytest.raises(tilewright.NotTunedError, match="in effort"),
+        ):
+            ops.mm(a, b)
+
+
+@pytest.mark.parametrize("backends", ["triton", "triton,torch"])
+def test_background_predicts_first_and_a_later_call_tunes(store, backends):
+    (a, b), deadline = operands(40, 48, 16), time.monotonic() + 120
+    with tilewright.settings(mode="background", backends=backends):
+        assert_right(ops.mm(a, b), exact(a, b))
+        assert not list(store.glob("*.json"))
+        while not list(store.glob("*.json")):
+            assert_right(ops.mm(a, b), exact(a, b))
+            assert time.monotonic() < deadline

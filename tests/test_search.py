@@ -6,7 +6,14 @@ from collections import Counter
 import pytest
 
 from tilewright import NoKernelError
-from tilewright._core.search import BUDGETS, Estimate, search, shortlist, without_long_shots
+from tilewright._core.model_guide import (
+    BUDGETS,
+    Estimate,
+    ModelGuide,
+    shortlist,
+    without_long_shots,
+)
+from tilewright._core.search import FINALS, search
 from tilewright._core.trial import Candidate, Status, Trial, typical
 
 DEFAULT = BUDGETS["default"]
@@ -39,9 +46,10 @@ class ScriptedBench:
         luck = 0.85 if number in self.lucky and self.launches[number] == 1 else 1
         return self.times_us[number] * luck * self.random.gauss(1, self.noise)
 
-    def search(self, known=None):
-        ranking = [Estimate(kernel(n), 1.0 + n, n) for n in range(len(self.times_us))]
-        return search(ranking, self, DEFAULT, known or {})
+    def search(self, known=(), ranking=None):
+        ranking = ranking or [Estimate(kernel(n), 1.0 + n, n) for n in range(len(self.times_us))]
+        trials = dict(known)
+        return search(ModelGuide(ranking, DEFAULT), self, FINALS["default"], trials), trials
 
 
 def test_the_fastest_wins_through_noise_and_the_hopeless_run_once():
@@ -63,7 +71,7 @@ def test_the_last_round_is_head_to_head():
 
     cublas = Candidate("torch", "cublas", (("number", 4),))
     ranking = [Estimate(c, 1.0, c) for c in (*map(kernel, range(4)), cublas)]
-    winner, _ = search(ranking, CrowdedBench([105, 105.5, 105.6, 105.7, 100]), DEFAULT, {})
+    winner, _ = CrowdedBench([105, 105.5, 105.6, 105.7, 100]).search(ranking=ranking)
     assert winner.candidate == kernel(0)
 
 

@@ -13,13 +13,13 @@ from helpers import DEVICE, WHERE, assert_right, dense_problem, exact, operands,
 
 import tilewright
 from tilewright import ops
-from tilewright._core.record import Record, Scope
+from tilewright._core.record import FORMAT, Record, Scope
 from tilewright._core.store import Store, read_entry
 from tilewright._core.trial import Candidate, Trial
 from tilewright._tuner.choose import choose, store_key
 from tilewright.ops._matmul.task import MatmulTask
 
-FIXTURES = Path(__file__).parent / "fixtures" / "store-format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 KEY = {"op": "test"}
 SCOPE = Scope(("triton",), "default")
 TUNE_ONE = """
@@ -47,11 +47,12 @@ def warnings(caplog):
     return [record.message for record in caplog.records if record.levelno == logging.WARNING]
 
 
-def test_released_formats_open_whole():
-    entries = Store(FIXTURES).entries()
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_released_formats_open_whole(version):
+    entries = Store(FIXTURES / f"store-format-{version}").entries()
     assert entries
     for path in entries:
-        assert read_entry(path).to_json() == json.loads(path.read_text())
+        assert read_entry(path).to_json() == json.loads(path.read_text()) | {"format": FORMAT}
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_released_formats_open_whole():
         pytest.param(lambda text: b"[" * 100_000, id="nested"),
         pytest.param(lambda text: text.replace(b"1.5", b"NaN"), id="no time"),
         pytest.param(lambda text: text.replace(b'"number": 0', b'"number": 9', 1), id="no trial"),
-        pytest.param(lambda text: text.replace(b'"number": 0', b'"number": "0"'), id="wrong type"),
+        pytest.param(lambda text: text.replace(b'"number": 0', b'"number": [0]'), id="wrong type"),
         pytest.param(lambda text: text.replace(b'"test"', b'"other"'), id="another key"),
     ],
 )
@@ -81,11 +82,11 @@ def test_a_damaged_entry_is_a_miss_and_one_warning_and_is_replaced(store, caplog
 def test_a_newer_format_is_a_miss_and_is_left_alone(store, caplog):
     Store(store).update(KEY, add_trial(0))
     (path,) = Store(store).entries()
-    path.write_text('{"format": 2}')
+    path.write_text('{"format": 99}')
     reader = Store(store)
     written = reader.update(KEY, add_trial(1))
-    assert reader.load(KEY) == written and path.read_text() == '{"format": 2}'
-    assert len(warnings(caplog)) == 1 and "format 2" in caplog.text
+    assert reader.load(KEY) == written and path.read_text() == '{"format": 99}'
+    assert len(warnings(caplog)) == 1 and "format 99" in caplog.text
 
 
 def test_eight_writers_lose_nothing_and_agree_on_a_winner(store):

@@ -1,8 +1,40 @@
 """An autotuner for Triton GPU kernels, with tuned matrix multiplications built on it."""
 
+import importlib as _importlib
+import typing as _typing
+
 from tilewright import ops
-from tilewright._core.errors import ArgumentError, NoKernelError
+from tilewright._autotune.install import install, uninstall
+from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.settings import settings
 
+if _typing.TYPE_CHECKING:
+    from tilewright._autotune.decorator import autotune
+    from tilewright._autotune.space import space
+
 __version__ = "0.1.0"
-__all__ = ["ArgumentError", "NoKernelError", "ops", "settings"]
+__all__ = [
+    "ArgumentError",
+    "NoKernelError",
+    "NotTunedError",
+    "autotune",
+    "install",
+    "ops",
+    "settings",
+    "space",
+    "uninstall",
+]
+
+# Loaded on first use, since they import torch and Triton.
+_MODULES = {"autotune": "_autotune.decorator", "space": "_autotune.space"}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,11 +1,8 @@
 """What tuning costs: time, memory, and the host's time for a warm call."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
@@ -13,6 +10,7 @@ from typing import Any
 import torch
 
 from tilewright._bench.cases import Case
+from tilewright._bench.fresh import in_new_process, wall_s
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row, max_autotune
 from tilewright._core.device import MIB
 from tilewright._core.settings import current, settings
@@ -82,43 +80,27 @@ def memory(where: torch.device) -> Iterator[Row]:
 def _host_us(function: Callable[..., Any], args: Any, backends: str) -> float:
     calls = 100  # few enough that the launch queue never fills
     with settings(backends=backends):
-        return 1e6 * _wall_s(function, args, calls, wait=False) / calls
-
-
-def _wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool = True) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        function(*args)
-    if wait:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+        return 1e6 * wall_s(function, args, calls, wait=False) / calls
 
 
 def _in_new_process(case_name: str, tuner: str, caches: str) -> Any:
-    folders = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-    environment = os.environ | INDUCTOR_ENVIRONMENT | {name: f"{caches}/{name}" for name in folders}
-    command = [sys.executable, "-m", __name__, case_name, tuner]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"timing {tuner} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return in_new_process(__name__, [case_name, tuner], caches, **INDUCTOR_ENVIRONMENT)
 
 
 def _time_first_call(case: Case, tuner: str) -> Row:
     where = torch.device("cuda", torch.cuda.current_device())
     args = case.arguments(where)
     if tuner == "inductor":
-        return {"first_s": _wall_s(max_autotune(case.eager()), args)}
+        return {"first_s": wall_s(max_autotune(case.eager()), args)}
     store = Store(current().store)
     known = {path: path.stat().st_mtime_ns for path in store.entries()}
-    first_s = _wall_s(case.ours(), args)
+    first_s = wall_s(case.ours(), args)
     m, n, k = case.sizes
     deeper = Case(case.op, (m, n, k + 256), activation=case.activation)
-    next_s = _wall_s(deeper.ours(), deeper.arguments(where))
+    next_s = wall_s(deeper.ours(), deeper.arguments(where))
     searches = sum(known.get(path) != path.stat().st_mtime_ns for path in store.entries())
     with tempfile.TemporaryDirectory() as empty, settings(store=empty):
-        again_s = _wall_s(case.ours(), args)
+        again_s = wall_s(case.ours(), args)
     return {"first_s": first_s, "next_s": next_s, "again_s": again_s, "searches": searches}
 
 

@@ -8,11 +8,13 @@ import typer
 import tilewright
 from tilewright._cli.bench import bench
 from tilewright._cli.doctor import doctor
+from tilewright._cli.run import PASS_THROUGH, run
 from tilewright._cli.tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (tune, bench, doctor):
     app.command()(command)
+app.command(context_settings=PASS_THROUGH)(run)
 
 # Typer may carry its own copy of Click, so the class is found through one that it exports.
 UsageError = typer.BadParameter.__mro__[1]

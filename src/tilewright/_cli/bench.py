@@ -21,7 +21,20 @@ from tilewright._cli.output import (
 from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 
-SUITES = ("dense", "fused", "inductor", "unaligned", "layouts", "dtypes", "bmm", "timer", "tuning")
+SUITES = (
+    "dense",
+    "fused",
+    "inductor",
+    "unaligned",
+    "layouts",
+    "dtypes",
+    "bmm",
+    "timer",
+    "tuning",
+    "decorator",
+    "fla",
+    "libraries",
+)
 
 Row = dict[str, Any]
 
@@ -66,7 +79,7 @@ def bench(
 
 
 def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
-    from tilewright._bench import kernels, tuning
+    from tilewright._bench import decorator, kernels, libraries, tuning
 
     dense = partial(kernels.products, suite="dense")
     tables: dict[str, dict[str, Callable[..., Iterator[Row]]]] = {
@@ -85,6 +98,13 @@ def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
             "host time of a warm call": tuning.host_time,
             "peak memory while tuning": tuning.memory,
         },
+        "decorator": {
+            "a plain GEMM with 19 configs": decorator.shape_after_shape,
+            "host time of a warm launch": decorator.warm_launch,
+            "background mode": decorator.background,
+        },
+        "fla": {"the first step of an fla layer": libraries.first_step},
+        "libraries": {"results against stock's": libraries.same_results},
     }
     return tables[suite]
 

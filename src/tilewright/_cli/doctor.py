@@ -12,7 +12,7 @@ import typer
 import tilewright
 from tilewright._cli.output import AsJson, StoreFolder, print_json, print_table
 from tilewright._core import settings
-from tilewright._core.store import UNREADABLE, Store, read_entry
+from tilewright._core.store import KERNELS_FOLDER, UNREADABLE, Store, read_entry
 
 OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6), "numpy": (1, 26)}
 
@@ -59,8 +59,8 @@ def _card_and_compiler() -> Iterator[Finding]:
     from tilewright._bench.workload import STAND_IN_CARD
     from tilewright._core.device import named
     from tilewright._core.record import Scope
-    from tilewright._gpu.pool import usable_cores
     from tilewright._gpu.probe import interpreting, probe
+    from tilewright._gpu.workers import usable_cores
     from tilewright._tuner.choose import predict
 
     where = current_gpu()
@@ -104,6 +104,8 @@ def _settings_and_store() -> Iterator[Finding]:
             "store", "problem", f"{config.store} cannot be written: results will not last"
         )
     entries = Store(config.store).entries()
+    for folder in sorted((config.store / KERNELS_FOLDER).glob("*")):
+        entries += Store(folder).entries()
     yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
     for path in entries:
         try:

@@ -34,7 +34,7 @@ def tune(
     device: Annotated[
         str | None, typer.Option(help="Predict for a built-in card, such as h100 or mi300x.")
     ] = None,
-    mode: Annotated[str | None, typer.Option(help="tune or predict.")] = None,
+    mode: Annotated[str | None, typer.Option(help="tune, predict or frozen.")] = None,
     backends: Annotated[str | None, typer.Option(help="triton, torch or triton,torch.")] = None,
     effort: Effort = None,
     store: StoreFolder = None,

@@ -7,3 +7,7 @@ class ArgumentError(ValueError, RuntimeError):
 
 class NoKernelError(RuntimeError):
     """None of the allowed backends can run this problem."""
+
+
+class NotTunedError(NoKernelError):
+    """The mode is "frozen", and the store has no result for this problem."""

@@ -1,13 +1,14 @@
 """What the store keeps for one key, and its JSON form (described in docs/store.md)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from tilewright._core.launch import Resources
 from tilewright._core.trial import Candidate, Status, Trial
 
-FORMAT = 1
+FORMAT = 2
 T = TypeVar("T")
 
 
@@ -21,6 +22,7 @@ class Scope:
 
     backends: tuple[str, ...]
     effort: str
+    offer: str = ""  # for a user's kernel: which configs, under which limits
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,18 @@ class Record:
     key: dict[str, Any]
     trials: dict[Candidate, Trial] = field(default_factory=dict)
     winners: dict[Scope, Candidate] = field(default_factory=dict)
+
+    def merged(
+        self, trials: Mapping[Candidate, Trial], scope: Scope, winner: Candidate
+    ) -> "Record":
+        """Adds a search. The first to publish wins, so ranks that share a store agree."""
+        # A config that this search left out may be one that another has timed.
+        skipped = {c for c, trial in trials.items() if trial.status is Status.SKIPPED}
+        merged = self.trials | {
+            c: trial for c, trial in trials.items() if not (c in skipped and c in self.trials)
+        }
+        winners = {s: c for s, c in self.winners.items() if merged[c].status is Status.OK}
+        return Record(self.key, merged, {scope: winner} | winners)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -37,11 +51,12 @@ class Record:
                 {
                     "backends": list(scope.backends),
                     "effort": scope.effort,
+                    **({"offer": scope.offer} if scope.offer else {}),
                     "candidate": candidate_to_json(candidate),
                 }
                 for scope, candidate in self.winners.items()
             ],
-            "trials": [_trial_to_json(trial) for trial in self.trials.values()],
+            "trials": [trial_to_json(trial) for trial in self.trials.values()],
         }
 
     @classmethod
@@ -49,14 +64,15 @@ class Record:
         """Raises ValueError, TypeError or KeyError on anything but a whole, consistent record."""
         if _typed(data["format"], int) > FORMAT:
             raise NewerFormatError(f"it has format {data['format']}; this release reads {FORMAT}")
-        trials = {trial.candidate: trial for trial in map(_trial, _typed(data["trials"], list))}
+        trials = {t.candidate: t for t in map(trial_from_json, _typed(data["trials"], list))}
         winners = {}
         for entry in _typed(data["winners"], list):
             backends = tuple(_typed(name, str) for name in _typed(entry["backends"], list))
             winner = trials[_candidate(entry["candidate"])]
             if winner.status is not Status.OK:
                 raise ValueError("its winner is a failed trial")
-            winners[Scope(backends, _typed(entry["effort"], str))] = winner.candidate
+            effort, offer = _typed(entry["effort"], str), _typed(entry.get("offer", ""), str)
+            winners[Scope(backends, effort, offer)] = winner.candidate
         return cls(_typed(data["key"], dict), trials, winners)
 
 
@@ -65,23 +81,25 @@ def candidate_to_json(candidate: Candidate) -> dict[str, Any]:
     return {"backend": candidate.backend, "family": candidate.family, "params": params}
 
 
-def _trial_to_json(trial: Trial) -> dict[str, Any]:
+def trial_to_json(trial: Trial) -> dict[str, Any]:
     return {
         "candidate": candidate_to_json(trial.candidate),
         "status": trial.status.value,
         "reason": trial.reason,
-        "samples_us": [round(sample, 3) for sample in trial.samples_us],
+        "samples_us": [round(x, 3) if x >= 1 else x for x in trial.samples_us],
         "compile_s": round(trial.compile_s, 3),
         "resources": asdict(trial.resources) if trial.resources else None,
     }
 
 
 def _candidate(data: Any) -> Candidate:
-    params = sorted((name, _typed(v, int)) for name, v in _typed(data["params"], dict).items())
+    params = sorted(_typed(data["params"], dict).items())
+    if any(isinstance(value, list | dict) for _, value in params):
+        raise TypeError("a parameter is not a scalar")
     return Candidate(_typed(data["backend"], str), _typed(data["family"], str), tuple(params))
 
 
-def _trial(data: Any) -> Trial:
+def trial_from_json(data: Any) -> Trial:
     status = Status(data["status"])
     samples = tuple(map(float, _typed(data["samples_us"], list)))
     if not all(0 < sample < math.inf for sample in samples) or (

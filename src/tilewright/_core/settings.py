@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright._core.errors import ArgumentError
 
-MODES = ("tune", "predict")
+MODES = ("tune", "predict", "background", "frozen")
 BACKENDS = ("triton", "torch")
 EFFORTS = ("quick", "default", "exhaustive")
 
@@ -36,7 +36,8 @@ def settings(
 ) -> Iterator[None]:
     """Overrides settings for this thread or task. None keeps the value in force.
 
-    mode: "tune" measures a new problem; "predict" never times anything.
+    mode: "tune" measures a new problem; "predict" never times anything; "background" predicts
+        until the candidates have compiled, and then measures; "frozen" raises NotTunedError.
     backends: "triton", "torch" or both, as a list or separated by a comma.
     effort: "quick", "default" or "exhaustive".
     store: the folder of tuning results.

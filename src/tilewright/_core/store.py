@@ -14,6 +14,7 @@ from tilewright._core.record import NewerFormatError, Record
 
 logger = logging.getLogger("tilewright")
 
+KERNELS_FOLDER = "kernels"  # holds a store for each of the users' kernels, by name
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
@@ -30,13 +31,25 @@ def _file_name(key: dict[str, Any]) -> str:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, persists: bool = True) -> None:
+        """Unless it `persists`, it never touches the disk."""
         self.folder = folder
+        self.persists = persists
         self._unsaved: dict[Path, Record] = {}
         self._warned: set[Path] = set()
 
     def entries(self) -> list[Path]:
         return sorted(self.folder.glob("?" * 32 + ".json"))
+
+    def path(self, key: dict[str, Any]) -> Path:
+        return self.folder / _file_name(key)
+
+    def records(self, limit: int | None = None) -> Iterator[Record]:
+        """Those that can be read; if there are more than `limit`, a sample of them."""
+        yield from list(self._unsaved.values())
+        for path in self.entries()[:limit] if self.persists else ():
+            with suppress(*UNREADABLE):
+                yield read_entry(path)
 
     def load(self, key: dict[str, Any]) -> Record:
         """An empty record if there is no usable one."""
@@ -44,7 +57,7 @@ class Store:
 
     def update(self, key: dict[str, Any], change: Callable[[Record], Record]) -> Record:
         """Applies `change` to what is stored right now, so that writers build on one another."""
-        path = self.folder / _file_name(key)
+        path = self.path(key)
         with self._lock():
             stored, replaceable = self._read(key)
             record = self._unsaved[path] = change(stored)
@@ -53,10 +66,11 @@ class Store:
         return record
 
     def _read(self, key: dict[str, Any]) -> tuple[Record, bool]:
-        path = self.folder / _file_name(key)
-        record, replaceable = Record(key), True
+        path = self.path(key)
+        record, replaceable = Record(key), self.persists
         try:
-            record = read_entry(path)
+            if self.persists:
+                record = read_entry(path)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except UNREADABLE as error:
@@ -82,8 +96,10 @@ class Store:
         with ExitStack() as stack:
             # Where locks do not work, the rename alone still keeps every file whole.
             with suppress(OSError):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context(open(self.folder / ".lock", "a")), fcntl.LOCK_EX)
+                if self.persists:
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    lock = stack.enter_context(open(self.folder / ".lock", "a"))
+                    fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def _warn_once(self, subject: Path, message: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from statistics import fmean
+from typing import Any
 
 from tilewright._core.errors import NoKernelError
 from tilewright._core.launch import Resources
@@ -15,7 +16,7 @@ class Candidate:
 
     backend: str
     family: str
-    params: tuple[tuple[str, int], ...] = ()
+    params: tuple[tuple[str, Any], ...] = ()  # JSON scalars, sorted by name
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.params)])
@@ -27,6 +28,8 @@ class Status(str, Enum):
     TOO_BIG = "too_big"
     LAUNCH_ERROR = "launch_error"
     WRONG = "wrong"
+    FATAL = "fatal"  # hung, or brought CUDA or the process down
+    SKIPPED = "skipped"  # not timed, and not found at fault
 
 
 class CandidateError(NoKernelError):

@@ -1,134 +1,173 @@
 """Compiles in worker processes: in parallel, and out of reach of a compiler crash."""
 
+import atexit
 import os
-import pickle
-import queue
-import subprocess
-import sys
 import threading
+import time
+from collections import deque
 from concurrent.futures import Future
-from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
-from tilewright._core.launch import Binary, KernelSpec
+from tilewright._core.compilation import IrSpec, Lowered
+from tilewright._core.launch import KernelSpec
 from tilewright._core.trial import CandidateError, Status
+from tilewright._gpu.workers import ForkServer, Worker, usable_cores
 
-IDLE_S = 30  # a worker holds 200 MB, so it does not outstay the tuning
+IDLE_S = 30  # the workers hold memory, so they do not outstay the tuning
 COMPILE_LIMIT_S = 180
 MAX_WORKERS = 32
+POLL_S = 0.05
+
+Spec = KernelSpec | IrSpec
 
 
-def usable_cores() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    sharing = max(int(ranks), 1) if ranks.isdigit() else 1
-    return max(len(os.sched_getaffinity(0)) // sharing, 1)
+class Job(Future[Any]):
+    """Gives a Binary for a KernelSpec, and a CacheEntry for an IrSpec; or raises CandidateError."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.started: float | None = None
+        self.digest = ""  # of its code, once lowered
+        self.original = self  # the job that compiles that code
+        self.abandoned = False
+
+    @property
+    def running_s(self) -> float:
+        started = self.original.started
+        return 0.0 if started is None else time.perf_counter() - started
+
+    def abandon(self) -> None:
+        """Frees its core. The job then fails, unless it has finished."""
+        self.original.abandoned = True
 
 
 class CompilePool:
     """Workers start on demand, and end when idle or when this process does."""
 
     def __init__(self) -> None:
+        self._server = ForkServer()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self._close)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._jobs: queue.SimpleQueue[KernelSpec] = queue.SimpleQueue()
-        self._results: dict[KernelSpec, Future[Binary]] = {}
-        self._workers = 0
-        self._unfinished = 0
+        self._server.disown()
+        self._server = ForkServer()
+        self._changed = threading.Condition()
+        self._queue: deque[Job] = deque()
+        self._jobs: dict[Spec, Job] = {}
+        self._originals: dict[str, Job] = {}
+        self._threads = 0
+        self._idle_threads = 0
+        self._closed = False
 
-    def submit(self, spec: KernelSpec) -> Future[Binary]:
-        """The future raises CandidateError if the kernel does not compile."""
-        with self._lock:
-            if spec not in self._results:
-                self._results[spec] = Future()
-                self._jobs.put(spec)
-                self._unfinished += 1
-                if self._workers < min(self._unfinished, usable_cores(), MAX_WORKERS):
-                    self._workers += 1
-                    threading.Thread(target=self._serve, name="tilewright", daemon=True).start()
-            return self._results[spec]
+    def start(self) -> None:
+        """Has the workers' import of Triton overlap with whatever comes before the first job."""
+        with self._changed:
+            if not self._threads:
+                self._add_thread()
+                self._server.start()
 
-    def knows(self, spec: KernelSpec) -> bool:
-        return spec in self._results
+    def submit(self, spec: Spec, urgent: bool = False) -> Job:
+        with self._changed:
+            job = self._jobs.get(spec)
+            if job is None or (job.original.abandoned and not job.done()):
+                job = self._jobs[spec] = Job(spec)
+                self._queue.append(job)
+                waiting = len(self._queue) > self._idle_threads
+                if waiting and self._threads < min(usable_cores(), MAX_WORKERS) + urgent:
+                    self._add_thread()
+                self._changed.notify()
+            if urgent and job in self._queue:
+                self._queue.remove(job)
+                self._queue.appendleft(job)
+            return job
 
-    def _next_job(self) -> KernelSpec | None:
-        while True:
-            with suppress(queue.Empty):
-                return self._jobs.get(timeout=IDLE_S)
-            with self._lock:
-                if self._jobs.empty():
-                    self._workers -= 1
-                    return None
+    def find(self, spec: Spec) -> Job | None:
+        return self._jobs.get(spec)
+
+    def _add_thread(self) -> None:
+        self._threads += 1
+        self._idle_threads += 1
+        threading.Thread(target=self._serve, name="tilewright", daemon=True).start()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._server.stop()
 
     def _serve(self) -> None:
-        worker = _Worker()
-        while (spec := self._next_job()) is not None:
-            reply = worker.compile(spec)
-            with self._lock:
-                self._unfinished -= 1
-                future = self._results[spec]
-                if isinstance(reply, str):
-                    del self._results[spec]  # the cause may pass, so a later search asks again
-            if isinstance(reply, str):
-                future.set_exception(CandidateError(Status.COMPILE_ERROR, reply))
+        worker = None
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._queue, IDLE_S) or self._closed:
+                    self._retire(worker)
+                    return
+                job = self._queue.popleft()
+                self._idle_threads -= 1
+            outcome, worker = self._compile(job, worker)
+            with self._changed:
+                self._idle_threads += 1
+            if job.original is job:
+                self._finish(job, outcome)
             else:
-                future.set_result(reply)
-        worker.stop()
+                job.original.add_done_callback(
+                    lambda done, job=job: self._finish(job, done.exception() or done.result())  # type: ignore[misc]
+                )
 
+    def _retire(self, worker: Worker | None) -> None:
+        self._threads -= 1
+        self._idle_threads -= 1
+        if worker:
+            worker.stop()
+        if not self._threads:
+            self._server.stop()
+            self._originals.clear()
 
-class _Worker:
-    """A plain subprocess: unlike multiprocessing's, it never imports the caller's script."""
-
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def compile(self, spec: KernelSpec) -> Binary | str:
-        watchdog = threading.Timer(COMPILE_LIMIT_S, self._kill)
-        watchdog.daemon = True
-        watchdog.start()
+    def _compile(self, job: Job, worker: Worker | None) -> tuple[Any, Worker | None]:
+        """The outcome, and the worker if it lives on."""
+        module = job.spec.kernel.partition(":")[0] if isinstance(job.spec, KernelSpec) else ""
         try:
-            process = self._process = self._process or _start_process()
-            assert process.stdin and process.stdout
-            pickle.dump(spec, process.stdin)
-            process.stdin.flush()
-            reply: Binary | str = pickle.load(process.stdout)
-            return reply
+            worker = worker or Worker(self._server, module)
+            job.started = time.perf_counter()
+            worker.connection.send(job.spec)
+            while not job.abandoned and job.running_s < COMPILE_LIMIT_S:
+                if not worker.connection.poll(POLL_S):
+                    continue
+                reply = worker.connection.recv()
+                if isinstance(reply, str):
+                    return CandidateError(Status.COMPILE_ERROR, reply), worker
+                if not isinstance(reply, Lowered):
+                    return reply, worker
+                worker.connection.send(self._claim(job, reply.digest))
         except Exception as error:
-            return f"the compiler's process ended with status {self.stop()} ({error!r})"
-        finally:
-            watchdog.cancel()
+            ending = worker.stop() if worker else repr(error)
+            reason = f"the compiler's process ended with {ending}"
+            return CandidateError(Status.COMPILE_ERROR, reason), None
+        worker.stop()
+        status = Status.SKIPPED if job.abandoned else Status.COMPILE_ERROR
+        return CandidateError(status, f"still compiling after {job.running_s:.1f} s"), None
 
-    def _kill(self) -> None:
-        if process := self._process:
-            process.kill()
+    def _claim(self, job: Job, digest: str) -> bool:
+        with self._changed:
+            original = self._originals.get(digest)
+            if original is None or original.abandoned:
+                original = self._originals[digest] = job
+            job.digest, job.original = digest, original
+            return original is job
 
-    def stop(self) -> int | None:
-        self._kill()
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        with suppress(OSError):
-            process.communicate()
-        return process.wait()
-
-
-def _start_process() -> subprocess.Popen[bytes]:
-    package_root = str(Path(__file__).parents[2])
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([*map(os.path.abspath, sys.path), package_root]),
-        "PYTHONSAFEPATH": "1",
-        "TRITON_INTERPRET": "0",
-        "OPENBLAS_NUM_THREADS": "1",
-    }
-    return subprocess.Popen(
-        [sys.executable, "-m", "tilewright._triton.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=environment,
-    )
+    def _finish(self, job: Job, outcome: Any) -> None:
+        failed = isinstance(outcome, BaseException)
+        with self._changed:
+            # A failure's cause may pass, and Triton's cache now holds what came of an IrSpec.
+            if (failed or isinstance(job.spec, IrSpec)) and self._jobs.get(job.spec) is job:
+                del self._jobs[job.spec]
+            if failed and self._originals.get(job.digest) is job:
+                del self._originals[job.digest]
+        if failed:
+            job.set_exception(outcome)
+        else:
+            job.set_result(outcome)
 
 
 POOL = CompilePool()

@@ -22,12 +22,12 @@ def probe(device: torch.device) -> Device | None:
         return INTERPRETER
     if device.type != "cuda":
         return None
-    gpu = _probe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    gpu = probe_gpu(torch.cuda.current_device() if device.index is None else device.index)
     return gpu if gpu.is_amd or gpu.capability >= OLDEST_CAPABILITY else None
 
 
 @cache
-def _probe_gpu(index: int) -> Device:
+def probe_gpu(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         target = Target("hip", card.gcnArchName.partition(":")[0], card.warp_size)

@@ -20,16 +20,16 @@ DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 Program = Callable[..., Any]  # takes the values of the plan's slots
 
 
-def start_compiling(plan: Plan, device: Device) -> list[Future[Binary]]:
+def start_compiling(plan: Plan, device: Device, urgent: bool = False) -> list[Future[Binary]]:
     if device.interpreted:
         return []
-    return [POOL.submit(launch.spec(device.target)) for launch in plan.launches]
+    return [POOL.submit(launch.spec(device.target), urgent) for launch in plan.launches]
 
 
-def is_compiled(plan: Plan, device: Device) -> bool:
-    """Or on its way: trying it would start no new compilation."""
-    specs = (launch.spec(device.target) for launch in plan.launches)
-    return device.interpreted or all(map(POOL.knows, specs))
+def is_compiled(plan: Plan, device: Device, finished: bool = False) -> bool:
+    """Or, unless it must be `finished`, on its way: trying it would start no new compilation."""
+    jobs = (POOL.find(launch.spec(device.target)) for launch in plan.launches)
+    return device.interpreted or all(job and (job.done() or not finished) for job in jobs)
 
 
 def wait_for_binaries(futures: list[Future[Binary]], device: Device) -> list[Binary]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright._core.device import MIB, Device
+from tilewright._gpu.snapshot import free_bytes
 
 Run = Callable[[], Any]
 
@@ -28,10 +29,12 @@ class GpuTimer:
     first event when its last was queued: so it holds no host time.
     """
 
-    def __init__(self, device: Device, where: torch.device) -> None:
+    def __init__(
+        self, device: Device, where: torch.device, max_flush_bytes: float = MAX_FLUSH_BYTES
+    ) -> None:
         self.rest_us = 0.0  # idle time before each sample, which keeps a long race from throttling
         self._clock_mhz = device.clock_mhz
-        flush_bytes = min(2 * device.l2_bytes, MAX_FLUSH_BYTES)
+        flush_bytes = int(min(2 * device.l2_bytes, max_flush_bytes))
         self._filler = torch.zeros(
             flush_bytes // 4 // 4096, 4096, dtype=torch.float32, device=where
         )
@@ -39,16 +42,20 @@ class GpuTimer:
         self._where = where
         self._random = random.Random(0)
         self._last_used = 0.0
+        self._runs_wait = False
 
-    def sample(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
-        """Microseconds, `rounds` for each run. The runs must have been called once already."""
+    def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
+        """Microseconds, `rounds` for each run. The runs must have been called once already.
+
+        `before` comes ahead of every launch, and is not timed.
+        """
         order = [i for _ in range(rounds) for i in self._random.sample(range(len(runs)), len(runs))]
         with torch.cuda.device(self._where):
             stream = torch.cuda.current_stream()
             if time.perf_counter() - self._last_used > IDLE_S:
                 for _ in range(WARM_UP_FLUSHES):
                     self._flush()
-            events = [self._enqueue(runs[index], stream) for index in order]
+            events = [self._enqueue(runs[index], before, stream) for index in order]
             stream.synchronize()
         self._last_used = time.perf_counter()
         samples: list[list[float]] = [[] for _ in runs]
@@ -60,18 +67,20 @@ class GpuTimer:
         # Reading leaves L2 clean; after a write, the kernel would pay for our write-backs.
         torch.amax(self._filler, dim=1, out=self._sink)
 
-    def _enqueue(self, run: Run, stream: torch.cuda.Stream) -> tuple[Any, Any]:
+    def _enqueue(self, run: Run, before: Run, stream: torch.cuda.Stream) -> tuple[Any, Any]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         lead_clocks = FIRST_LEAD_CLOCKS
         if self.rest_us:
             torch.cuda._sleep(int(self.rest_us * self._clock_mhz))
         while True:
+            before()
             self._flush()
             start.record(stream)
             run()
             end.record(stream)
             # A run that itself waits for the GPU can never be queued ahead: take it as it is.
-            if not start.query() or lead_clocks > LAST_LEAD_CLOCKS:
+            self._runs_wait |= lead_clocks > LAST_LEAD_CLOCKS
+            if not start.query() or self._runs_wait:
                 return start, end
             torch.cuda._sleep(lead_clocks)
             lead_clocks *= 2
@@ -80,10 +89,11 @@ class GpuTimer:
 class HostTimer:
     """Wall-clock time, for the interpreter."""
 
-    def sample(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
+    def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
         samples: list[list[float]] = [[] for _ in runs]
         for _ in range(rounds):
             for run, times in zip(runs, samples, strict=True):
+                before()
                 start = time.perf_counter()
                 run()
                 times.append(1e6 * (time.perf_counter() - start))
@@ -91,4 +101,8 @@ class HostTimer:
 
 
 def timer_for(device: Device, where: torch.device) -> GpuTimer | HostTimer:
-    return HostTimer() if device.interpreted else GpuTimer(device, where)
+    """Short of memory, it makes do with a warmer L2."""
+    if where.type != "cuda" or device.interpreted:
+        return HostTimer()
+    room = free_bytes(where, 4 * MAX_FLUSH_BYTES) / 4
+    return GpuTimer(device, where, max(min(room, MAX_FLUSH_BYTES), MIB))

@@ -1,26 +1,31 @@
 """The one path from a problem to the candidate that will run it."""
 
+import json
 import logging
 import os
+import sys
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
 import torch
 
 from tilewright._core import settings
-from tilewright._core.errors import NoKernelError
-from tilewright._core.record import Record, Scope
-from tilewright._core.search import (
+from tilewright._core.device import Device
+from tilewright._core.difference import not_tuned
+from tilewright._core.errors import NoKernelError, NotTunedError
+from tilewright._core.model_guide import (
     BUDGETS,
     Estimate,
-    all_failed,
-    search,
+    ModelGuide,
     shortlist,
     without_long_shots,
 )
+from tilewright._core.record import Record, Scope, candidate_to_json
+from tilewright._core.search import FINALS, all_failed, search, working
 from tilewright._core.store import Store
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.program import capturing, is_compiled, start_compiling, wait_for_binaries
@@ -30,9 +35,12 @@ from tilewright._tuner.task import Task
 
 logger = logging.getLogger("tilewright")
 
-# Two searches at once would time each other.
-_searching = threading.Lock()
-_store_at = cache(Store)
+# Two searches at once would time each other. A hook may start one inside another.
+SEARCHING = threading.RLock()
+store_at = cache(Store)
+
+# In background mode, by store file: whether the candidates have compiled.
+_compiling: dict[Any, Callable[[], bool]] = {}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Choice:
     source: Literal["measured", "stored", "predicted"]
     time_us: float
     torch_us: float | None = None  # PyTorch's best, if it was timed
+    is_due: Callable[[], bool] | None = None  # in background mode: whether to choose again
 
     @property
     def candidate(self) -> Candidate:
@@ -49,13 +58,21 @@ class Choice:
 
 def choose(task: Task, where: torch.device) -> Choice:
     config = settings.current()
-    scope, store = Scope(config.backends, config.effort), _store_at(config.store)
+    scope, store = Scope(config.backends, config.effort), store_at(config.store)
     key = store_key(task)
-    if choice := _stored(task, store.load(key), scope):
+    if choice := _stored(task, record := store.load(key), scope):
         return choice
+    if config.mode == "frozen":
+        raise _not_tuned(task, store, record, scope)
     if config.mode == "predict" or capturing(where):
         return predict(task, scope, ours_first=capturing(where))
-    with _searching:
+    search_id = (store.path(key), scope)
+    if config.mode == "background" and not _compiling.get(search_id, bool)():
+        choice = _predict_and_compile(task, scope)
+        _compiling[search_id] = choice.is_due or bool
+        return choice
+    _compiling.pop(search_id, None)
+    with SEARCHING:
         record = store.load(key)  # another thread may have searched while this one waited
         try:
             return _stored(task, record, scope) or _measure(task, where, scope, store, record)
@@ -68,7 +85,7 @@ def start_early(task: Task) -> None:
     """Starts compiling what `choose` is going to need."""
     config = settings.current()
     scope = Scope(config.backends, config.effort)
-    if not _stored(task, _store_at(config.store).load(store_key(task)), scope):
+    if not _stored(task, store_at(config.store).load(store_key(task)), scope):
         candidates = shortlist(_rank(task, scope), BUDGETS[scope.effort])
         for candidate in candidates[:1] if config.mode == "predict" else candidates:
             start_compiling(task.plan(candidate), task.device)
@@ -82,7 +99,7 @@ def predict(task: Task, scope: Scope, ours_first: bool = False) -> Choice:
     failures = []
     for candidate, time_us, _ in ranking:
         try:
-            futures = start_compiling(task.plan(candidate), task.device)
+            futures = start_compiling(task.plan(candidate), task.device, urgent=True)
             binaries = wait_for_binaries(futures, task.device)
         except CandidateError as error:
             failures.append(Trial(candidate, error.status, str(error)))
@@ -93,13 +110,64 @@ def predict(task: Task, scope: Scope, ours_first: bool = False) -> Choice:
 
 
 def store_key(task: Task) -> dict[str, Any]:
-    device = task.device
+    return {**task.key(), **platform_key(task.device)}
+
+
+def platform_key(device: Device) -> dict[str, Any]:
     return {
-        **task.key(),
         "device": {"name": device.name, "arch": device.target.arch, "sm_count": device.sm_count},
         "triton": triton_build(),
         "torch": str(torch.__version__),
     }
+
+
+def announce(subject: str, chosen: Trial, trials: dict[Candidate, Trial], took_s: float) -> None:
+    for trial in trials.values():
+        if trial.reason:
+            is_grave = trial.status in (Status.WRONG, Status.FATAL)
+            level = logging.WARNING if is_grave else logging.INFO
+            logger.log(level, "%s: rejected %s: %s", subject, trial.candidate, trial.reason)
+    message = (
+        f"tuned {subject} in {took_s:.2f} s: {chosen.candidate} "
+        f"({chosen.time_us:.1f} us, best of {len(trials)})"
+    )
+    logger.info(message)
+    if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
+        print(f"tilewright: {message}")
+    if os.environ.get("TILEWRIGHT_PRINT_JSON") == "1":
+        line = {"tuned": subject, "choice": candidate_to_json(chosen.candidate)}
+        figures = {"time_us": chosen.time_us, "trials": len(trials), "took_s": took_s}
+        print(json.dumps(line | figures), file=sys.stderr)
+
+
+def _predict_and_compile(task: Task, scope: Scope) -> Choice:
+    """PyTorch's own, where that is allowed, saves waiting for even one compilation."""
+    ranking = _rank(task, scope)
+    vendors = [estimate for estimate in ranking if estimate.candidate.backend != "triton"]
+    if vendors and not is_compiled(task.plan(ranking[0].candidate), task.device, finished=True):
+        choice = Choice(Trial(vendors[0].candidate), "predicted", vendors[0].time_us)
+    else:
+        choice = predict(task, scope)
+    plans = map(task.plan, shortlist(ranking, BUDGETS[scope.effort]))
+    jobs = [job for plan in plans for job in start_compiling(plan, task.device)]
+
+    def is_due() -> bool:
+        while jobs and jobs[-1].done():
+            jobs.pop()
+        return not jobs
+
+    return replace(choice, is_due=is_due)
+
+
+def _not_tuned(task: Task, store: Store, record: Record, scope: Scope) -> NotTunedError:
+    """Takes the settings that a winner holds for as fields of its key."""
+
+    def with_scope(key: dict[str, Any], scope: Scope) -> dict[str, Any]:
+        return key | {"backends": ",".join(scope.backends), "effort": scope.effort}
+
+    stored = [record] if record.winners else store.records()
+    keys = (with_scope(other.key, s) for other in stored for s in other.winners)
+    return not_tuned(str(task), with_scope(record.key, scope), keys)
 
 
 def _rank(task: Task, scope: Scope) -> list[Estimate]:
@@ -130,36 +198,22 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
     start = time.perf_counter()
     ranking = _rank(task, scope)
     # The interpreter's times mean nothing, so it spends as little as it can on them.
-    budget = BUDGETS["quick" if task.device.interpreted else scope.effort]
+    effort = "quick" if task.device.interpreted else scope.effort
+    budget = BUDGETS[effort]
     offered = {estimate.candidate for estimate in ranking}
     ranking = without_long_shots(ranking, budget, lambda c: is_compiled(task.plan(c), task.device))
     expected = [c for c in shortlist(ranking, budget) if c not in known.trials]
-    winner, trials = search(ranking, LiveBench(task, where, expected), budget, known.trials)
+    # Failures may have been the machine's (a full disk, no memory), so those are tried anew.
+    trials = {c: known.trials[c] for c in working(known.trials, known.trials) if c in offered}
+    bench = LiveBench(task, where, expected)
+    winner = search(ModelGuide(ranking, budget), bench, FINALS[effort], trials)
 
     def merge(stored: Record) -> Record:
-        # The first to publish wins, so ranks that share a store end on one choice.
-        winners = dict(stored.winners)
-        if winners.get(scope) not in offered:
-            winners[scope] = winner.candidate
-        merged = stored.trials | trials
-        winners = {s: c for s, c in winners.items() if merged[c].status is Status.OK}
-        return Record(stored.key, merged, {scope: winner.candidate} | winners)
+        if stored.winners.get(scope) not in offered:
+            stored.winners.pop(scope, None)
+        return stored.merged(trials, scope, winner.candidate)
 
     record = store.update(known.key, merge)
     choice = _recorded(record, record.winners[scope], "measured")
-    _announce(task, choice.trial, trials, time.perf_counter() - start)
+    announce(str(task), choice.trial, trials, time.perf_counter() - start)
     return choice
-
-
-def _announce(task: Task, chosen: Trial, trials: dict[Candidate, Trial], took_s: float) -> None:
-    for trial in trials.values():
-        if trial.reason:
-            level = logging.WARNING if trial.status is Status.WRONG else logging.INFO
-            logger.log(level, "%s: rejected %s: %s", task, trial.candidate, trial.reason)
-    message = (
-        f"tuned {task} in {took_s:.2f} s: {chosen.candidate} "
-        f"({chosen.time_us:.1f} us, best of {len(trials)})"
-    )
-    logger.info(message)
-    if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
-        print(f"tilewright: {message}")

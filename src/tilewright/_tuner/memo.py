@@ -42,6 +42,9 @@ class Memo(Generic[T]):
         self._entries.setdefault(key, []).append((guards, value))
         self._count += 1
 
+    def forget(self, key: Hashable) -> None:
+        self._count -= len(self._entries.pop(key, ()))
+
 
 def _guard(tensor: Tensor) -> Guard:
     guards: Any = torch._C._dynamo.guards.TensorGuards  # its stub leaves out the tensors

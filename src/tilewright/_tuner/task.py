@@ -6,7 +6,7 @@ import torch
 
 from tilewright._core.device import Device
 from tilewright._core.launch import Plan
-from tilewright._core.search import Estimate
+from tilewright._core.model_guide import Estimate
 from tilewright._core.trial import Candidate
 from tilewright._gpu.timer import Run
 

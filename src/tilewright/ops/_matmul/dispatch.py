@@ -1,6 +1,7 @@
 """Every call's path: a key, a look-up and a launch. Everything else happens on a miss."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from itertools import count
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def multiply(
         if out is not None and out.shape != request.result_shape:
             out.resize_(request.result_shape)
             return multiply(*request)
-        route = _find_route(request, plain=key is not None)
+        route = _find_route(request, key)
         # What is chosen during a capture is a guess, which a later call should replace.
         if key is not None and not program.capturing(a.device):
             _memo.add(key, tensors, route)
@@ -91,11 +92,11 @@ def _scale(factor: float) -> tuple[type, bool, bool]:
     return type(factor), factor == 0, factor == 1
 
 
-def _find_route(request: Request, plain: bool) -> Route:
+def _find_route(request: Request, key: Hashable) -> Route:
     """The route must not hold on to the request: that would keep its tensors alive."""
     header = request[:3]
     a, tensors = request.a, request.tensors
-    if not plain or any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors.values()):
+    if key is None or any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors.values()):
         return _fall_back(request, "tensors without plain strided memory")
     if a.dtype not in program.DTYPE_NAMES or any(t.is_neg() for t in tensors.values()):
         return _fall_back(request, f"these {a.dtype} tensors")
@@ -114,12 +115,28 @@ def _find_route(request: Request, plain: bool) -> Route:
     operands = {role: describe(view) for role, view in views.items()}
     problem = _problem(request, operands, device)
     views.pop("out", None)
-    candidate = choose(MatmulTask(problem, device, views), a.device).candidate
+    choice = choose(MatmulTask(problem, device, views), a.device)
+    candidate = choice.candidate
     if candidate.backend == "torch":
         route = _vendor_route(request, candidate)
     else:
         route = _kernel_route(request, problem, Config.of(candidate), device)
-    return route if request.out is None else detours.guard_overlap(route, problem)
+    if request.out is not None:
+        route = detours.guard_overlap(route, problem)
+    return _until(choice.is_due, route, key, header) if choice.is_due else route
+
+
+def _until(is_due: Callable[[], bool], route: Route, key: Hashable, header: Any) -> Route:
+    """Background mode's route, which gives way to a search once the candidates have compiled."""
+    calls = count()
+
+    def run(*values: Any) -> Tensor:
+        if not next(calls) or not is_due() or program.capturing(values[0].device):
+            return route(*values)
+        _memo.forget(key)
+        return multiply(*header, *values)
+
+    return run
 
 
 def _problem(request: Request, operands: dict[str, Operand], device: Device) -> Matmul:

@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewright._core.device import MIB, Device
 from tilewright._core.launch import Plan
 from tilewright._core.model import estimate_us
-from tilewright._core.search import Estimate
+from tilewright._core.model_guide import Estimate
 from tilewright._core.trial import Candidate
 from tilewright.ops._matmul import vendor
 from tilewright.ops._matmul.config import Config

@@ -1,0 +1,1 @@
+"""Tunes anyone's Triton kernel: the decorator, and `install`."""

@@ -1,0 +1,83 @@
+"""Has the pool compile a call's configs into Triton's cache, where their launches find them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from threading import Thread
+from typing import Any
+
+from tilewright._autotune.call import Call, Config
+from tilewright._gpu.pool import POOL, Job
+from tilewright._triton import jit
+from tilewright._triton.jit import Compilation, FrontEnd
+
+
+@dataclass
+class Build:
+    """Holds no tensor, so it may outlive its call."""
+
+    compilation: Compilation | None = None  # None if the pool has nothing to do
+    job: Job | None = None
+    launcher: Thread | None = None
+
+    def done(self) -> bool:
+        return self.job is None or self.job.done()
+
+    def finish(self) -> float:
+        """Returns the compile time. Raises CandidateError if there is no binary."""
+        if self.launcher:
+            self.launcher.join()
+        if self.job is None or self.compilation is None:
+            return 0.0
+        entry = self.job.result()
+        self.compilation.adopt(entry)
+        return float(entry.compile_s)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._front_end = FrontEnd()
+        self._jobs: dict[str, Job] = {}  # by cache hash
+        self._launchers: dict[str, Thread] = {}
+
+    def plan(self, call: Call, config: Config) -> Build:
+        """Quick, and the only step that needs the call's arguments."""
+        if call.interpreted:
+            return Build()
+        if not call.jit.device_caches:  # its first launch, so a second or two of set-up is coming
+            POOL.start()
+        jit.start_hashing_triton()
+        try:
+            arguments = call.rehearsed(config).jit_arguments(config)
+            compilation = arguments and jit.missing_compilation(call.jit, arguments)
+        except Exception:
+            return Build()  # its launch will meet the same error, where hooks expect it
+        if compilation is None:
+            return Build()
+        signature = str([str(kind)[:10] for kind in compilation.source.signature.values()])
+        if signature not in self._launchers:
+            self._launchers[signature] = jit.start_building_launcher(compilation)
+        return Build(compilation, launcher=self._launchers[signature])
+
+    def submit(self, builds: Iterable[Build], urgent: bool = False) -> None:
+        for build in builds:
+            if build.compilation and build.job is None:
+                jit.start_hashing_triton().join()
+                try:
+                    build.job = self._job(build.compilation, urgent)
+                except Exception:
+                    build.compilation = None  # as above
+
+    def _job(self, compilation: Compilation, urgent: bool) -> Job | None:
+        cache_hash = compilation.cache_hash
+        if cache_hash not in self._jobs and not compilation.is_on_disk():
+            self._jobs[cache_hash] = POOL.submit(self._front_end.spec(compilation), urgent)
+        return self._jobs.get(cache_hash)
+
+
+def loaded_kernel(call: Call, config: Config) -> Any:
+    """Triton's CompiledKernel, or None if there is no telling. Raises what a launch would."""
+    arguments = call.rehearsed(config).jit_arguments(config)
+    kernel = arguments and jit.compiled_kernel(call.jit, arguments)
+    if kernel is not None:
+        kernel._init_handles()
+    return kernel

@@ -1,0 +1,185 @@
+"""Every launch's path: a key, two look-ups and the launch. Everything else happens on a miss."""
+
+import logging
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import Config as StockConfig
+
+from tilewright._autotune.call import Call, Config
+from tilewright._autotune.miss import Guess, Miss
+from tilewright._autotune.options import Options
+from tilewright._autotune.shelf import Shelf
+from tilewright._core import settings
+from tilewright._gpu.program import capturing
+from tilewright._triton import interpreter
+from tilewright._triton.jit import innermost, is_interpreted
+from tilewright._tuner.choose import SEARCHING
+
+logger = logging.getLogger("tilewright")
+
+Key = tuple[Any, ...]
+
+
+class State:
+    """What we keep beside a Triton Autotuner's own attributes."""
+
+    def __init__(self, tuner: Any, options: Options) -> None:
+        self.options = options
+        self.configs = tuner.configs[:]  # as they were when the winners were chosen
+        self.only = self.configs[0] if len(self.configs) == 1 else None
+        self.names = tuner.keys[:]
+        self.quick_key = _compile_quick_key(tuner)
+        self.keys: dict[Hashable, Key] = {}  # from a quick key to the key of `.cache`
+        self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
+        self.guesses: dict[Key, Guess] = {}
+        self.shelves: dict[Path, Shelf] = {}
+        self.has_warned = False
+        self.interpreted = is_interpreted(tuner)
+        self.has_many_gpus = torch.cuda.device_count() > 1
+        is_bare = tuner.fn is innermost(tuner) and not self.interpreted
+        self.takes_short_cut = is_bare and "num_ctas" not in tuner.arg_names
+        if self.interpreted:
+            interpreter.install_fixes()
+        for name in (name for name in tuner.keys if name not in tuner.arg_names):
+            logger.warning(
+                "%s: key names %r, which is no argument", innermost(tuner).__name__, name
+            )
+
+
+def launch(tuner: Any, grid: Any, warmup: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Written for the case of no keywords, in which no dict is built until the kernel's own."""
+    try:
+        state = tuner._tilewright
+        config = state.only or tuner.cache[state.keys[state.quick_key(*args, **kwargs)]]
+    except (AttributeError, KeyError, TypeError):
+        config = None
+    if config is None or tuner.configs != state.configs:
+        config = _find_config(tuner, args, {"grid": grid, "warmup": warmup} | kwargs)
+        state = tuner._tilewright
+    tuner.best_config = config
+    if state.has_many_gpus and (index := _other_gpu(*args, *kwargs.values())) is not None:
+        with torch.cuda.device(index):
+            return launch(tuner, grid, warmup, *args, **kwargs)
+    warps, stages = config.num_warps, config.num_stages
+    if (
+        state.takes_short_cut
+        and type(config) is StockConfig
+        and config.pre_hook is config.maxnreg is config.ir_override is None
+        and (config.num_ctas == 1 and warps and stages)
+    ):
+        # all_kwargs, and the launcher's handling of its num_ctas, would double our cost.
+        return tuner.fn.run(
+            *args,
+            grid=grid,
+            warmup=warmup,
+            num_warps=warps,
+            num_stages=stages,
+            **kwargs,
+            **config.kwargs,
+        )
+    kwargs = {"grid": grid, "warmup": warmup} | kwargs
+    if state.interpreted:
+        with SEARCHING:  # the interpreter patches Triton's modules, so threads must take turns
+            return _run(tuner, config, args, kwargs)
+    return _run(tuner, config, args, kwargs)
+
+
+def _run(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if config.pre_hook is not None:
+        config.pre_hook(
+            dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
+        )
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _other_gpu(*values: Any) -> int | None:
+    """The first tensor's GPU, unless that is the current one."""
+    for value in values:
+        tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
+        if isinstance(tensor, Tensor) and (index := tensor.get_device()) >= 0:
+            return None if index == torch._C._cuda_getDevice() else index
+    return None
+
+
+def _find_config(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+    state = _current_state(tuner)
+    if state.only:
+        return state.only
+    try:
+        quick = state.quick_key(*args, **{n: v for n, v in kwargs.items() if n in tuner.arg_names})
+        guess = state.guesses.get(state.keys.get(quick, ()))
+    except TypeError:  # an unhashable key, or a call that the kernel is going to refuse
+        quick, guess = (), None
+    if guess and guess.holds():
+        return guess.config
+    call = Call(tuner, args, kwargs)
+    key = call.key()
+    if quick and not any(isinstance(value, Tensor) for value in quick):
+        state.keys[quick] = key
+    if config := tuner.cache.get(key) or tuner.cache.get(call.key_in_call_order()):
+        return config
+    guess = state.guesses.get(key)
+    if guess and (guess.holds() or capturing(call.where)):
+        return guess.config
+    with torch.cuda.device(call.where) if call.where.type == "cuda" else nullcontext():
+        return _resolve(call, state, key, guess)
+
+
+def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
+    tuner, root = call.tuner, settings.current().store
+
+    def keep(config: Config) -> Config:
+        state.guesses.pop(key, None)
+        tuner.cache[key] = state.winners[key] = config
+        return config
+
+    if root not in state.shelves:
+        state.shelves[root] = Shelf(call, state.options, root)
+    miss = Miss(call, state.options, state.shelves[root], earlier)
+    found = miss.resolve(keep, lambda: tuner.cache.get(key))
+    if miss.contested and not state.has_warned:
+        state.has_warned = True
+        logger.warning(
+            "%s: the configs' results differ and none has a majority; keeping the fastest. "
+            "Name outputs that may differ in scratch=[...], or pass a reference as verify=",
+            miss,
+        )
+    if call.kwargs.get("warmup"):
+        return found.config if isinstance(found, Guess) else found
+    if earlier is None:
+        call.zero_what_is_asked()  # as stock does on a key's first call, whatever the store holds
+    if not isinstance(found, Guess):
+        return found
+    if settings.current().mode == "predict" or not capturing(call.where):
+        state.guesses[key] = found
+    return found.config
+
+
+def _current_state(tuner: Any) -> State:
+    state: State | None = tuner.__dict__.get("_tilewright")
+    if state is None:
+        state = tuner.__dict__.setdefault("_tilewright", State(tuner, Options()))
+    if tuner.configs != state.configs or tuner.keys != state.names:
+        for key, config in state.winners.items():
+            if tuner.cache.get(key) is config:
+                del tuner.cache[key]
+        state = tuner._tilewright = State(tuner, state.options)
+    assert state is not None
+    return state
+
+
+def _compile_quick_key(tuner: Any) -> Callable[..., Key]:
+    """Python binds arguments ten times faster than stock's dicts do, as Triton's launcher knows."""
+    names = tuner.arg_names
+    constant = {p.name for p in getattr(innermost(tuner), "params", ()) if p.is_constexpr}
+    parameters = "".join(f"{name}=..., " for name in names)
+    parts = [name for name in tuner.keys if name in names]
+    parts += [f"_get_({name}, 'dtype', None)" for name in names if name not in constant]
+    source = f"lambda {parameters}**_options_: ({''.join(part + ', ' for part in parts)})"
+    quick_key: Callable[..., Key] = eval(source, {"_get_": getattr})
+    return quick_key

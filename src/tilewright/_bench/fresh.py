@@ -1,0 +1,33 @@
+"""Takes a measurement in a new process, with caches of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+CACHES = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def in_new_process(module: str, arguments: Sequence[str], caches: str, **variables: str) -> Any:
+    """Runs `python -m module`, and returns the JSON on the last line that it prints."""
+    environment = os.environ | {name: f"{caches}/{name}" for name in CACHES} | variables
+    command = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool = True) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(*args)
+    if wait:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start

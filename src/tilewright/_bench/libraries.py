@@ -1,0 +1,79 @@
+"""fla and Liger under `tilewright run`, beside the same programs under stock Triton."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from tilewright._bench import programs
+from tilewright._bench.fresh import in_new_process
+from tilewright._bench.kernels import Row
+from tilewright._core.errors import ArgumentError
+
+TIMED = "chunk_gla"
+
+
+def first_step(where: torch.device) -> Iterator[Row]:
+    _require("fla", "fla-core")
+    with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
+        cold = _under_tilewright(TIMED, ours)
+        stock = in_new_process(programs.__name__, [TIMED, theirs], theirs)
+        difference = _largest_difference(ours, theirs)
+        before = _stored(ours)
+        warm = _under_tilewright(TIMED, ours, json.dumps(stock["picks"]))
+        searches = len(_stored(ours) - before)
+    stock_us, ours_us = map(sum, zip(*warm["rival_and_own_us"], strict=True))
+    yield {
+        "program": TIMED,
+        "stock_s": stock["first_s"],
+        "tilewright_s": cold["first_s"],
+        "times_sooner": stock["first_s"] / cold["first_s"],
+        "second_process_s": warm["first_s"],
+        "its_searches": searches,
+        "kernels_us": ours_us,
+        "kernels_speed": stock_us / ours_us,
+        "difference": f"{difference:.1e}",
+    }
+
+
+def same_results(where: torch.device) -> Iterator[Row]:
+    """Nothing is timed, so the programs run side by side, and stock reuses what we compiled."""
+    _require("fla", "fla-core")
+    _require("liger_kernel", "liger-kernel")
+
+    def compare(name: str) -> Row:
+        with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
+            launches = len(_under_tilewright(name, ours)["picks"])
+            in_new_process(programs.__name__, [name, theirs], ours)
+            difference = f"{_largest_difference(ours, theirs):.1e}"
+        return {"program": name, "autotuned_launches": launches, "difference": difference}
+
+    with ThreadPoolExecutor(len(programs.PROGRAMS)) as threads:
+        yield from threads.map(compare, [name for name in programs.PROGRAMS if name != TIMED])
+
+
+def _under_tilewright(name: str, caches: str, *more: str) -> Any:
+    command = ["run", "-m", programs.__name__, name, caches, *more]
+    return in_new_process("tilewright", command, caches)
+
+
+def _stored(caches: str) -> set[tuple[Path, int]]:
+    files = Path(caches, "TILEWRIGHT_STORE").rglob("*.json")
+    return {(path, path.stat().st_mtime_ns) for path in files}
+
+
+def _largest_difference(*folders: str) -> float:
+    """Of the output and each gradient, as a share of its norm."""
+    results = (torch.load(Path(folder, "results.pt")) for folder in folders)
+    pairs = [(a.double(), b.double()) for a, b in zip(*results, strict=True)]
+    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+
+
+def _require(module: str, package: str) -> None:
+    if find_spec(module) is None:
+        raise ArgumentError(f"this suite needs `pip install {package}`")

@@ -1,0 +1,29 @@
+"""Finds the memory that a kernel reaches through addresses given to it as integers."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_TABLE_ENTRIES = 2**20
+
+
+def pointed_at(arguments: Iterable[Any], where: torch.device) -> Iterator[Tensor]:
+    """PyTorch's live blocks that hold any 64-bit integer among the arguments or in them."""
+    tables = [np.zeros(0, np.int64)]
+    for value in arguments:
+        if type(value) is int and 0 < value < 2**63:
+            tables.append(np.array([value]))
+        elif isinstance(value, Tensor) and value.dtype in (torch.int64, torch.uint64):
+            entries = value.flatten()[:MAX_TABLE_ENTRIES]
+            tables.append(entries.cpu().numpy().astype(np.int64))
+    addresses = np.sort(np.concatenate(tables))
+    for segment in torch.cuda.memory_snapshot() if where.type == "cuda" else ():
+        for block in segment["blocks"] if segment["device"] == where.index else ():
+            start, size = block["address"], block["requested_size"]
+            below, up_to_end = np.searchsorted(addresses, (start, start + size))
+            if block["state"] == "active_allocated" and below < up_to_end:
+                storage = torch._C._construct_storage_from_data_pointer(start, where, size)
+                yield torch.empty(0, dtype=torch.uint8, device=where).set_(storage)

@@ -1,0 +1,50 @@
+"""Python imports this at start-up under `tilewright run`, in the program and in its children.
+
+It waits for the program to import Triton, which must come after the program has set variables such
+as TRITON_INTERPRET.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+class InstallAfterTriton:
+    def __init__(self) -> None:
+        self._looking = False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != "triton" or self._looking:
+            return None
+        self._looking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._looking = False
+        if spec is None or spec.loader is None or importlib.util.find_spec("tilewright") is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_install(module: Any) -> None:
+            execute(module)
+            importlib.import_module("tilewright").install()
+
+        spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
+        return spec
+
+
+def start() -> None:
+    sys.meta_path.insert(0, InstallAfterTriton())
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    ours = sys.modules.pop(__name__)
+    if importlib.util.find_spec(__name__):  # the one that this file hides
+        importlib.import_module(__name__)
+    sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    start()

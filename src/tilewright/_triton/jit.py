@@ -1,0 +1,198 @@
+"""Finds what a launch of a @triton.jit function would compile, and readies that for a worker."""
+
+import copy
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir
+from triton.compiler import make_backend
+from triton.runtime import JITFunction, driver
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
+
+from tilewright._core.compilation import CacheEntry, IrSpec
+from tilewright._core.launch import Target
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def innermost(kernel: Any) -> Any:
+    """The JITFunction, or the interpreter's stand-in for one, inside all decorators."""
+    while hasattr(kernel.fn, "run"):
+        kernel = kernel.fn
+    return kernel
+
+
+def is_interpreted(kernel: Any) -> bool:
+    return not isinstance(innermost(kernel), JITFunction)
+
+
+def through_heuristics(kernel: Any, arguments: Arguments) -> Arguments | None:
+    """The arguments as they reach the JITFunction; None if something unknown stands between."""
+    args, kwargs = arguments
+    while type(kernel).run is Heuristics.run:
+        relay = copy.copy(kernel)
+        relay.fn = SimpleNamespace(run=lambda *args, **kwargs: (args, kwargs))
+        (args, kwargs), kernel = relay.run(*args, **kwargs), kernel.fn
+    return (args, kwargs) if isinstance(kernel, JITFunction) else None
+
+
+@dataclass(frozen=True)
+class Compilation:
+    source: Any
+    options: Any
+    target: Any
+
+    @property
+    def cache_hash(self) -> str:
+        backend, variables = make_backend(self.target), get_cache_invalidating_env_vars()
+        return hashlib.sha256(
+            get_cache_key(self.source, backend, self.options, variables).encode()
+        ).hexdigest()
+
+    @property
+    def metadata_name(self) -> str:
+        return f"{self.source.name[:150]}.json"
+
+    def is_on_disk(self) -> bool:
+        files = get_cache_manager(self.cache_hash).get_group(self.metadata_name) or {}
+        return self.metadata_name in files
+
+    def adopt(self, entry: CacheEntry) -> None:
+        """Files another config's identical binary under this one's key."""
+        cache_hash = self.cache_hash
+        if entry.cache_hash == cache_hash:
+            return
+        manager = get_cache_manager(cache_hash)
+        with suppress(OSError):  # then the launch compiles it
+            contents = {name: Path(path).read_bytes() for name, path in entry.files.items()}
+            metadata = json.loads(contents[self.metadata_name])
+            metadata |= {"hash": cache_hash, "num_stages": self.options.num_stages}
+            contents[self.metadata_name] = json.dumps(metadata).encode()
+            files = {name: manager.put(data, name) for name, data in contents.items()}
+            manager.put_group(self.metadata_name, files)
+
+
+def missing_compilation(jit: Any, arguments: Arguments) -> Compilation | None:
+    """What a launch would compile; None if the function has that in memory."""
+    missing = []
+
+    def note(_: Any, signature: Any, device: Any, constants: Any, options: Any, *rest: Any) -> None:
+        source = jit.ASTSource(jit, signature, constants, rest[0])
+        missing.append(Compilation(source, options, jit.device_caches[device][2]))
+
+    probe = copy.copy(jit)  # the original may be launching on another thread
+    probe._do_compile, probe.pre_run_hooks = note, []
+    probe.run(*arguments[0], **arguments[1] | {"warmup": True})
+    return missing[0] if missing else None
+
+
+def compiled_kernel(jit: Any, arguments: Arguments) -> Any:
+    hookless = copy.copy(jit)
+    hookless.pre_run_hooks = []
+    return hookless.run(*arguments[0], **arguments[1] | {"warmup": True})
+
+
+class FrontEnd:
+    """Runs once for all the configs that differ only in options that it does not read."""
+
+    def __init__(self) -> None:
+        self._done: dict[str, list[tuple[dict[str, Any], str]]] = {}
+
+    def spec(self, compilation: Compilation) -> IrSpec:
+        source, options, target = compilation.source, compilation.options, compilation.target
+        return IrSpec(
+            compilation.cache_hash,
+            str(knobs.cache.dir),
+            source.name,
+            self._ir(compilation),
+            source.fn.is_gluon(),
+            source.hash(),
+            triton_key(),
+            Target(target.backend, target.arch, target.warp_size),
+            dict(vars(options)),
+            os.environ | {"TRITON_CACHE_DIR": str(knobs.cache.dir), "TRITON_INTERPRET": "0"},
+        )
+
+    def _ir(self, compilation: Compilation) -> str:
+        source, options = compilation.source, compilation.options
+        earlier = self._done.setdefault(source.hash(), [])
+        for read, text in earlier:
+            if all(getattr(options, name) == value for name, value in read.items()):
+                return text
+        backend, watched = make_backend(compilation.target), _WatchedOptions(options)
+        context = new_context(backend)
+        helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+        text = str(source.make_ir(compilation.target, watched, *helpers, context))
+        earlier.append((watched.read, text))
+        return text
+
+
+class _WatchedOptions:
+    def __init__(self, options: Any) -> None:
+        self._options = options
+        self.read: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return self.read.setdefault(name, getattr(self._options, name))
+
+
+def new_context(backend: Any) -> Any:
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
+def pointer_arguments(kernel: Any, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """What a compiled kernel takes as pointers or descriptors, in order, with the names."""
+
+    def walk(kind: Any, value: Any) -> Iterator[Any]:
+        if isinstance(kind, tuple):
+            for pair in zip(kind, value, strict=True):
+                yield from walk(*pair)
+        elif kind.startswith(("*", "tensordesc")):
+            yield value
+
+    kinds = kernel.src.signature.items()
+    return [(name, leaf) for name, kind in kinds for leaf in walk(kind, values.get(name))]
+
+
+def in_background(work: Callable[[], Any]) -> threading.Thread:
+    """For work that only fills a cache: if it fails, whoever needs the result meets the error."""
+
+    def run() -> None:
+        with suppress(Exception):
+            work()
+
+    thread = threading.Thread(target=run, name="tilewright", daemon=True)
+    thread.start()
+    return thread
+
+
+@cache
+def start_hashing_triton() -> threading.Thread:
+    """Triton's cache keys hash a 400 MB library first, which needs no GIL."""
+    return in_background(triton_key)
+
+
+def start_building_launcher(compilation: Compilation) -> threading.Thread:
+    """Before Triton 3.7, each signature's first launch waits most of a second for a C compiler."""
+    kinds = compilation.source.signature.values()
+    # A launcher's source depends on the binary only through its descriptors' presence.
+    descriptors: list[Any] = [{}] * sum(str(kind).startswith("tensordesc") for kind in kinds)
+    has_tma = compilation.target.backend == "cuda" and compilation.target.arch >= 90
+    metadata = SimpleNamespace(
+        tensordesc_meta=descriptors if has_tma else None, **vars(compilation.options)
+    )
+    return in_background(lambda: driver.active.launcher_cls(compilation.source, metadata))
