@@ -89,7 +89,7 @@ def rough(x, KIND: tl.constexpr):
     at = tl.arange(0, 128)
     values = tl.load(x + at)
     if KIND == "abort":
-        values = tl.inline_asm_elementwise("", "=Z,Z", [values], tl.float32, False, 1)
+        values = tl.inline_asm_elementwise("$7", "=r,r", [values], tl.float32, False, 1)
     if KIND == "ptxas":
         values = tl.inline_asm_elementwise("bogus $0, $1;", "=r,r", [values], tl.float32, False, 1)
     if KIND == "endless":
