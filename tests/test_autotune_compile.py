@@ -35,6 +35,15 @@ def outcomes(store, knob):
     return {dict(c.params)[knob]: trial for c, trial in read_entry(entry).trials.items()}
 
 
+def test_the_benchmarks_gemm_compiles(run):
+    printed = run("""
+from tilewright._bench.plain_gemm import CONFIGS, gemm
+x = torch.zeros(64, 64, dtype=torch.bfloat16)
+print(gemm.warmup(x, x, x, 64, 64, 64, grid=(1,), **CONFIGS[6].all_kwargs()).asm["ptx"])
+""")
+    assert "wgmma" in printed
+
+
 def test_workers_compile_what_cannot_be_imported_and_leave_nothing_behind(run):
     printed = run('''
 import linecache

@@ -208,6 +208,7 @@ def test_a_wrapper_of_the_stock_benchmarker_gets_our_short_timing(wrapper):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_wrapper_that_changes_the_answer_is_the_judge():
     def slowest_wins(call, quantiles):
         return [-stock_do_bench(call, 1, 2)]

@@ -24,12 +24,12 @@ KEY = ["M", "N", "K"]
 
 @triton.jit
 def gemm(
-    x: Any,
-    weight: Any,
-    out: Any,
-    M: Any,
-    N: Any,
-    K: Any,
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,

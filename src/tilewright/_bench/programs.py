@@ -43,11 +43,7 @@ def _ternary() -> list[Tensor]:
 # By name: a module, its function, and the inputs.
 PROGRAMS: dict[str, tuple[str, str, Callable[[], list[Tensor]]]] = {
     "chunk_gla": ("fla.ops.gla", "chunk_gla", lambda: [*_qkv(), logsigmoid(_randn(*HEADS))]),
-    "chunk_simple_gla": (
-        "fla.ops.simple_gla",
-        "chunk_simple_gla",
-        lambda: [*_qkv(), logsigmoid(_randn(*HEADS[:3]))],
-    ),
+    "chunk_retention": ("fla.ops.retention", "chunk_retention", _qkv),
     "chunk_delta_rule": (
         "fla.ops.delta_rule",
         "chunk_delta_rule",
