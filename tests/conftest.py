@@ -1,7 +1,10 @@
 import os
+import sys
 
 import pytest
 import torch
+
+from tilewright._cli.app import main
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -41,3 +44,16 @@ def tf32():
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     yield
     torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a command line, and gives its status, stdout and stderr."""
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *line.split()])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -153,7 +153,9 @@ def idle(M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.cons
 @pytest.mark.parametrize("card", ["h100", "h200"])
 def test_24_trials_of_452_come_close_to_the_best(card):
     times_us = defaultdict(dict)
-    with gzip.open(Path(__file__).parent / "fixtures" / f"{card}_plain_gemm.csv.gz", "rt") as file:
+    with gzip.open(
+        Path(__file__).parent / "fixtures" / "recordings" / f"{card}_plain_gemm.csv.gz", "rt"
+    ) as file:
         for row in csv.DictReader(file):
             if row["kernel"] == "pointer":
                 tile = {name: int(row[name]) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K")}

@@ -1,21 +1,7 @@
 import json
-import sys
 
 import pytest
 from helpers import run_python
-
-from tilewright._cli.app import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["tilewright", *line.split()])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_without_a_gpu_the_main_job_compiles_for_an_h100(store):
@@ -36,6 +22,20 @@ def test_tune_one_problem_as_json(command, problem):
     (row,) = report["problems"]
     assert (status, report["device"], row["source"]) == (0, "A100", "predicted")
     assert row["resources"]["registers"] > 0 and 0 < row["roofline_share"] < 1
+
+
+def test_explain_shows_the_ranking_and_its_breakdown(command):
+    status, out, _ = command("explain mm 512x4096x4096 --device h100 --top 3")
+    title, header, _, *rows, _ = out.splitlines()
+    assert status == 0 and "H100" in title and "(predicted)" in title
+    assert all(word in header for word in ("compute", "load", "store", "bound by", "GPU full"))
+    assert [row.split()[0] for row in rows] == ["1", "2", "3"]
+
+
+@pytest.mark.gpu
+def test_explain_puts_measured_times_beside_predicted(command):
+    report = json.loads(command("explain mm 64x512x512 --backends triton --measure --json")[1])
+    assert report["source"] == "measured" and report["choice"]["measured_us"] > 0
 
 
 @pytest.mark.gpu
@@ -61,6 +61,14 @@ def test_tune_measures_once(command):
         ("tune --fast", "--fast"),
         ("bench everything", "everything"),
         ("polish", "polish"),
+        ("explain mm", "issing argument"),
+        ("explain conv 8x8x8", "conv"),
+        ("explain mm 8x8x8 --device voodoo", "voodoo"),
+        ("explain mm 8x8x8 --device h100 --measure", "no --device"),
+        ("record mm 8x8x8", "--output"),
+        ("record mm 8x8x8 -o no/such/folder.jsonl", "cannot write"),
+        ("replay nothing.jsonl", "nothing.jsonl"),
+        ("calibrate --device h100", "--from"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(command, line, cause):

@@ -6,13 +6,8 @@ from collections import Counter
 import pytest
 
 from tilewright import NoKernelError
-from tilewright._core.model_guide import (
-    BUDGETS,
-    Estimate,
-    ModelGuide,
-    shortlist,
-    without_long_shots,
-)
+from tilewright._core.model_guide import BUDGETS, ModelGuide
+from tilewright._core.ranking import Estimate
 from tilewright._core.search import FINALS, search
 from tilewright._core.trial import Candidate, Status, Trial, typical
 
@@ -21,6 +16,12 @@ DEFAULT = BUDGETS["default"]
 
 def kernel(number, family="pointer"):
     return Candidate("triton", family, (("number", number),))
+
+
+def ranked(times_us, per_binary=1):
+    return [
+        Estimate(kernel(n), t, n // per_binary, n // per_binary) for n, t in enumerate(times_us)
+    ]
 
 
 class ScriptedBench:
@@ -47,7 +48,7 @@ class ScriptedBench:
         return self.times_us[number] * luck * self.random.gauss(1, self.noise)
 
     def search(self, known=(), ranking=None):
-        ranking = ranking or [Estimate(kernel(n), 1.0 + n, n) for n in range(len(self.times_us))]
+        ranking = ranking or ranked([100 + n / 10 for n in range(len(self.times_us))])
         trials = dict(known)
         return search(ModelGuide(ranking, DEFAULT), self, FINALS["default"], trials), trials
 
@@ -70,7 +71,7 @@ def test_the_last_round_is_head_to_head():
             return super().sample(candidates, rounds)
 
     cublas = Candidate("torch", "cublas", (("number", 4),))
-    ranking = [Estimate(c, 1.0, c) for c in (*map(kernel, range(4)), cublas)]
+    ranking = [Estimate(c, 100.0, c, c) for c in (*map(kernel, range(4)), cublas)]
     winner, _ = CrowdedBench([105, 105.5, 105.6, 105.7, 100]).search(ranking=ranking)
     assert winner.candidate == kernel(0)
 
@@ -86,8 +87,8 @@ def test_wrong_and_broken_candidates_are_recorded_and_passed_over():
     assert (trials[kernel(1)].status, trials[kernel(1)].reason) == (Status.WRONG, "off by one")
 
 
-def test_the_search_goes_past_a_shortlist_that_fails_whole():
-    assert ScriptedBench([10] * 40, broken=range(39)).search()[0].candidate == kernel(39)
+def test_the_search_goes_past_an_opening_that_fails_whole():
+    assert ScriptedBench([10] * 200, broken=range(199)).search()[0].candidate == kernel(199)
 
 
 def test_when_all_fail_one_error_lists_the_causes():
@@ -102,23 +103,47 @@ def test_adding_one_candidate_times_one_candidate():
     assert set(bench.launches) == {3}
 
 
-def test_a_shortlist_bounds_compiles_and_keeps_other_families_and_pytorch():
-    ranking = [Estimate(kernel(n), 100 + n / 10, n // 2) for n in range(100)]
-    rival, cublas = kernel(100, "tma"), Candidate("torch", "cublas")
-    ranking += [Estimate(rival, 120, "tma"), Estimate(cublas, 900, None)]
-    chosen = shortlist(ranking, BUDGETS["quick"])
-    assert chosen == [*map(kernel, range(5)), rival, cublas]
-    assert len(shortlist(ranking, BUDGETS["exhaustive"])) == len(ranking)
+def test_the_opening_bounds_compiles_and_keeps_other_families_and_pytorch():
+    ranking = ranked([100 + n / 10 for n in range(20)], per_binary=2)
+    rival, cublas = kernel(20, "tma"), Candidate("torch", "cublas")
+    ranking += [Estimate(rival, 102, "tma", "tma"), Estimate(cublas, 900)]
+    opening = ModelGuide(ranking, BUDGETS["quick"]).opening
+    assert opening[0] == kernel(0) and {rival, cublas} <= set(opening)
+    assert len({e.binary for e in ranking[:-1] if e.candidate in opening}) == 4
+    assert len(ModelGuide(ranking, BUDGETS["exhaustive"]).opening) == len(ranking)
 
 
 def test_only_a_likely_winner_is_worth_a_new_compilation():
-    ranking = [Estimate(kernel(n), time_us, n) for n, time_us in enumerate([100, 101, 110, 111])]
-    assert without_long_shots(ranking, DEFAULT, lambda c: c != kernel(1)) == ranking
-    assert without_long_shots(ranking, DEFAULT, lambda c: c != kernel(2)) == [
-        *ranking[:2],
-        ranking[3],
-    ]
-    assert without_long_shots(ranking, BUDGETS["exhaustive"], lambda c: c != kernel(2)) == ranking
+    ranking = ranked([100, 101, 112, 113])
+
+    def opening_without(number):
+        return ModelGuide(ranking, DEFAULT, lambda c: c != kernel(number)).opening
+
+    assert kernel(1) in opening_without(1)
+    assert kernel(2) not in opening_without(2)
+
+
+def test_it_stops_once_nothing_untried_is_likely_to_win():
+    times_us = [100, 101] + [140 + n for n in range(50)]
+    winner, trials = ScriptedBench(times_us).search(ranking=ranked(times_us))
+    assert winner.candidate == kernel(0) and set(trials) == {kernel(0), kernel(1)}
+
+
+def test_measurements_correct_the_model():
+    """A long shot is tried only once the model has been seen to be far off."""
+    ranking = ranked([100, 101, 102]) + [Estimate(kernel(n, "tma"), 170, n, "tma") for n in (3, 4)]
+    _, as_predicted = ScriptedBench([100, 101, 102, 60, 60]).search(ranking=ranking)
+    assert {candidate.family for candidate in as_predicted} == {"pointer"}
+    surprised, _ = ScriptedBench([100, 400, 900, 60, 60]).search(ranking=ranking)
+    assert surprised.time_us == 60
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_however_wrong_the_model_is_the_budget_holds(seed):
+    rng = random.Random(seed)
+    ranking = ranked(sorted(rng.uniform(100, 110) for _ in range(300)), per_binary=5)
+    _, trials = ScriptedBench([rng.uniform(50, 400) for _ in ranking]).search(ranking=ranking)
+    assert len({e.binary for e in ranking if e.candidate in trials}) <= 10 and len(trials) <= 40
 
 
 def test_typical_ignores_outliers():

@@ -131,6 +131,13 @@ def test_editing_a_helper_changes_the_key(tmp_path, edited):
     assert len(digest) == 16 and digest != small_task().key()["source"]
 
 
+def test_the_released_kernels_results_are_still_found():
+    """If the kernels or their launches have changed, they are stale: update this. If only the
+    wording has, add to RELEASED_DIGESTS.
+    """
+    assert small_task().key()["source"] == "fac87d743b5f0ece"
+
+
 def test_results_of_another_card_or_triton_are_not_reused(store):
     choose(small_task(), WHERE)
     key = store_key(small_task())

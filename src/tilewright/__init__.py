@@ -9,8 +9,10 @@ from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.settings import settings
 
 if _typing.TYPE_CHECKING:
+    from tilewright import perf_model
     from tilewright._autotune.decorator import autotune
     from tilewright._autotune.space import space
+    from tilewright._explain.explain import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,18 +20,26 @@ __all__ = [
     "NoKernelError",
     "NotTunedError",
     "autotune",
+    "explain",
     "install",
     "ops",
+    "perf_model",
     "settings",
     "space",
     "uninstall",
 ]
 
 # Loaded on first use, since they import torch and Triton.
-_MODULES = {"autotune": "_autotune.decorator", "space": "_autotune.space"}
+_MODULES = {
+    "autotune": "_autotune.decorator",
+    "explain": "_explain.explain",
+    "space": "_autotune.space",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "perf_model":
+        return _importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

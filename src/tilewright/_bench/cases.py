@@ -31,6 +31,7 @@ EAGER_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
+LLAMA = "llama-3-8b"
 # (N, K) of each weight, with the Q, K and V projections fused, and the gate and up projections.
 LLAMA_3_8B = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (28672, 4096), "down": (4096, 14336)}
 LLAMA_TOKENS = (1, 32, 256, 2048)
@@ -105,6 +106,26 @@ class Case:
             return lambda x, weight, bias: activate(functional.linear(x, weight, bias))
         function: Callable[..., Any] = getattr(torch, self.op)
         return function
+
+
+def parse_workload(
+    workload: str, sizes: list[str] | None, dtype: str, layout: str, activation: str | None
+) -> list[Case]:
+    workload = workload.lower()
+    if workload in OPS:
+        if not sizes:
+            raise ArgumentError(f"{workload} needs sizes, as in `mm 512x4096x4096`")
+        return [parse_case(workload, text, dtype, layout, activation) for text in sizes]
+    if workload != LLAMA:
+        choices = ", ".join((LLAMA, *OPS))
+        raise ArgumentError(f"the workload must be one of {choices}, not {workload!r}")
+    if sizes or activation:
+        raise ArgumentError(f"{LLAMA} takes neither sizes nor an activation")
+    return llama_3_8b(parse_dtype(dtype), layout.lower())
+
+
+def parse_case(op: str, sizes: str, dtype: str, layout: str, activation: str | None) -> Case:
+    return Case(op.lower(), parse_sizes(sizes), parse_dtype(dtype), layout.lower(), activation)
 
 
 def parse_sizes(text: str) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import torch
 from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 from tilewright._core.trial import typical
-from tilewright._gpu.probe import interpreting, probe
+from tilewright._gpu.probe import current_gpu, probe
 from tilewright._gpu.timer import GpuTimer, Run
 
 # Samples scatter by 0.4 us, so placing a 7 us kernel to 0.5% takes some hundreds of them.
@@ -18,17 +18,10 @@ MIN_ROUNDS = 15
 BUDGET_US = 15_000  # of the kernels' own time
 
 
-def current_gpu() -> torch.device | None:
-    if interpreting() or not torch.cuda.is_available():
-        return None
-    where = torch.device("cuda", torch.cuda.current_device())
-    return where if probe(where) else None
-
-
-def require_gpu() -> torch.device:
+def require_gpu(command: str) -> torch.device:
     if (where := current_gpu()) is None:
         raise ArgumentError(
-            "bench measures kernels, so it needs a GPU; `tilewright doctor` says more"
+            f"{command} measures kernels, so it needs a GPU; `tilewright doctor` says more"
         )
     return where
 

@@ -7,20 +7,18 @@ from typing import Any
 import torch
 
 from tilewright._bench.cases import Case
-from tilewright._bench.race import current_gpu, race
+from tilewright._bench.race import race
 from tilewright._core import model, settings
-from tilewright._core.device import named
+from tilewright._core.device import STAND_IN_CARD, Device, named
 from tilewright._core.errors import ArgumentError
 from tilewright._core.record import Scope, candidate_to_json
-from tilewright._gpu.probe import probe
+from tilewright._gpu.probe import current_gpu, probe
 from tilewright._gpu.program import start_compiling
 from tilewright._tuner.choose import choose, predict, start_early
 from tilewright.ops._matmul.config import summary
 
-STAND_IN_CARD = "h100"
 
-
-class Workload:
+class Job:
     def __init__(self, cases: list[Case], card: str | None) -> None:
         config = settings.current()
         self._scope = Scope(config.backends, config.effort)
@@ -39,7 +37,7 @@ class Workload:
         for case in cases:
             task = case.task(self.device)
             if self._where:
-                self._check_memory(case)
+                check_memory(case, self.device)
                 start_early(task)
             else:
                 for estimate in task.rank(self._scope.backends, self._scope.effort)[:1]:
@@ -68,10 +66,11 @@ class Workload:
             "resources": asdict(resources) if resources else None,
         }
 
-    def _check_memory(self, case: Case) -> None:
-        needed, (free, _) = case.problem().dram_bytes, torch.cuda.mem_get_info()
-        if 2 * needed > free:
-            raise ArgumentError(
-                f"{case.shape} needs {2 * needed / 2**30:.1f} GiB to tune, and {self.device.name} "
-                f"has {free / 2**30:.1f} GiB free"
-            )
+
+def check_memory(case: Case, device: Device) -> None:
+    needed, (free, _) = case.problem().dram_bytes, torch.cuda.mem_get_info()
+    if 2 * needed > free:
+        raise ArgumentError(
+            f"{case.shape} needs {2 * needed / 2**30:.1f} GiB to tune, and {device.name} "
+            f"has {free / 2**30:.1f} GiB free"
+        )

@@ -7,12 +7,16 @@ import typer
 
 import tilewright
 from tilewright._cli.bench import bench
+from tilewright._cli.calibrate import calibrate
 from tilewright._cli.doctor import doctor
+from tilewright._cli.explain import explain
+from tilewright._cli.record import record
+from tilewright._cli.replay import replay
 from tilewright._cli.run import PASS_THROUGH, run
 from tilewright._cli.tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (tune, bench, doctor):
+for command in (tune, explain, bench, record, replay, calibrate, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(run)
 

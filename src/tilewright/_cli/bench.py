@@ -5,17 +5,17 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
-from statistics import geometric_mean
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from tilewright._cli.options import AsJson, Effort, StoreFolder
 from tilewright._cli.output import (
-    AsJson,
-    Effort,
-    StoreFolder,
+    Row,
+    cells,
     print_json,
     print_table,
+    speed_summaries,
     with_progress,
 )
 from tilewright._core.errors import ArgumentError
@@ -35,8 +35,6 @@ SUITES = (
     "fla",
     "libraries",
 )
-
-Row = dict[str, Any]
 
 
 def bench(
@@ -60,7 +58,7 @@ def bench(
 
     from tilewright._bench.race import require_gpu
 
-    where = require_gpu()
+    where = require_gpu("bench")
     card, report = torch.cuda.get_device_name(where), {}
     with (
         tempfile.TemporaryDirectory() as empty,
@@ -69,11 +67,11 @@ def bench(
         for title, measure in (table for name in names for table in _tables(name).items()):
             with redirect_stdout(sys.stderr):  # Inductor prints
                 rows = list(map(_logged, with_progress(measure(where), title)))
-            summaries = _summaries(rows)
+            summaries = speed_summaries(rows)
             report[title] = {"rows": rows, **summaries}
             if not as_json:
                 footer = [{"shape": label, **row} for label, row in summaries.items()]
-                print_table(f"{title}, on {card}", [_cells(row) for row in rows + footer])
+                print_table(f"{title}, on {card}", [cells(row) for row in rows + footer])
     if as_json:
         print_json({"device": card, "tables": report})
 
@@ -112,26 +110,5 @@ def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
 def _logged(row: Row) -> Row:
     """A log has no progress bar, and should keep what was measured if the run is cut short."""
     if not sys.stderr.isatty():
-        print(*(f"{name}={cell}" for name, cell in _cells(row).items()), sep="  ", file=sys.stderr)
+        print(*(f"{name}={cell}" for name, cell in cells(row).items()), sep="  ", file=sys.stderr)
     return row
-
-
-def _summaries(rows: list[Row]) -> dict[str, Row]:
-    speeds = {key: [row[key] for row in rows] for key in rows[0] if key.endswith("_speed")}
-    return {
-        label: {key: reduce(values) for key, values in speeds.items()}
-        for label, reduce in (("geomean", geometric_mean), ("worst", min))
-        if speeds
-    }
-
-
-def _cells(row: Row) -> dict[str, str]:
-    cells = {}
-    for key, value in row.items():
-        if key.endswith("_speed"):
-            cells[key.removesuffix("_speed")] = f"{value:.3f}x"
-        else:
-            cells[key.replace("_", " ")] = (
-                f"{value:.2f}" if isinstance(value, float) else str(value)
-            )
-    return cells

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import typer
 
 import tilewright
-from tilewright._cli.output import AsJson, StoreFolder, print_json, print_table
+from tilewright._cli.options import AsJson, StoreFolder
+from tilewright._cli.output import print_json, print_table
 from tilewright._core import settings
 from tilewright._core.store import KERNELS_FOLDER, UNREADABLE, Store, read_entry
 
@@ -55,11 +56,10 @@ def _package(name: str) -> Finding:
 
 def _card_and_compiler() -> Iterator[Finding]:
     from tilewright._bench.cases import Case
-    from tilewright._bench.race import current_gpu
-    from tilewright._bench.workload import STAND_IN_CARD
-    from tilewright._core.device import named
+    from tilewright._core.calibration import constants_for
+    from tilewright._core.device import STAND_IN_CARD, named
     from tilewright._core.record import Scope
-    from tilewright._gpu.probe import interpreting, probe
+    from tilewright._gpu.probe import current_gpu, interpreting, probe
     from tilewright._gpu.workers import usable_cores
     from tilewright._tuner.choose import predict
 
@@ -74,11 +74,14 @@ def _card_and_compiler() -> Iterator[Finding]:
     else:
         yield Finding("card", "note", "no supported GPU: ops run PyTorch's own, and tune predicts")
     device = card or named(STAND_IN_CARD)
+    constants = constants_for(device)
+    advice = "; `tilewright calibrate` fits them to this card" * (constants.doubt > 1)
+    yield Finding("model", "note" if advice else "ok", f"constants: {constants.origin}{advice}")
     task = Case("mm", (256, 256, 256), "fp16").task(device)
     try:
         choice = predict(task, Scope(("triton",), "quick"))
         if where:
-            rig = task.rig(where, [choice.candidate])
+            rig = task.rig(where)
             if fault := rig.check(rig.bind(choice.candidate)):
                 raise RuntimeError(fault)
     except RuntimeError as error:

@@ -1,22 +1,18 @@
-"""Tables, progress and the options that several commands share."""
+"""Tables and progress."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from statistics import geometric_mean
+from typing import Any, TypeVar
 
-import typer
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
+
+from tilewright._core.tables import plain_table
 
 T = TypeVar("T")
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Effort = Annotated[str | None, typer.Option(help="quick, default or exhaustive.")]
-StoreFolder = Annotated[Path | None, typer.Option(help="The folder of tuning results.")]
+Row = dict[str, Any]
 
 UNLIMITED_WIDTH = 400
 
@@ -26,18 +22,11 @@ def print_json(document: Any) -> None:
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    for column in columns:
-        numeric = all(row.get(column, "0").lstrip("-")[:1].isdigit() for row in rows)
-        table.add_column(column, justify="right" if numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(row.get(column, "")) for column in columns))
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = UNLIMITED_WIDTH
     console.print(title, style="bold")
-    console.print(table)
+    console.print(plain_table(rows))
     console.print(note + "\n" if note else "")
 
 
@@ -52,3 +41,26 @@ def with_progress(items: Iterable[T], description: str) -> Iterable[T]:
         redirect_stdout=False,
     ) as progress:
         yield from progress.track(items)
+
+
+def speed_summaries(rows: list[Row]) -> dict[str, Row]:
+    speeds = {key: [row[key] for row in rows] for key in rows[0] if key.endswith("_speed")}
+    return {
+        label: {key: reduce(values) for key, values in speeds.items()}
+        for label, reduce in (("geomean", geometric_mean), ("worst", min))
+        if speeds
+    }
+
+
+def cells(row: Row) -> dict[str, str]:
+    """A key's ending says how to show its value."""
+    shown = {}
+    for key, value in row.items():
+        heading = key.removesuffix("_speed").replace("_", " ")
+        if key.endswith("_speed"):
+            shown[heading] = f"{value:.3f}x"
+        elif key.endswith("_error"):
+            shown[heading] = f"{value:.1%}"
+        else:
+            shown[heading] = f"{value:.2f}" if isinstance(value, float) else str(value)
+    return shown

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tilewright._core import constants
+from tilewright._core.constants import DATA_SHEET, Constants
 from tilewright._core.errors import ArgumentError
 from tilewright._core.launch import Target
 
@@ -22,6 +24,7 @@ class Device:
     fma_flops_per_clock: int  # one SM, fp32
     max_stages: int = 8
     interpreted: bool = False
+    constants: Constants = DATA_SHEET
 
     @property
     def capability(self) -> int:
@@ -61,6 +64,7 @@ def _nvidia(capability: int) -> Target:
 # The H100's and H200's bandwidth and clock are what large products reach; the rest is from data
 # sheets.
 _H100 = Device("H100", _nvidia(90), 132, 227 * KIB, 50 * MIB, 3.1e6, 1580, 4096, 256)
+_H100 = replace(_H100, constants=constants.H100)
 DEVICES = {
     # Turing has no asynchronous copy, so a deeper pipeline gains nothing.
     "t4": Device("T4", _nvidia(75), 40, 64 * KIB, 4 * MIB, 0.32e6, 1590, 1024, 128, max_stages=2),
@@ -68,7 +72,9 @@ DEVICES = {
     "l4": Device("L4", _nvidia(89), 58, 99 * KIB, 48 * MIB, 0.3e6, 2040, 1024, 256),
     "4090": Device("RTX 4090", _nvidia(89), 128, 99 * KIB, 72 * MIB, 1.01e6, 2520, 512, 256),
     "h100": _H100,
-    "h200": replace(_H100, name="H200", l2_bytes=60 * MIB, dram_bytes_per_us=4.4e6),
+    "h200": replace(
+        _H100, name="H200", l2_bytes=60 * MIB, dram_bytes_per_us=4.4e6, constants=constants.H200
+    ),
     "b200": Device("B200", _nvidia(100), 148, 227 * KIB, 126 * MIB, 8e6, 1850, 8192, 256),
     # Triton's AMD pipeliner is built around two stages, and 64 KiB holds little more.
     "mi300x": Device(
@@ -76,13 +82,15 @@ DEVICES = {
     ),
 }
 
+STAND_IN_CARD = "h100"  # where there is no GPU
+
 # A Hopper with few SMs, so that small problems take several waves.
 INTERPRETER = replace(_H100, name="interpreter", sm_count=4, interpreted=True)
 
 
 def named(name: str) -> Device:
     try:
-        return DEVICES[name.lower()]
+        return DEVICES[str(name).lower()]
     except KeyError:
         raise ArgumentError(f"device must be one of {', '.join(DEVICES)}, not {name!r}") from None
 

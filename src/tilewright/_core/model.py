@@ -1,140 +1,189 @@
-"""A wave-aware estimate of a tiled kernel's time: good enough to say what is worth compiling."""
+"""Prices a tiled kernel's work, for a whole space at once. docs/model.md explains how."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tilewright._core.columns import Column
+from tilewright._core.constants import Constants
 from tilewright._core.device import Device
+from tilewright._core.work import Engine, Work
 
-
-class Engine(IntEnum):
-    """How a kernel feeds its multipliers."""
-
-    WARP_MMA = 0  # pointer loads, and operands that pass through registers
-    GROUP_MMA = 1  # pointer loads, and operands that stay in shared memory
-    TMA = 2
-    SPECIALISED = 3
-
-
-class Work(NamedTuple):
-    """What a kernel does, in terms that any tiled op can give."""
-
-    engine: Engine
-    programs: int
-    resident: int  # programs that one SM can hold at once
-    warps: int
-    stages: int
-    tiles: int  # of the busiest program, whole or partial
-    steps: int  # of the busiest program, over all its tiles
-    total_steps: int
-    step_math_clocks: float  # at the SM's peak rate
-    step_smem_bytes: float  # read by the multipliers
-    step_load_bytes: float
-    step_fill_bytes: float  # zeros that TMA writes for rows past the end, in the worst tile
-    tile_bytes: int
-    tile_activations: int
-    stores_by_pointer: bool
-    hides_epilogue: bool
-    partial_bytes: int  # read by the program that finishes a shared tile
-    partial_rounds: int  # ... in this many round trips
-    input_bytes: int
-    output_bytes: int
-    reread_bytes: float  # what the tile order fetches twice, if L2 has let go of it
-    copy_bytes: int  # repacked beforehand
-
-
-@dataclass(frozen=True)
-class Constants:
-    """Fitted to an H200 (see docs/tuning.md). Tuples go by Engine."""
-
-    start_us: tuple[float, ...] = (4.94, 4.79, 5.61, 5.78)
-    math_efficiency: tuple[float, ...] = (0.275, 0.864, 1.05, 1.04)
-    step_clocks: tuple[float, ...] = (21.1, 103, 298, 54.1)
-    load_bytes_per_clock: tuple[float, ...] = (61.3, 63.7, 299, 347)
-    tile_clocks: tuple[float, ...] = (354, 371, 425, 57.3)
-    warp_load_bytes_per_clock: float = 18.2
-    smem_bytes_per_clock: float = 137
-    fill_cost: float = 7.64
-    load_latency_clocks: float = 1430
-    l2_bytes_per_clock: float = 99.3  # for each SM of the card
-    idle_boost: float = 0.0863  # clock gained as SMs idle
-    dram_efficiency: float = 0.958
-    write_cost: float = 1.31
-    reread_cost: float = 0.106
-    store_bytes_per_clock: float = 44.5
-    pointer_store_cost: float = 1.33
-    activations_per_clock: float = 26.9
-    partial_bytes_per_clock: float = 59.1
-    partial_round_clocks: float = 436
-    exchange_clocks: float = 1620
-    wave_clocks: float = 1980  # a new wave starts with an empty pipeline
-    overlap: float = 4.4  # the higher, the closer to a plain maximum
-
-
-FITTED = Constants()
+CACHE_LINE_BYTES = 128
 COPY_START_US = 3.0
+HALF_THROTTLED_US = 70
+UNPIPELINED_DEPTH = 0.8  # one stage also passes its loads through registers
 
 
-def estimate_us(works: Sequence[Work], device: Device) -> list[float]:
-    if not works:
-        return []
-    columns = Work(*np.array(works, dtype=np.float64).T)
-    return list(map(float, price_us(columns, device, FITTED)))
+class Breakdown(NamedTuple):
+    """The three times overlap, so they do not add up to the kernel's."""
+
+    compute_us: float
+    load_us: float
+    store_us: float
+    bound: str
+    fullness: float
 
 
-def price_us(work: Any, device: Device, c: Constants) -> Any:
-    """`work` is a Work whose fields are arrays."""
-    engine = work.engine.astype(int)
+class Price:
+    """Follows the busiest SM. Times are in clocks unless their names say otherwise.
 
-    def blend(*limits: Any) -> Any:
-        """A soft maximum: limits that are close overlap imperfectly."""
-        return sum(limit**c.overlap for limit in limits) ** (1 / c.overlap)
+    The full waves and the last differ in how many programs share an SM and the card, so what
+    depends on that has two rows: one for each.
+    """
 
-    on_one_sm = np.ceil(work.programs / device.sm_count)
-    waves = np.ceil(on_one_sm / work.resident)
-    sharing = on_one_sm / waves
-    busy_share = work.total_steps / (on_one_sm * work.steps * device.sm_count)
-    clock_mhz = device.clock_mhz * (1 + c.idle_boost * (1 - busy_share))
+    def __init__(self, work: Work, device: Device, constants: Constants) -> None:
+        self._w, self._device, self._c = work, device, constants
+        self._mhz = constants.clock_ratio * device.clock_mhz
+        self._by_pointer = work.engine <= Engine.GROUP_MMA
+        self._count_waves()
+        self._price_sm()
+        self._price_memory()
+        self._price_edges()
+        self.time_us = self._total_us(self._step())
 
-    loaded = work.step_load_bytes + c.fill_cost * work.step_fill_bytes
-    by_warps = (engine <= Engine.GROUP_MMA) * loaded / (work.warps * c.warp_load_bytes_per_clock)
-    step_clocks = blend(
-        sharing * work.step_math_clocks / np.take(c.math_efficiency, engine),
-        sharing * work.step_smem_bytes / c.smem_bytes_per_clock,
-        sharing * loaded / np.take(c.load_bytes_per_clock, engine),
-        np.take(c.step_clocks, engine) + by_warps,
-        c.load_latency_clocks / (work.stages - 1),
-    )
-    loop_clocks = waves * work.steps * step_clocks
+    def _count_waves(self) -> None:
+        w, sms = self._w, self._device.sm_count
+        slots = sms * w.resident
+        self._full_waves = np.ceil(w.items / slots) - 1
+        last_items = w.items - self._full_waves * slots
+        self._sharing = np.array([w.resident, np.ceil(last_items / sms)])
+        self._running = np.array([slots, last_items * w.steps / w.last_steps])
 
-    store_clocks = work.tile_bytes / c.store_bytes_per_clock
-    tile_clocks = np.take(c.tile_clocks, engine) + work.tile_activations / c.activations_per_clock
-    tile_clocks += store_clocks * np.where(work.stores_by_pointer, c.pointer_store_cost, 1)
-    # Another program, or the other warpgroup of a ping-pong, multiplies during an epilogue.
-    between_clocks = (waves * work.tiles - 1) * tile_clocks
-    hidden = np.logical_or(work.hides_epilogue, sharing > 1)
-    sm_clocks = np.where(hidden, blend(loop_clocks, between_clocks), loop_clocks + between_clocks)
+    def _price_sm(self) -> None:
+        """What one step of one program takes of an SM, and how long it is with no help."""
+        w, c, by_pointer = self._w, self._c, self._by_pointer
+        efficiency = np.where(by_pointer, c.group_mma_efficiency, 1)
+        efficiency = np.where(w.engine == Engine.WARP_MMA, c.warp_mma_efficiency, efficiency)
+        self._math = w.step_math_clocks / efficiency
+        self._smem = w.step_smem_bytes / c.smem_bytes_per_clock
+        unread = by_pointer * np.maximum(CACHE_LINE_BYTES / w.row_bytes - 1, 0)
+        self._asked_bytes = w.step_load_bytes * (1 + c.short_row_cost * unread)
+        self._load = np.array([w.step_usual_fill_bytes, w.step_fill_bytes]) / c.fill_bytes_per_clock
+        self._load += by_pointer * self._asked_bytes / c.pointer_bytes_per_clock
+        self._busy = _blend(4, self._math, self._smem, self._load)
+        self._busy += by_pointer * w.warps * c.warp_step_clocks
+        fixed = np.where(w.engine == Engine.TMA, c.tma_step_clocks, c.step_clocks)
+        self._issue = fixed + w.step_chain * c.chain_clocks + w.step_is_wide * c.wide_tile_clocks
+        self._alone = _blend(2, self._issue, self._busy)
 
-    l2_clocks = work.total_steps * work.step_load_bytes / (device.sm_count * c.l2_bytes_per_clock)
-    # The last wave's stores are still in L2 when the kernel ends.
-    written_back = work.output_bytes * (1 - 1 / (waves * work.tiles))
-    dram_bytes = work.input_bytes + c.write_cost * written_back + c.reread_cost * work.reread_bytes
-    body_us = blend(
-        blend(sm_clocks, l2_clocks) / clock_mhz,
-        dram_bytes / (device.dram_bytes_per_us * c.dram_efficiency),
-    )
-    end_clocks = (
-        tile_clocks
-        + (waves - 1) * c.wave_clocks
-        + waves * (work.partial_rounds > 0) * c.exchange_clocks
-        + work.partial_rounds * c.partial_round_clocks
-        + on_one_sm * work.partial_bytes / c.partial_bytes_per_clock
-    )
-    copy_us = (work.copy_bytes > 0) * COPY_START_US + 2 * work.copy_bytes / device.dram_bytes_per_us
-    return np.take(c.start_us, engine) + copy_us + body_us + end_clocks / clock_mhz
+    def _price_memory(self) -> None:
+        """How long L2 and DRAM take over one step of all the programs that are running."""
+        w, c, device = self._w, self._c, self._device
+        l2 = (
+            w.step_l2_bytes / c.l2_bytes_per_clock
+            + self._asked_bytes / c.l2_request_bytes_per_clock
+        )
+        self._l2 = self._running * (l2 / device.sm_count + w.step_hot_bytes / c.hot_bytes_per_clock)
+        dram_bytes_per_clock = device.dram_bytes_per_us * c.dram_efficiency / self._mhz
+        per_byte = self._running / (w.items * w.steps * dram_bytes_per_clock)
+        self._read = per_byte * (w.wave_input_bytes * (1 + c.dram_row_bytes / w.row_bytes))
+        self._write = per_byte * (c.dram_write_cost * w.output_bytes)
+        self._write[1] = 0  # the last wave's stores are still in L2 when the kernel ends
+        self._cold_share = w.dram_input_bytes / w.wave_input_bytes
+
+    def _price_edges(self) -> None:
+        """What comes before and after an item's loop."""
+        w, c, by_pointer = self._w, self._c, self._by_pointer
+        self._depth = np.maximum(w.stages - 1, UNPIPELINED_DEPTH)
+        by_warps = self._depth / (w.warps * c.prologue_bytes_per_clock)
+        self._prologue = np.where(by_pointer, by_warps, 1 / c.tma_prologue_bytes_per_clock)
+        self._prologue = self._prologue * w.stage_bytes + w.peeled_steps * c.l2_latency_clocks
+        store_cost = np.where(w.stores_by_pointer, c.pointer_store_cost, 1)
+        self._store = w.tile_bytes / c.store_bytes_per_clock * store_cost
+        self._epilogue = self._store + w.tile_activations / c.activations_per_clock
+        self._signal = (w.partials > 0) * np.where(by_pointer, c.split_clocks, c.stream_clocks)
+        self._partial = w.partial_bytes / c.partial_bytes_per_clock
+        reading = self._sharing[1] * w.partials * self._partial
+        self._reduction = self._signal + reading + w.partial_rounds * c.partial_round_clocks
+
+    def _step(self) -> Column:
+        """Waves that find their input in L2 and waves that do not are priced apart."""
+        c, dram = self._c, self._read + self._write
+        flowing = _blend(8, self._sharing * self._busy, self._alone, self._l2)
+        warm_wait = (c.l2_latency_clocks + c.stage_hold * self._alone) / self._depth
+        warm = _blend(8, flowing, warm_wait)
+        queueing = c.dram_queueing * np.minimum(dram / warm, 1)
+        cold_wait = warm_wait + c.dram_latency_clocks * (1 + queueing) / self._depth
+        self._wait = warm_wait + self._cold_share * (cold_wait - warm_wait)
+        cold = _blend(4, _blend(8, flowing, cold_wait), dram)
+        warm = _blend(4, warm, self._write)
+        return warm + self._cold_share * (cold - warm)
+
+    def _total_us(self, step: Column) -> Column:
+        w, c, device = self._w, self._c, self._device
+        loop = w.steps * step[0]
+        restart = self._by_pointer * (c.wave_clocks + self._signal + self._prologue)
+        gap, has_company = self._epilogue + restart, w.resident > 1
+        # Another program, or the other warpgroup of a ping-pong, multiplies during the gap.
+        own_path = has_company * w.steps * self._alone[0] + gap
+        overlapped = _blend(4, loop, own_path, w.resident * self._epilogue)
+        full_wave = np.where(np.logical_or(has_company, w.hides_epilogue), overlapped, loop + gap)
+
+        helping = w.tails * (w.tail_steps * step[1] + c.tail_clocks + self._partial)
+        last_wave = np.maximum(w.last_steps * step[1], helping)
+        last_wave *= 1 + c.tail_cost * w.tail_steps / w.steps
+        ends = self._prologue + self._alone[0] + self._epilogue + self._reduction
+        ends += (self._sharing[1] - 1) * self._store
+        body_us = (self._full_waves * full_wave + last_wave + ends) / self._mhz
+
+        peak_us = w.items * w.steps * w.step_math_clocks / (device.sm_count * self._mhz)
+        body_us += c.throttle * peak_us * body_us / (body_us + HALF_THROTTLED_US)
+        self._start_us = np.where(self._by_pointer, c.start_us, c.start_us + c.tma_start_us)
+        self._copy_us = (w.copy_bytes > 0) * COPY_START_US
+        self._copy_us += w.copy_bytes * (2 / device.dram_bytes_per_us)
+        return self._start_us + self._copy_us + body_us
+
+    def breakdowns(self) -> list[Breakdown]:
+        """From the time that each limit would take, were it the only one."""
+        w = self._w
+        steps = np.array([self._full_waves * w.steps, w.last_steps])
+        items_on_sm = self._full_waves * w.resident + self._sharing[1]
+
+        def over_all_steps(clocks: Column) -> Column:
+            return (steps * clocks).sum(axis=0) / self._mhz
+
+        compute = {"tensor cores": over_all_steps(self._sharing * self._math)}
+        loads = {
+            "shared memory": over_all_steps(self._sharing * self._smem),
+            "an SM's loads": over_all_steps(self._sharing * self._load),
+            "L2": over_all_steps(self._l2),
+            "DRAM": over_all_steps(self._cold_share * self._read + self._write),
+            "latency": over_all_steps(self._wait),
+            "repacking": self._copy_us,
+        }
+        stores = {
+            "stores": items_on_sm * self._epilogue / self._mhz,
+            "reduction": self._reduction / self._mhz,
+        }
+        others = {"loop overhead": over_all_steps(self._issue), "launch": self._start_us}
+        limits = compute | loads | stores | others
+        bounds = np.take([*limits], np.argmax(np.broadcast_arrays(*limits.values()), axis=0))
+        busiest_steps = (steps * self._sharing).sum(axis=0)
+        columns = (
+            compute["tensor cores"],
+            np.max(np.broadcast_arrays(*loads.values()), axis=0),
+            stores["stores"] + stores["reduction"],
+            bounds,
+            np.minimum(w.items * w.steps / (self._device.sm_count * busiest_steps), 1),
+        )
+        return [Breakdown(*row) for row in zip(*(c.tolist() for c in columns), strict=True)]
+
+
+def _blend(power: int, *limits: Column) -> Column:
+    """A soft maximum: limits that are close overlap imperfectly, the more so at a low power.
+
+    Squares and square roots take a tenth of the time of a general power.
+    """
+    squarings = power.bit_length() - 1
+    total: Column = None
+    for limit in limits:
+        for _ in range(squarings):
+            limit = limit * limit
+        total = limit if total is None else total + limit
+    for _ in range(squarings):
+        total = np.sqrt(total)
+    return total
 
 
 def roofline_us(flops: float, dram_bytes: float, precision: str, device: Device) -> float:

@@ -1,82 +1,133 @@
-"""Guides a search by the model's predictions."""
+"""Guides a search by the model's predictions, and corrects them by what it has measured."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
 
+import numpy as np
+
+from tilewright._core.belief import Belief, Draws, best_picks, expected_gain
+from tilewright._core.ranking import Estimate
 from tilewright._core.search import working
-from tilewright._core.trial import Candidate, Trial
+from tilewright._core.trial import Candidate, Status, Trial
 
-# A family whose best is predicted this close to the overall best gets a try.
-PROMISING_FAMILY = 1.3
-LIKELY_WINNER = 1.03
+CONSIDERED = 160  # of the ranking's first
+# Expected gains, as shares of the best time. Waiting for the compiler takes a thousand times as
+# long as timing a kernel, while one more compilation beside others is nearly free.
+WORTH_TRYING = 0.00003
+WORTH_WAITING = 0.006
 
 
 @dataclass(frozen=True)
 class Budget:
-    binaries: float
-    candidates: float
+    first_binaries: int  # compiled together, before anything is timed
+    later_binaries: int  # if the times show that the model has overlooked something
+    candidates: int
 
 
-BUDGETS = {
-    "quick": Budget(binaries=4, candidates=6),
-    "default": Budget(binaries=10, candidates=24),
-    "exhaustive": Budget(float("inf"), float("inf")),
-}
-
-
-class Estimate(NamedTuple):
-    candidate: Candidate
-    time_us: float
-    binary: Hashable  # equal for candidates that differ only in run-time arguments
+BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(8, 2, 40), "exhaustive": None}
 
 
 class ModelGuide:
-    def __init__(self, ranking: Sequence[Estimate], budget: Budget) -> None:
-        self._ranking, self._budget = ranking, budget
+    def __init__(
+        self,
+        ranking: Sequence[Estimate],
+        budget: Budget | None,
+        is_compiled: Callable[[Candidate], bool] = lambda _: False,
+        doubt: float = 1.0,
+    ) -> None:
+        """With no budget, it proposes everything. `doubt` is as for Belief."""
         self.order = [estimate.candidate for estimate in ranking]
+        self._ranking, self._budget = ranking, budget
+        self._is_compiled, self._doubt = is_compiled, doubt
+        self.opening = self._open({})
 
     def propose(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
-        batch = [c for c in shortlist(self._ranking, self._budget) if c not in trials]
-        if batch or working(self.order, trials):
+        if untried := [c for c in self.opening if c not in trials]:
+            return untried
+        timed_us = {c: trials[c].time_us for c in working(self.order, trials)}
+        if not timed_us:  # all have failed, so the budget starts again
+            return self._open(trials)
+        return self._field.follow_up(trials, timed_us) if self._field else []
+
+    def _open(self, failed: Mapping[Candidate, Trial]) -> list[Candidate]:
+        left = [estimate for estimate in self._ranking if estimate.candidate not in failed]
+        ours = list(islice((e for e in left if e.candidate.backend == "triton"), CONSIDERED))
+        self._field = None
+        if self._budget is None or not ours:
+            return [estimate.candidate for estimate in left]
+        self._field = _Field(ours, self._budget, self._is_compiled, self._doubt)
+        chosen = self._field.opening()
+        return [c for c, *_ in left if c in chosen or c.backend != "triton"]
+
+
+class _Field:
+    """The candidates of ours that stand a chance, and the binaries that they run."""
+
+    def __init__(
+        self,
+        estimates: list[Estimate],
+        budget: Budget,
+        is_compiled: Callable[[Candidate], bool],
+        doubt: float,
+    ) -> None:
+        self._candidates, self._budget = [e.candidate for e in estimates], budget
+        self._belief = Belief(estimates, doubt)
+        self._rows: dict[Hashable, list[int]] = {}  # by binary
+        for row, estimate in enumerate(estimates):
+            self._rows.setdefault(estimate.binary, []).append(row)
+        self._ready = [
+            b for b, rows in self._rows.items() if is_compiled(self._candidates[rows[0]])
+        ]
+        self._later_binaries = budget.later_binaries
+
+    def opening(self) -> list[Candidate]:
+        """Wants the same binaries whatever is compiled, so that starting early adds none."""
+        draws, binaries = self._belief.draw({}), list(self._rows)
+        bests = self._best_of_each(binaries, draws)
+        picks = [0, *best_picks(bests, bests[0], self._budget.first_binaries - 1, WORTH_TRYING)]
+        have = self._best_of_each(self._ready, draws).min(axis=0, initial=np.inf)
+        if expected_gain(bests[picks].min(axis=0), have) >= WORTH_WAITING:
+            self._ready += [binaries[i] for i in picks if binaries[i] not in self._ready]
+        first = min(self._rows[binary][0] for binary in self._ready)
+        others = self._worth_timing(draws, draws[first], self._budget.candidates // 2 - 1)
+        return [self._candidates[first], *others]
+
+    def follow_up(
+        self, trials: Mapping[Candidate, Trial], timed_us: Mapping[Candidate, float]
+    ) -> list[Candidate]:
+        """Nothing, once no untried candidate is likely to win."""
+        tried = {row: c for row, c in enumerate(self._candidates) if c in trials}
+        measured_us = {row: timed_us[c] for row, c in tried.items() if c in timed_us}
+        room = self._budget.candidates - len(tried)
+        if not measured_us or room <= 0:
+            return []
+        draws = self._belief.draw(measured_us)
+        others_us = (t for c, t in timed_us.items() if c not in tried.values())
+        best = np.minimum(
+            draws[list(measured_us)].min(axis=0), np.log(min(others_us, default=np.inf))
+        )
+        draws[list(tried)] = np.inf
+        for rows in self._rows.values():
+            if any(trials[tried[row]].status is not Status.OK for row in rows if row in tried):
+                draws[rows] = np.inf
+        if batch := self._worth_timing(draws, best, min(room, self._budget.candidates // 4)):
             return batch
-        return shortlist([e for e in self._ranking if e.candidate not in trials], self._budget)
+        missing = [binary for binary in self._rows if binary not in self._ready]
+        bests = self._best_of_each(missing, draws)
+        picks = best_picks(bests, best, self._later_binaries, WORTH_TRYING)
+        if expected_gain(bests[picks].min(axis=0, initial=np.inf), best) < WORTH_WAITING:
+            return []
+        self._later_binaries -= len(picks)
+        self._ready += [missing[i] for i in picks]
+        return self._worth_timing(draws, best, room)
 
+    def _worth_timing(self, draws: Draws, best: Draws, count: int) -> list[Candidate]:
+        rows = sorted(row for binary in self._ready for row in self._rows[binary])
+        return [
+            self._candidates[rows[i]] for i in best_picks(draws[rows], best, count, WORTH_TRYING)
+        ]
 
-def shortlist(ranking: Sequence[Estimate], budget: Budget) -> list[Candidate]:
-    """The candidates worth trying, best first. The model errs most between families."""
-    ours = [estimate for estimate in ranking if estimate.candidate.backend == "triton"]
-    leaders: dict[str, Estimate] = {}
-    for estimate in ours:
-        if estimate.time_us <= PROMISING_FAMILY * ours[0].time_us:
-            leaders.setdefault(estimate.candidate.family, estimate)
-    binaries: set[Hashable] = set()
-    chosen: set[Candidate] = set()
-    for estimate in [*leaders.values(), *ours]:
-        affordable = estimate.binary in binaries or len(binaries) < budget.binaries
-        if affordable and len(chosen) < budget.candidates:
-            binaries.add(estimate.binary)
-            chosen.add(estimate.candidate)
-    return [
-        estimate.candidate
-        for estimate in ranking
-        if estimate.candidate in chosen or estimate.candidate.backend != "triton"
-    ]
-
-
-def without_long_shots(
-    ranking: list[Estimate], budget: Budget, is_compiled: Callable[[Candidate], bool]
-) -> list[Estimate]:
-    """Narrows the ranking to what is compiled, if that covers every likely winner.
-
-    One compilation makes a search ten times longer; a long shot does not earn that.
-    """
-    ours = [estimate for estimate in ranking if estimate.candidate.backend == "triton"]
-    if not ours or budget is BUDGETS["exhaustive"]:
-        return ranking
-    ready = set(filter(is_compiled, chosen := shortlist(ranking, budget)))
-    missing = set(chosen) - ready
-    likely = [e.candidate for e in ours if e.time_us <= LIKELY_WINNER * ours[0].time_us]
-    if not missing or missing.intersection(likely):
-        return ranking
-    return [estimate for estimate in ranking if estimate.candidate in ready]
+    def _best_of_each(self, binaries: Iterable[Hashable], draws: Draws) -> Draws:
+        bests = [draws[self._rows[binary]].min(axis=0) for binary in binaries]
+        return np.array(bests).reshape(-1, draws.shape[1])

@@ -1,31 +1,95 @@
-"""Spaces: proposals filtered by named rules."""
+"""Spaces: tables of proposed configs, filtered by named rules."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
-T = TypeVar("T", bound=Hashable)
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright._core.columns import Column
+
+# A named tuple of integer knobs, but for its first field: one of the type's families().
+T = TypeVar("T", bound=Any)
 
 
 @dataclass(frozen=True)
-class Rule(Generic[T]):
-    name: str
-    allows: Callable[[T], bool]
+class Table(Generic[T]):
+    """Configs as one array with a row for each knob. A family is held as its number."""
 
-
-@dataclass(frozen=True)
-class Space(Generic[T]):
-    members: tuple[T, ...]
-    rejected: dict[T, str]  # by the name of the first rule broken
+    kind: type[T]
+    data: NDArray[np.int64]
 
     @classmethod
-    def of(cls, proposals: Iterable[T], rules: Sequence[Rule[T]]) -> "Space[T]":
-        members, rejected = [], {}
-        for proposal in dict.fromkeys(proposals):
-            for rule in rules:
-                if not rule.allows(proposal):
-                    rejected[proposal] = rule.name
-                    break
-            else:
-                members.append(proposal)
-        return cls(tuple(members), rejected)
+    def of(cls, kind: type[T], configs: Iterable[T]) -> "Table[T]":
+        numbers = {family: number for number, family in enumerate(kind.families())}
+        rows = [(numbers[config[0]], *config[1:]) for config in configs]
+        return cls(kind, np.array(rows, dtype=np.int64).reshape(-1, len(kind._fields)).T.copy())
+
+    @cached_property
+    def columns(self) -> T:
+        """A config whose every field is an array."""
+        columns: T = self.kind(*self.data)
+        return columns
+
+    def __len__(self) -> int:
+        return int(self.data.shape[1])
+
+    def __getitem__(self, index: int) -> T:
+        family, *knobs = self.data[:, index].tolist()
+        config: T = self.kind(self.kind.families()[family], *knobs)
+        return config
+
+    def rows(self) -> list[T]:
+        families = self.kind.families()
+        return [self.kind(families[family], *knobs) for family, *knobs in self.data.T.tolist()]
+
+    def __add__(self, other: "Table[T]") -> "Table[T]":
+        return Table(self.kind, np.concatenate((self.data, other.data), axis=1))
+
+    def where(self, keep: Column) -> "Table[T]":
+        return Table(self.kind, self.data.compress(keep, axis=1))
+
+    def having(self, family: str | None = None, **knobs: Column) -> "Table[T]":
+        data = self.data.copy()
+        if family:
+            data[0] = self.kind.families().index(family)
+        for name, value in knobs.items():
+            data[self.kind._fields.index(name)] = value
+        return Table(self.kind, data)
+
+    def each(self, knob: str, choices: Sequence[Column]) -> "Table[T]":
+        """Every config, once for each distinct value that the choices give it."""
+        values = np.empty((len(self), len(choices)), dtype=np.int64)
+        for index, choice in enumerate(choices):
+            values[:, index] = choice
+        values.sort(axis=1)
+        is_new = np.ones(values.shape, dtype=bool)
+        is_new[:, 1:] = values[:, 1:] != values[:, :-1]
+        data = self.data.take(is_new.nonzero()[0], axis=1)
+        data[self.kind._fields.index(knob)] = values[is_new]
+        return Table(self.kind, data)
+
+
+class Space(Generic[T]):
+    def __init__(self, proposals: Table[T], rules: Mapping[str, Column]) -> None:
+        """`rules` says, by each rule's name, which of the proposals obey it."""
+        self._proposals, self._rules = proposals, rules
+        allowed = np.ones(len(proposals), dtype=bool)
+        for obeyed in rules.values():
+            allowed &= obeyed
+        self.table = proposals.where(allowed)
+
+    @property
+    def members(self) -> tuple[T, ...]:
+        return tuple(self.table.rows())
+
+    @property
+    def rejected(self) -> dict[T, str]:
+        """With the name of the first rule that each breaks."""
+        rejected: dict[T, str] = {}
+        for name, obeyed in self._rules.items():
+            for index in np.flatnonzero(~np.broadcast_to(obeyed, len(self._proposals))).tolist():
+                rejected.setdefault(self._proposals[index], name)
+        return rejected

@@ -26,6 +26,13 @@ def probe(device: torch.device) -> Device | None:
     return gpu if gpu.is_amd or gpu.capability >= OLDEST_CAPABILITY else None
 
 
+def current_gpu() -> torch.device | None:
+    if interpreting() or not torch.cuda.is_available():
+        return None
+    where = torch.device("cuda", torch.cuda.current_device())
+    return where if probe(where) else None
+
+
 @cache
 def probe_gpu(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)

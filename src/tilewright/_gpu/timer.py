@@ -89,6 +89,8 @@ class GpuTimer:
 class HostTimer:
     """Wall-clock time, for the interpreter."""
 
+    rest_us = 0.0  # ignored
+
     def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
         samples: list[list[float]] = [[] for _ in runs]
         for _ in range(rounds):

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -14,16 +14,12 @@ from typing import Any, Literal
 import torch
 
 from tilewright._core import settings
+from tilewright._core.calibration import constants_for
 from tilewright._core.device import Device
 from tilewright._core.difference import not_tuned
 from tilewright._core.errors import NoKernelError, NotTunedError
-from tilewright._core.model_guide import (
-    BUDGETS,
-    Estimate,
-    ModelGuide,
-    shortlist,
-    without_long_shots,
-)
+from tilewright._core.model_guide import BUDGETS, ModelGuide
+from tilewright._core.ranking import Estimate
 from tilewright._core.record import Record, Scope, candidate_to_json
 from tilewright._core.search import FINALS, all_failed, search, working
 from tilewright._core.store import Store
@@ -86,18 +82,19 @@ def start_early(task: Task) -> None:
     config = settings.current()
     scope = Scope(config.backends, config.effort)
     if not _stored(task, store_at(config.store).load(store_key(task)), scope):
-        candidates = shortlist(_rank(task, scope), BUDGETS[scope.effort])
-        for candidate in candidates[:1] if config.mode == "predict" else candidates:
+        ranking = rank(task, scope)
+        predicts = config.mode == "predict"
+        for candidate in [ranking[0].candidate] if predicts else _opening(task, ranking, scope):
             start_compiling(task.plan(candidate), task.device)
 
 
 def predict(task: Task, scope: Scope, ours_first: bool = False) -> Choice:
     """The model's first pick that compiles and fits. Needs no GPU."""
-    ranking = _rank(task, scope)
+    ranking = rank(task, scope)
     if ours_first:  # cuBLAS cannot start up while a CUDA graph is being captured
-        ranking.sort(key=lambda estimate: estimate.candidate.backend != "triton")
+        ranking = sorted(ranking, key=lambda estimate: estimate.candidate.backend != "triton")
     failures = []
-    for candidate, time_us, _ in ranking:
+    for candidate, time_us, *_ in ranking:
         try:
             futures = start_compiling(task.plan(candidate), task.device, urgent=True)
             binaries = wait_for_binaries(futures, task.device)
@@ -142,13 +139,13 @@ def announce(subject: str, chosen: Trial, trials: dict[Candidate, Trial], took_s
 
 def _predict_and_compile(task: Task, scope: Scope) -> Choice:
     """PyTorch's own, where that is allowed, saves waiting for even one compilation."""
-    ranking = _rank(task, scope)
+    ranking = rank(task, scope)
     vendors = [estimate for estimate in ranking if estimate.candidate.backend != "triton"]
     if vendors and not is_compiled(task.plan(ranking[0].candidate), task.device, finished=True):
         choice = Choice(Trial(vendors[0].candidate), "predicted", vendors[0].time_us)
     else:
         choice = predict(task, scope)
-    plans = map(task.plan, shortlist(ranking, BUDGETS[scope.effort]))
+    plans = map(task.plan, _opening(task, ranking, scope))
     jobs = [job for plan in plans for job in start_compiling(plan, task.device)]
 
     def is_due() -> bool:
@@ -170,13 +167,19 @@ def _not_tuned(task: Task, store: Store, record: Record, scope: Scope) -> NotTun
     return not_tuned(str(task), with_scope(record.key, scope), keys)
 
 
-def _rank(task: Task, scope: Scope) -> list[Estimate]:
+def rank(task: Task, scope: Scope) -> Sequence[Estimate]:
     if ranking := task.rank(scope.backends, scope.effort):
         return ranking
     raise NoKernelError(
         f"no Triton kernel can run {task} on {task.device.name}; "
         "add torch to the backends setting to fall back on PyTorch"
     )
+
+
+def _opening(task: Task, ranking: Sequence[Estimate], scope: Scope) -> list[Candidate]:
+    """What a search would compile first, if nothing were compiled."""
+    doubt = constants_for(task.device).doubt
+    return ModelGuide(ranking, BUDGETS[scope.effort], doubt=doubt).opening
 
 
 def _stored(task: Task, record: Record, scope: Scope) -> Choice | None:
@@ -196,17 +199,19 @@ def _recorded(record: Record, winner: Candidate, source: Literal["measured", "st
 
 def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known: Record) -> Choice:
     start = time.perf_counter()
-    ranking = _rank(task, scope)
+    ranking = rank(task, scope)
     # The interpreter's times mean nothing, so it spends as little as it can on them.
     effort = "quick" if task.device.interpreted else scope.effort
     budget = BUDGETS[effort]
-    offered = {estimate.candidate for estimate in ranking}
-    ranking = without_long_shots(ranking, budget, lambda c: is_compiled(task.plan(c), task.device))
-    expected = [c for c in shortlist(ranking, budget) if c not in known.trials]
+    if budget and settings.current().mode == "background":
+        budget = replace(budget, later_binaries=0)  # this call must not wait for the compiler
+    doubt = constants_for(task.device).doubt
+    guide = ModelGuide(ranking, budget, lambda c: is_compiled(task.plan(c), task.device), doubt)
+    offered = set(guide.order)
     # Failures may have been the machine's (a full disk, no memory), so those are tried anew.
     trials = {c: known.trials[c] for c in working(known.trials, known.trials) if c in offered}
-    bench = LiveBench(task, where, expected)
-    winner = search(ModelGuide(ranking, budget), bench, FINALS[effort], trials)
+    bench = LiveBench(task, where, [c for c in guide.opening if c not in known.trials])
+    winner = search(guide, bench, FINALS[effort], trials)
 
     def merge(stored: Record) -> Record:
         if stored.winners.get(scope) not in offered:

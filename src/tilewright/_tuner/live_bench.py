@@ -14,13 +14,18 @@ from tilewright._tuner.task import Task
 
 
 class LiveBench:
-    def __init__(self, task: Task, where: torch.device, expected: list[Candidate]) -> None:
-        """Compiling `expected` starts at once, so that setting up the GPU hides behind it."""
-        self._task = task
+    def __init__(
+        self, task: Task, where: torch.device, expected: list[Candidate], rests: bool = False
+    ) -> None:
+        """Compiling `expected` starts at once, so that setting up the GPU hides behind it.
+
+        A bench that `rests` idles between launches, as a long sweep would else throttle the GPU.
+        """
+        self._task, self._rests = task, rests
         self._progress = Progress(str(task))
         self._compiling: dict[Candidate, list[Future[Binary]]] = {}
         self._start_compiling(expected)
-        self._rig = task.rig(where, expected)
+        self._rig = task.rig(where)
         self._timer = timer_for(task.device, where)
         self._runs: dict[Candidate, Run] = {}
         if not all(future.done() for futures in self._compiling.values() for future in futures):
@@ -40,7 +45,10 @@ class LiveBench:
     def sample(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         with self._progress:
             self._progress.show(f"timing {len(candidates)}")
-            return self._timer.sample([self._runs[c] for c in candidates], rounds)
+            samples = self._timer.sample([self._runs[c] for c in candidates], rounds)
+        if self._rests and samples:
+            self._timer.rest_us = 2 * min(map(min, samples))
+        return samples
 
     def check(self, candidate: Candidate) -> str | None:
         return self._rig.check(self._runs[candidate])

@@ -1,13 +1,15 @@
 """What the tuner needs from an op."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
 from tilewright._core.device import Device
 from tilewright._core.launch import Plan
-from tilewright._core.model_guide import Estimate
+from tilewright._core.ranking import Estimate
 from tilewright._core.trial import Candidate
+from tilewright._core.work import Work
 from tilewright._gpu.timer import Run
 
 
@@ -28,10 +30,19 @@ class Task(Protocol):
     def key(self) -> dict[str, Any]:
         """As JSON, all that the op needs to match before a choice is reused."""
 
-    def rank(self, backends: tuple[str, ...], effort: str) -> list[Estimate]:
+    def rank(self, backends: tuple[str, ...], effort: str) -> Sequence[Estimate]:
         """Every candidate that can run the problem, the likeliest winner first."""
 
     def plan(self, candidate: Candidate) -> Plan:
         """The kernels that a candidate launches; none for a PyTorch call."""
 
-    def rig(self, where: torch.device, candidates: list[Candidate]) -> Rig: ...
+    def rig(self, where: torch.device) -> Rig: ...
+
+    def work(self, candidates: Sequence[Candidate]) -> Work:
+        """What the model prices, for candidates that are kernels of ours."""
+
+    def rejected(self, effort: str) -> dict[Candidate, str]:
+        """What the space leaves out, with the rule that each breaks."""
+
+    def summary(self, candidate: Candidate) -> str:
+        """Short enough for a table."""

@@ -18,15 +18,19 @@ def autocasts_on(where: torch.device) -> bool:
 
 def autocast(multiply: Multiply, request: Request) -> Tensor:
     """Casts first, so that the result's type does not depend on which backend won."""
-    kind = request.a.device.type
-    dtype = torch.get_autocast_dtype(kind)
+    cast = cast_request(request)
+    with torch.autocast(request.a.device.type, enabled=False):
+        return multiply(*cast)
+
+
+def cast_request(request: Request) -> Request:
+    dtype = torch.get_autocast_dtype(request.a.device.type)
     cast: dict[str, Any] = {
         role: value.to(dtype)
         for role in ROLES
         if isinstance(value := getattr(request, role), Tensor) and value.dtype in DTYPE_NAMES
     }
-    with torch.autocast(kind, enabled=False):
-        return multiply(*request._replace(**cast))
+    return request._replace(**cast)
 
 
 def guard_overlap(route: Route, problem: Matmul) -> Route:
@@ -67,10 +71,14 @@ def without_product(request: Request) -> Tensor:
 
 def flattened(multiply: Multiply, request: Request) -> Tensor:
     """linear, for leading dimensions that no single stride describes."""
+    return multiply(*flat_request(request)).view(request.result_shape)
+
+
+def flat_request(request: Request) -> Request:
     shape = request.result_shape
-    copies = {
+    copies: dict[str, Any] = {
         role: (tensor if role == "a" else tensor.expand(shape)).flatten(0, -2)
         for role, tensor in request.tensors.items()
         if role != "b"
     }
-    return multiply(*request._replace(**copies)).view(shape)  # type: ignore[arg-type]
+    return request._replace(**copies)

@@ -104,19 +104,13 @@ def _find_route(request: Request, key: Hashable) -> Route:
         return _fall_back(request, f"tensors on {a.device}")
     if request.needs_gradient:
         return lambda *values: differentiable(multiply, Request(*header, *values))
-    if 0 in request.result_shape or a.shape[-1] == 0 or request.alpha == 0:
+    if request.is_trivial:
         return lambda *values: detours.without_product(Request(*header, *values))
-    if request.beta == 0:
-        del tensors["bias"]  # never read, so that its NaNs do not spread
-    views = {role: view for role in tensors if (view := request.view(role)) is not None}
-    if views.keys() != tensors.keys():
+    if (task := task_for(request, device)) is None:
         return lambda *values: detours.flattened(multiply, Request(*header, *values))
 
-    operands = {role: describe(view) for role, view in views.items()}
-    problem = _problem(request, operands, device)
-    views.pop("out", None)
-    choice = choose(MatmulTask(problem, device, views), a.device)
-    candidate = choice.candidate
+    choice = choose(task, a.device)
+    problem, candidate = task.as_given, choice.candidate
     if candidate.backend == "torch":
         route = _vendor_route(request, candidate)
     else:
@@ -137,6 +131,19 @@ def _until(is_due: Callable[[], bool], route: Route, key: Hashable, header: Any)
         return multiply(*header, *values)
 
     return run
+
+
+def task_for(request: Request, device: Device) -> MatmulTask | None:
+    """None if an operand would have to be copied to be seen as a matrix."""
+    tensors = request.tensors
+    if request.beta == 0:
+        del tensors["bias"]  # never read, so that its NaNs do not spread
+    views = {role: view for role in tensors if (view := request.view(role)) is not None}
+    if views.keys() != tensors.keys():
+        return None
+    operands = {role: describe(view) for role, view in views.items()}
+    views.pop("out", None)
+    return MatmulTask(_problem(request, operands, device), device, views)
 
 
 def _problem(request: Request, operands: dict[str, Operand], device: Device) -> Matmul:

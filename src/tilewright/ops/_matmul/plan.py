@@ -4,9 +4,10 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
+from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.launch import Descriptor, Float, Int, Launch, Plan, Pointer, Scratch
-from tilewright.ops._matmul.config import POINTER_FAMILIES, SHARING_FAMILIES, Config, cdiv
+from tilewright.ops._matmul.config import POINTER_FAMILIES, SHARING_FAMILIES, Config
 from tilewright.ops._matmul.kernels.arguments import (
     Divisor,
     Epilogue,

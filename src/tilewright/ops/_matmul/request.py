@@ -117,5 +117,10 @@ class Request(NamedTuple):
             self._refuse("out", "cannot be given when an argument requires a gradient")
 
     @property
+    def is_trivial(self) -> bool:
+        """There is nothing to multiply."""
+        return 0 in self.result_shape or self.a.shape[-1] == 0 or self.alpha == 0
+
+    @property
     def needs_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(t.requires_grad for t in self.tensors.values())

@@ -2,22 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tilewright._core.calibration import constants_for
 from tilewright._core.device import MIB, Device
 from tilewright._core.launch import Plan
-from tilewright._core.model import estimate_us
-from tilewright._core.model_guide import Estimate
+from tilewright._core.model import Price
+from tilewright._core.ranking import Estimate, Ranking
+from tilewright._core.space import Table
 from tilewright._core.trial import Candidate
+from tilewright._core.work import Work
 from tilewright.ops._matmul import vendor
-from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.config import POINTER_FAMILIES, Config, summary
 from tilewright.ops._matmul.plan import make_plan
 from tilewright.ops._matmul.problem import Matmul
 from tilewright.ops._matmul.rig import MatmulRig
@@ -27,6 +31,8 @@ from tilewright.ops._matmul.work import describe_work, vendor_estimate_us
 
 # An operand above this size gets no random stand-in if a candidate will copy it too.
 SMALL_OPERAND_BYTES = 16 * MIB
+# Sources that launch the same binaries as a released one keep its digest, and so its results.
+RELEASED_DIGESTS = {"4d81a1aff323ac5a": "fac87d743b5f0ece"}
 
 
 class MatmulTask:
@@ -34,7 +40,7 @@ class MatmulTask:
         self, problem: Matmul, device: Device, inputs: Mapping[str, Tensor] | None = None
     ) -> None:
         """`inputs` are the caller's operands, for when there is no room for stand-ins."""
-        self.problem = problem.canonical()
+        self.as_given, self.problem = problem, problem.canonical()
         self.device = device
         self._inputs = inputs or {}
 
@@ -45,37 +51,55 @@ class MatmulTask:
         problem = json.loads(json.dumps(asdict(self.problem)))
         return {"op": "matmul", "problem": problem, "source": _source_digest()}
 
-    def rank(self, backends: tuple[str, ...], effort: str) -> list[Estimate]:
+    def rank(self, backends: tuple[str, ...], effort: str) -> Ranking:
         problem, device = self.problem, self.device
-        estimates = []
-        if "triton" in backends:
-            configs = space(problem, device, effort).members
-            times_us = estimate_us([describe_work(c, problem, device) for c in configs], device)
-            estimates += [
-                Estimate(c.candidate(), time_us, binary=c._replace(band=0, split=0, tail=0))
-                for c, time_us in zip(configs, times_us, strict=True)
-            ]
-        if "torch" in backends:
-            time_us = vendor_estimate_us(problem, device)
-            estimates += [
-                Estimate(c, time_us, None) for c in reversed(vendor.candidates(problem, device))
-            ]
-        return sorted(estimates, key=lambda estimate: estimate.time_us)
+        configs, times_us = Table.of(Config, ()), np.empty(0)
+        if "triton" in backends and (configs := space(problem, device, effort).table):
+            work = describe_work(configs.columns, problem, device)
+            times_us = Price(work, device, constants_for(device)).time_us
+        vendors = vendor.candidates(problem, device)[::-1] if "torch" in backends else []
+        times_us = np.append(times_us, [vendor_estimate_us(problem, device) for _ in vendors])
+
+        def estimate(index: int) -> Estimate:
+            time_us = float(times_us[index])
+            if index >= len(configs):
+                return Estimate(vendors[index - len(configs)], time_us)
+            return estimate_of(configs[index], time_us)
+
+        return Ranking(times_us, estimate)
+
+    def work(self, candidates: Sequence[Candidate]) -> Work:
+        configs = Table.of(Config, map(Config.of, candidates))
+        return describe_work(configs.columns, self.problem, self.device)
+
+    def rejected(self, effort: str) -> dict[Candidate, str]:
+        rejected = space(self.problem, self.device, effort).rejected
+        return {config.candidate(): rule for config, rule in rejected.items()}
+
+    def summary(self, candidate: Candidate) -> str:
+        return summary(candidate)
 
     def plan(self, candidate: Candidate) -> Plan:
         if candidate.backend == "torch":
             return Plan(())
         return make_plan(self.problem, Config.of(candidate), self.device)
 
-    def rig(self, where: torch.device, candidates: list[Candidate]) -> MatmulRig:
-        packed = {name for c in candidates for name, _ in c.params if name.startswith("pack_")}
+    def rig(self, where: torch.device) -> MatmulRig:
+        offered = space(self.problem, self.device, "default").table.columns
+        packed = {"a": offered.pack_a.any(), "b": offered.pack_b.any()}
         borrowed = {
             name: tensor
             for name, tensor in self._inputs.items()
-            if f"pack_{name}" in packed and describe(tensor).distinct_bytes > SMALL_OPERAND_BYTES
+            if packed.get(name) and describe(tensor).distinct_bytes > SMALL_OPERAND_BYTES
         }
         operands: dict[str, Any] = {name: describe(tensor) for name, tensor in borrowed.items()}
         return MatmulRig(replace(self.problem, **operands), self.device, where, borrowed)
+
+
+def estimate_of(c: Config, time_us: float) -> Estimate:
+    binary = c._replace(band=0, split=0, tail=0)
+    tile = (c.is_a(*POINTER_FAMILIES), c.block_m, c.block_n)
+    return Estimate(c.candidate(), time_us, binary, tile)
 
 
 @cache
@@ -84,4 +108,5 @@ def _source_digest() -> str:
     folder = Path(__file__).parent
     files = [*sorted(folder.glob("kernels/*.py")), folder / "plan.py", folder / "config.py"]
     files.append(folder.parents[1] / "_triton" / "gluon.py")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    return RELEASED_DIGESTS.get(digest, digest)

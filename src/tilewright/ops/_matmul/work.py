@@ -1,23 +1,20 @@
 """Describes a config's work to the model."""
 
-from math import sqrt
+import numpy as np
 
 from tilewright._core import model
+from tilewright._core.columns import Column
 from tilewright._core.device import Device
-from tilewright._core.model import Engine, Work
-from tilewright.ops._matmul.config import (
-    HOPPER_FAMILIES,
-    PARTIAL_BYTES,
-    POINTER_FAMILIES,
-    Config,
-    cdiv,
-)
-from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright._core.traffic import Grid
+from tilewright._core.work import Engine, Work, resident_programs
+from tilewright.ops._matmul.config import HOPPER_FAMILIES, PARTIAL_BYTES, POINTER_FAMILIES, Config
+from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand
 
-REGISTERS_PER_SM = 65536
-REGISTERS_BESIDE_ACCUMULATOR = 64
 NARROW_LOAD_COST = 8  # such loads are also not pipelined
-L2_SHARE_KEPT = 0.5  # data may sit in both halves of L2
+BASE_REGISTERS = 22
+REGISTERS_PER_LOAD = 2.5  # its address, and its place in shared memory
+MMA_DEPTH_BYTES = 32
+ROUNDING_PASSES = 4  # over shared memory, for operands that are rounded to TF32 in registers
 
 # PyTorch's time against the roofline. Our kernels are priced in detail, and win a close call.
 VENDOR_START_US = 9.0
@@ -47,106 +44,116 @@ def multiplies_by_fma(problem: Matmul, device: Device) -> bool:
     return problem.precision == "fp32" or device.capability == 75
 
 
-def describe_work(config: Config, problem: Matmul, device: Device) -> Work:
-    programs, tiles = config.programs(problem, device), config.tiles(problem)
-    area, engine = config.block_m * config.block_n, _engine(config, problem, device)
-    precision = "fp32" if multiplies_by_fma(problem, device) else problem.precision
-    steps, partials = config.steps(problem), config.split - 1 + bool(config.tail)
-    if config.family in POINTER_FAMILIES:
-        own_tiles, own_steps = 1, cdiv(steps, config.split)
-        partials += partials > 0  # the last slice reads its own sum back too
-        partial_area = min(config.block_m, problem.m) * config.block_n
-        partial_rounds = cdiv(partials, config.partials_at_once(device))
-    else:
-        own_tiles = cdiv(tiles, device.sm_count)
-        given_away = config.tail + (config.split - 1) * config.slice_steps(problem)
-        own_steps = own_tiles * steps - given_away
-        partial_area, partial_rounds = area, partials
-    return Work(
-        engine,
-        programs,
-        resident=_resident(config, problem, device),
-        warps=config.warps,
-        stages=config.stages,
-        tiles=own_tiles,
-        steps=own_steps,
-        total_steps=tiles * steps,
-        step_math_clocks=2 * area * config.block_k / device.flops_per_clock(precision),
-        step_smem_bytes=_smem_rows(config, problem, device) * config.block_k * problem.a.item_bytes,
-        step_load_bytes=_loaded_rows(config, problem) * config.block_k * problem.a.item_bytes,
-        step_fill_bytes=_filled_rows(config, problem) * config.block_k * problem.a.item_bytes,
-        tile_bytes=min(config.block_m, problem.m) * config.block_n * problem.out.item_bytes,
-        tile_activations=area * (problem.activation not in (None, "relu")),
-        stores_by_pointer=engine < Engine.TMA or not config.stores_by_tma(problem),
-        hides_epilogue=config.family == "ping_pong",
-        partial_bytes=partials * partial_area * PARTIAL_BYTES,
-        partial_rounds=partial_rounds,
-        input_bytes=problem.dram_bytes - problem.out.distinct_bytes,
-        output_bytes=problem.out.distinct_bytes,
-        reread_bytes=_reread_bytes(config, problem, device),
-        copy_bytes=config.pack_a * problem.a.distinct_bytes
-        + config.pack_b * problem.b.distinct_bytes,
-    )
-
-
-def _engine(config: Config, problem: Matmul, device: Device) -> Engine:
-    if config.family not in POINTER_FAMILIES:
-        return Engine.SPECIALISED if config.family in HOPPER_FAMILIES else Engine.TMA
+def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = False) -> Work:
+    """`c` holds columns. A plain kernel is a user's, of the usual kind: it reads rows past the end
+    as `row % M`, masks the end of K inside its loop, and does not round to TF32.
+    """
+    by_pointer, is_specialised = c.is_a(*POINTER_FAMILIES), c.is_a(*HOPPER_FAMILIES)
     # Before Hopper the warp's instruction is the only one, so it carries no penalty.
-    too_small = device.has_tma and (config.block_m < 64 or config.warps < 4)
-    return (
-        Engine.WARP_MMA
-        if too_small and not multiplies_by_fma(problem, device)
-        else Engine.GROUP_MMA
+    has_groups = device.has_tma and not multiplies_by_fma(problem, device)
+    by_warp = ((c.block_m < 64) | (c.warps < 4)) & has_groups
+    height, width, warps = (knob.astype(float) for knob in (c.block_m, c.block_n, c.warps))
+    row_bytes = c.block_k * float(problem.a.item_bytes)
+    area, stage_bytes = height * width, (height + width) * row_bytes
+    real_height, threads = np.minimum(height, problem.m), warps * device.target.warp_size
+
+    registers = BASE_REGISTERS + (area + REGISTERS_PER_LOAD / VECTOR_BYTES * stage_bytes) / threads
+    resident = resident_programs(warps, c.pointer_smem_bytes(problem, device), registers, device)
+    resident = np.where(by_pointer, resident, 1)
+    grid = _grid(c, problem, slices=np.where(by_pointer, c.split, 1.0))
+    read_again, lost = grid.read_again(device.sm_count * resident, device)
+    input_bytes = float(problem.dram_bytes - problem.out.distinct_bytes)
+
+    steps = np.ceil(problem.k / c.block_k) / grid.slices
+    given_away = c.tail + (c.split - 1) * c.slice_steps(problem)
+    # The last slice of split-K reads its own sum back too.
+    partials = c.split - 1.0 + (c.tail > 0) + (grid.slices > 1)
+    gathered = np.where(by_pointer, c.partials_at_once(device), 1)
+
+    written = by_pointer * (1 + ROUNDING_PASSES * (problem.tf32 and not is_plain)) * stage_bytes
+    # Every thread loads a vector of each operand, even of a tile that has fewer.
+    fewest = by_pointer * threads * VECTOR_BYTES / row_bytes
+    a_rows = np.maximum(height, fewest) if is_plain else real_height
+    b_rows = np.maximum(np.minimum(width, problem.n), fewest)
+    a_cost, b_cost = _load_cost(problem.a, c.pack_a), _load_cost(problem.b.transposed, c.pack_b)
+    below, beside = _overhang(c, problem, grid, is_specialised)
+    fill_row_bytes = ~by_pointer * row_bytes
+    return Work(
+        engine=np.where(by_pointer, Engine.GROUP_MMA - by_warp, Engine.TMA + is_specialised),
+        warps=warps,
+        stages=np.where(by_pointer & (a_cost * b_cost > 1), 1, c.stages),
+        resident=resident,
+        items=grid.rows * grid.cols * grid.slices * problem.batch,
+        steps=steps,
+        last_steps=np.where(by_pointer, np.ceil(steps), steps - given_away),
+        peeled_steps=0.0 if is_plain else by_pointer & (problem.k % c.block_k > 0),
+        tail_steps=c.tail,
+        tails=c.tails_per_helper(problem, device) * (c.tail > 0),
+        step_math_clocks=area * c.block_k * _clocks_per_product(problem, device),
+        step_chain=by_warp * row_bytes / MMA_DEPTH_BYTES,
+        step_is_wide=by_pointer & ~by_warp & (width == 256) & (warps == 8) & has_groups,
+        step_smem_bytes=_smem_rows(c, problem, device, by_warp) * row_bytes + written,
+        stage_bytes=stage_bytes,
+        step_load_bytes=np.where(by_pointer, a_rows * a_cost + b_rows * b_cost, a_rows + b_rows)
+        * row_bytes,
+        step_l2_bytes=grid.neighbourly_bytes() * c.block_k / problem.k,
+        step_hot_bytes=(height / real_height - 1) * row_bytes if is_plain else 0.0,
+        step_fill_bytes=(below + beside) * fill_row_bytes,
+        # An edge tile slows the others too, as they fall out of step and share fewer loads.
+        step_usual_fill_bytes=(below / np.cbrt(grid.rows) + beside / np.cbrt(grid.cols))
+        * fill_row_bytes,
+        row_bytes=row_bytes,
+        tile_bytes=real_height * width * problem.out.item_bytes,
+        tile_activations=area if problem.activation not in (None, "relu") else 0.0,
+        stores_by_pointer=by_pointer | ~c.stores_by_tma(problem),
+        hides_epilogue=c.is_a("ping_pong"),
+        partial_bytes=np.where(by_pointer, real_height, height) * width * PARTIAL_BYTES,
+        partials=partials,
+        partial_rounds=np.ceil(partials / gathered),
+        wave_input_bytes=input_bytes + problem.batch * read_again,
+        dram_input_bytes=input_bytes + problem.batch * lost,
+        output_bytes=float(problem.out.distinct_bytes),
+        copy_bytes=c.pack_a * float(problem.a.distinct_bytes)
+        + c.pack_b * float(problem.b.distinct_bytes),
     )
 
 
-def _resident(config: Config, problem: Matmul, device: Device) -> int:
-    if config.family not in POINTER_FAMILIES:
-        return 1
-    threads = config.warps * device.target.warp_size
-    registers = config.block_m * config.block_n + threads * REGISTERS_BESIDE_ACCUMULATOR
-    by_smem = device.smem_bytes // config.smem_bytes(problem, device)
-    return max(min(by_smem, REGISTERS_PER_SM // registers), 1)
+def _grid(c: Config, problem: Matmul, slices: Column) -> Grid:
+    rows, cols = np.ceil(problem.m / c.block_m), np.ceil(problem.n / c.block_n)
+    depth_bytes = float(problem.k * problem.a.item_bytes)
+    a_bytes, b_bytes = problem.m * depth_bytes, problem.n * depth_bytes
+    return Grid(rows, cols, c.band, a_bytes / rows, b_bytes / cols, slices)
 
 
-def _smem_rows(config: Config, problem: Matmul, device: Device) -> float:
-    if multiplies_by_fma(problem, device):
-        # Each thread reads both edges of its own patch of the tile.
-        threads = config.warps * device.target.warp_size
-        return 2 * sqrt(config.block_m * config.block_n * threads)
-    if _engine(config, problem, device) is Engine.WARP_MMA:
-        return config.block_m * config.warps + config.block_n
-    # Each wgmma reads 64 rows of a, and all of its piece of b.
-    return cdiv(config.block_m, 64) * (64 * len(config.widths) + config.block_n)
+def _clocks_per_product(problem: Matmul, device: Device) -> float:
+    precision = "fp32" if multiplies_by_fma(problem, device) else problem.precision
+    return 2 / device.flops_per_clock(precision)
 
 
-def _loaded_rows(config: Config, problem: Matmul) -> int:
-    a_rows, b_rows = min(config.block_m, problem.m), min(config.block_n, problem.n)
-    if config.family in POINTER_FAMILIES:
-        a_rows *= 1 if config.pack_a or loads_by_vector(problem.a) else NARROW_LOAD_COST
-        b_rows *= 1 if config.pack_b or loads_by_vector(problem.b.transposed) else NARROW_LOAD_COST
-    return a_rows + b_rows
+def _smem_rows(c: Config, problem: Matmul, device: Device, by_warp: Column) -> Column:
+    """That the multipliers read in a step."""
+    if multiplies_by_fma(problem, device):  # each thread reads both edges of its patch of the tile
+        return 2 * np.sqrt(c.block_m * c.block_n * c.warps * device.target.warp_size)
+    # So does each warp, and Triton makes their patches about square.
+    down = np.sqrt(c.warps * c.block_m / c.block_n)
+    down = np.maximum(np.minimum(down, np.minimum(c.block_m >> 4, c.warps)), 1)
+    for_warps = c.block_m * c.warps / down + np.maximum(c.block_n * down, 8 * c.warps)
+    # A wgmma reads 64 rows of a and its piece of b. Warpgroups that have no rows share out b.
+    bands = (c.block_m + 63) >> 6
+    pieces = 1 + (c.block_n & (c.block_n - 1) > 0)
+    pieces = np.where(c.is_a(*POINTER_FAMILIES), np.maximum(c.groups / bands, 1), pieces)
+    return np.where(by_warp, for_warps, bands * (64 * pieces + c.block_n))
 
 
-def _filled_rows(config: Config, problem: Matmul) -> int:
-    if config.family in POINTER_FAMILIES:
-        return 0
-    overhang = 0 if config.slide else -problem.m % config.block_m
-    if config.family in HOPPER_FAMILIES:
-        overhang -= config.group_rows - config.loaded_rows(problem)
-    return overhang
+def _load_cost(operand: Operand, packed: Column) -> Column:
+    return 1 if loads_by_vector(operand) else np.where(packed, 1, NARROW_LOAD_COST)
 
 
-def _reread_bytes(config: Config, problem: Matmul, device: Device) -> float:
-    """Every band reads all of b, and every wave of a band reads the band's rows of a."""
-    rows, cols = cdiv(problem.m, config.block_m), cdiv(problem.n, config.block_n)
-    band, kept = min(config.band, rows), L2_SHARE_KEPT * device.l2_bytes
-    wave_cols = min(max(device.sm_count / band, 1), cols)
-    row_bytes = problem.k * problem.a.item_bytes
-    band_bytes, b_bytes = band * config.block_m * row_bytes, problem.n * row_bytes
-    wave_bytes = band_bytes + wave_cols * config.block_n * row_bytes
-    bands = cdiv(rows, max(band, device.sm_count // cols))
-    again_a = (cols / wave_cols - 1) * problem.m * row_bytes * min(wave_bytes / kept, 1)
-    again_b = (bands - 1) * b_bytes * min((band_bytes + b_bytes) / kept, 1)
-    return problem.batch * (again_a + again_b)
+def _overhang(
+    c: Config, problem: Matmul, grid: Grid, is_specialised: Column
+) -> tuple[Column, Column]:
+    """The rows of a and of b that TMA fills with zeros in the last tile."""
+    below = (grid.rows * c.block_m - problem.m) * (c.slide == 0)
+    if problem.m < 128:
+        below -= is_specialised * (c.group_rows - c.loaded_rows(problem))
+    return below, grid.cols * c.block_n - problem.n

@@ -1,0 +1,135 @@
+"""Recordings: every config of a space, timed on one card (docs/model.md has the formats)."""
+
+import csv
+import gzip
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright._core.device import DEVICES, Device, closest, named
+from tilewright._core.errors import ArgumentError
+from tilewright._core.launch import Target
+from tilewright._core.record import Record
+from tilewright._core.search import Trials, working
+from tilewright._core.space import Table
+from tilewright._core.store import UNREADABLE
+from tilewright._core.trial import Candidate, Trial
+from tilewright._core.work import Work
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright.ops._matmul.work import describe_work
+
+GZIP_MAGIC = b"\x1f\x8b"
+PLAIN_KNOBS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    problem: Matmul
+    device: Device
+    trials: Trials
+    is_plain: bool = False  # of a user's GEMM rather than our kernels
+
+    @property
+    def timed(self) -> list[Candidate]:
+        return [c for c in working(self.trials, self.trials) if c.backend == "triton"]
+
+    def times_us(self) -> NDArray[np.float64]:
+        return np.array([self.trials[candidate].time_us for candidate in self.timed])
+
+    def work(self) -> Work:
+        configs = Table.of(Config, map(Config.of, self.timed))
+        return describe_work(configs.columns, self.problem, self.device, self.is_plain)
+
+
+def check_appendable(path: Path) -> None:
+    """Before any GPU time is spent, and so that no other kind of file is added to."""
+    try:
+        with open(path, "ab+") as file:
+            file.seek(0)
+            start = file.read(2)
+    except OSError as error:
+        raise ArgumentError(f"cannot write to {path}: {error.strerror}") from None
+    if start and (read(path)[0].is_plain or (start == GZIP_MAGIC) != (path.suffix == ".gz")):
+        raise ArgumentError(f"{path} was not written by `record`, so it is not added to")
+
+
+def append(path: Path, record: Record) -> None:
+    """A line a problem, so that a recording that is cut short keeps those that it finished."""
+    line = json.dumps(record.to_json(), separators=(",", ":")).encode() + b"\n"
+    with open(path, "ab") as file:
+        file.write(gzip.compress(line, mtime=0) if path.suffix == ".gz" else line)
+
+
+def read(path: Path, card: str | None = None) -> list[Sweep]:
+    """`card` names the device of a CSV file, if the file's name does not."""
+    try:
+        content = path.read_bytes()
+        text = (gzip.decompress(content) if content[:2] == GZIP_MAGIC else content).decode(
+            "utf-8-sig"
+        )
+        lines = [line for line in text.splitlines() if line.strip()]
+        if lines and not lines[0].lstrip().startswith("{"):
+            sweeps = list(_from_csv(lines, path, card))
+        else:
+            sweeps = [from_record(Record.from_json(json.loads(line))) for line in lines]
+        sweeps = [sweep for sweep in sweeps if sweep.timed]
+        for sweep in sweeps:
+            _check(sweep)
+    except ArgumentError:
+        raise
+    except (*UNREADABLE, EOFError, zlib.error, csv.Error, AttributeError) as error:
+        cause = f"it has no field {error}" if isinstance(error, KeyError) else error
+        raise ArgumentError(f"{path} cannot be read as a recording: {cause}") from None
+    if not sweeps:
+        raise ArgumentError(f"{path} holds no timed configs")
+    return sweeps
+
+
+def from_record(record: Record) -> Sweep:
+    fields, card = dict(record.key["problem"]), record.key["device"]
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            tuples: dict[str, Any] = {axes: tuple(value[axes]) for axes in ("shape", "strides")}
+            fields[name] = Operand(**value | tuples)
+    target = Target("cuda" if isinstance(card["arch"], int) else "hip", card["arch"], 0)
+    like = closest(card["name"], target)
+    target = target._replace(warp_size=like.target.warp_size)
+    device = replace(like, name=card["name"], target=target, sm_count=card["sm_count"])
+    return Sweep(Matmul(**fields), device, record.trials)
+
+
+def _from_csv(lines: Iterable[str], path: Path, card: str | None) -> Iterator[Sweep]:
+    shapes: dict[tuple[int, ...], Trials] = {}
+    for row in csv.DictReader(lines, skipinitialspace=True):
+        if row.get("kernel", "pointer") == "pointer" and row["time_us"].strip():
+            candidate = Config("pointer", *(int(row[knob]) for knob in PLAIN_KNOBS)).candidate()
+            trials = shapes.setdefault(tuple(int(row[axis]) for axis in "MNK"), {})
+            trials[candidate] = Trial(candidate, samples_us=(float(row["time_us"]),))
+    in_name = [name for name in DEVICES if name in re.split(r"[\W_]", path.name.lower())]
+    card = card or (in_name[0] if len(in_name) == 1 else None)
+    if card is None and shapes:
+        raise ArgumentError(f"{path} does not name its card; pass one, as in --device h100")
+    for (m, n, k), trials in shapes.items():
+        a, out = Operand.dense("bf16", (1, m, k)), Operand.dense("bf16", (1, m, n))
+        b = Operand.dense("bf16", (1, k, n), column_major=True)
+        yield Sweep(Matmul(a, b, out), named(card or ""), trials, is_plain=True)
+
+
+def _check(sweep: Sweep) -> None:
+    problem = sweep.problem
+    knobs = [value for c in map(Config.of, sweep.timed) for value in (*c[1:6], c.band, c.split)]
+    sizes = [problem.batch, problem.m, problem.n, problem.k, sweep.device.sm_count, *knobs]
+    if not all(type(size) is int and 0 < size < 2**31 for size in sizes):
+        raise ValueError(f"a size or a knob of {problem} is not a positive integer")
+    if not all(0 < time_us < math.inf for time_us in sweep.times_us()):
+        raise ValueError(f"a time of {problem} is not a positive number")
+    sweep.work()

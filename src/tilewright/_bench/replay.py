@@ -1,0 +1,39 @@
+"""Scores today's model and search on a recording."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from timeit import repeat
+
+from tilewright._bench.recording import Sweep
+from tilewright._core import settings
+from tilewright._core.calibration import constants_for
+from tilewright._core.model import Price
+from tilewright._core.ranking import Estimate
+from tilewright._core.replay import Score, score
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.space import space
+from tilewright.ops._matmul.task import MatmulTask, estimate_of
+
+
+def replay(sweep: Sweep, effort: str = "default") -> Score:
+    """The model ranks all that was recorded; the search keeps to what its effort offers."""
+    constants, configs = constants_for(sweep.device), [*map(Config.of, sweep.timed)]
+    times_us = Price(sweep.work(), sweep.device, constants).time_us
+    order = times_us.argsort(kind="stable")
+    ranking: list[Estimate] = [estimate_of(configs[i], float(times_us[i])) for i in order]
+    offered = set() if sweep.is_plain else set(space(sweep.problem, sweep.device, effort).members)
+    searched = [
+        estimate for estimate, i in zip(ranking, order, strict=True) if configs[i] in offered
+    ]
+    return score(sweep.trials, ranking, searched or ranking, effort, constants.doubt)
+
+
+def host_times(sweep: Sweep, effort: str) -> dict[str, float]:
+    """Measured here: generating the space, and then pricing and sorting it."""
+    task = MatmulTask(sweep.problem, sweep.device)
+    steps: dict[str, Callable[[], object]] = {
+        "space_ms": partial(space.__wrapped__, task.problem, task.device, effort),
+        "ranking_ms": partial(task.rank, settings.BACKENDS, effort),
+    }
+    return {name: 1e3 * median(repeat(step, number=1, repeat=9)) for name, step in steps.items()}

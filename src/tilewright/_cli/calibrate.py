@@ -1,0 +1,75 @@
+"""`tilewright calibrate`"""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Annotated, Any
+
+import typer
+
+from tilewright._cli.options import AsJson, StoreFolder
+from tilewright._cli.output import cells, print_json, print_table, with_progress
+from tilewright._cli.replay import CsvCard
+from tilewright._core.errors import ArgumentError
+from tilewright._core.settings import settings
+
+
+def calibrate(
+    recordings: Annotated[
+        list[Path] | None,
+        typer.Option("--from", help="Fit to this recording, with no GPU. May be repeated."),
+    ] = None,
+    device: CsvCard = None,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit the model's constants to this card, and keep them in the store."""
+    start = time.perf_counter()
+    # Imported here so that --help does not wait for torch.
+    from tilewright._bench import recording
+    from tilewright._bench.calibrate import measure
+    from tilewright._bench.record import timing_device
+    from tilewright._core import calibration
+    from tilewright._core.fit import Timed, fit
+
+    if device and not recordings:
+        raise typer.BadParameter("--device names the card of a CSV file given with --from")
+    with settings(store=store):
+        if recordings:
+            sweeps = [sweep for path in recordings for sweep in recording.read(path, device)]
+        else:
+            where, here = timing_device("calibrate")
+            sweeps = [s for s in with_progress(measure(here, where), "measuring") if s.timed]
+        cards = {(sweep.device.name, sweep.device.sm_count): sweep.device for sweep in sweeps}
+        if len(cards) != 1:
+            raise ArgumentError(f"calibrate needs the times of one card, and has {len(cards)}")
+        (card,) = cards.values()
+        problems = [Timed(sweep.work(), sweep.times_us()) for sweep in sweeps]
+        constants = fit({card: problems})[card]
+        try:
+            path = calibration.save(card, constants)
+        except OSError as error:
+            raise ArgumentError(f"the calibration cannot be saved: {error}") from None
+    rows = [
+        {"constants": "built in", **_accuracy(problems, card, card.constants)},
+        {"constants": "calibrated", **_accuracy(problems, card, constants)},
+    ]
+    took_s, timed = time.perf_counter() - start, sum(len(p.times_us) for p in problems)
+    if as_json:
+        values = {name: value for name, value in asdict(constants).items() if name != "origin"}
+        report = {"device": card.name, "file": str(path), "took_s": took_s, "timed": timed}
+        print_json(report | {"accuracy": rows, "constants": values})
+        return
+    title = f"{card.name}, on the {timed} times of {len(problems)} problems that were fitted"
+    print_table(title, list(map(cells, rows)), f"Took {took_s:.0f} s. Saved in {path}.")
+
+
+def _accuracy(problems: Any, card: Any, constants: Any) -> dict[str, float]:
+    from tilewright._core.model import Price
+
+    pairs = [(Price(work, card, constants).time_us, times_us) for work, times_us, _ in problems]
+    return {
+        "first_pick_speed": geometric_mean(t.min() / t[guess.argmin()] for guess, t in pairs),
+        "median_error": float(median(e for guess, t in pairs for e in abs(guess / t - 1))),
+    }

@@ -1,0 +1,55 @@
+"""`tilewright explain`"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tilewright._cli.options import (
+    Activation,
+    AsJson,
+    Backends,
+    Card,
+    Dtype,
+    Effort,
+    Layout,
+    StoreFolder,
+)
+from tilewright._cli.output import print_json
+from tilewright._core.device import STAND_IN_CARD, named
+from tilewright._core.settings import settings
+
+
+def explain(
+    op: Annotated[str, typer.Argument(help="mm, bmm, addmm or linear.")],
+    sizes: Annotated[str, typer.Argument(help="MxNxK, or BxMxNxK for bmm.")],
+    dtype: Dtype = "bf16",
+    layout: Layout = "nt",
+    activation: Activation = None,
+    device: Card = None,
+    top: Annotated[int, typer.Option(min=1, help="How many candidates to show.")] = 10,
+    measure: Annotated[bool, typer.Option("--measure", help="Tune it first if need be.")] = False,
+    backends: Backends = None,
+    effort: Effort = None,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the model's ranking and breakdown, beside any stored times. Needs no GPU."""
+    # Imported here so that --help does not wait for torch.
+    from tilewright._bench import cases
+    from tilewright._bench.race import require_gpu
+    from tilewright._explain.explain import explain_task
+    from tilewright._gpu.probe import current_gpu, probe
+
+    if measure and device:
+        raise typer.BadParameter("--measure times this machine's GPU, so it takes no --device")
+    case = cases.parse_case(op, sizes, dtype, layout, activation)
+    where = require_gpu("--measure") if measure else None if device else current_gpu()
+    task = case.task((where and probe(where)) or named(device or STAND_IN_CARD))
+    mode = "tune" if measure else "predict"
+    with settings(mode=mode, backends=backends, effort=effort, store=store):
+        explanation = explain_task(task, where)
+    if as_json:
+        print_json(asdict(explanation))
+    else:
+        print(explanation.table(top))

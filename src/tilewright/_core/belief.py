@@ -1,0 +1,90 @@
+"""What a candidate's time may be, given the model's prediction and the times measured so far."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright._core.ranking import Estimate
+
+DRAWS = 512
+# Standard deviations of the model's error in the logarithm of time, by what shares that error.
+PROBLEM_ERROR = 0.3
+FAMILY_ERROR = 0.04
+TILE_ERROR = 0.03
+BINARY_ERROR = 0.02
+OWN_ERROR = 0.015
+SCREENING_NOISE = 0.015
+FREEDOM = 6  # degrees of it: the fewer, the likelier a gross error
+
+Draws = NDArray[np.float64]  # a row for each estimate, a column for each possible world
+
+
+class Belief:
+    """A Student-t process on the model's errors.
+
+    A slow tile makes its relatives look slow too, and any surprise makes all of them less certain.
+    """
+
+    def __init__(self, estimates: Sequence[Estimate], doubt: float) -> None:
+        """`doubt` scales the errors, for a card that the model was not fitted to."""
+        traits: list[tuple[float, Sequence[Hashable]]] = [
+            (PROBLEM_ERROR, [None] * len(estimates)),
+            (doubt * FAMILY_ERROR, [e.candidate.family for e in estimates]),
+            (doubt * TILE_ERROR, [e.tile for e in estimates]),
+            (doubt * BINARY_ERROR, [e.binary for e in estimates]),
+            (doubt * OWN_ERROR, range(len(estimates))),
+        ]
+        random = np.random.default_rng(0)
+        self._traits = [(error, _numbered(values)) for error, values in traits]
+        self._predicted = np.log([[estimate.time_us] for estimate in estimates])
+        spreads = np.sqrt(FREEDOM / random.chisquare(FREEDOM, DRAWS))
+        self._noise = spreads * SCREENING_NOISE * random.standard_normal((len(estimates), DRAWS))
+        self._errors = spreads * sum(
+            error * random.standard_normal((groups.max() + 1, DRAWS))[groups]
+            for error, groups in self._traits
+        )
+
+    def draw(self, measured_us: Mapping[int, float]) -> Draws:
+        """Logarithms of times that could be true. `measured_us` goes by index."""
+        draws: Draws = self._predicted + self._errors
+        if not (seen := list(measured_us)):
+            return draws
+        shared = np.sum([error**2 * (g[:, None] == g[seen]) for error, g in self._traits], axis=0)
+        precision = np.linalg.inv(shared[seen] + SCREENING_NOISE**2 * np.eye(len(seen)))
+        weights = _product(shared, precision)
+        surprises = np.log([[time_us] for time_us in measured_us.values()]) - self._predicted[seen]
+        strangeness = (surprises * _product(precision, surprises)).sum()
+        unexplained = self._errors - _product(weights, self._errors[seen] + self._noise[seen])
+        unexplained *= np.sqrt((FREEDOM + strangeness) / (FREEDOM + len(seen)))
+        draws = self._predicted + _product(weights, surprises) + unexplained
+        return draws
+
+
+def expected_gain(draws: Draws, best: Draws) -> Draws:
+    """By how much each row would lower `best`, on average."""
+    gains: Draws = np.maximum(best - draws, 0).mean(axis=-1)
+    return gains
+
+
+def best_picks(draws: Draws, best: Draws, count: int, least_gain: float) -> list[int]:
+    """The rows with the most to gain, each given those before it: so they are not all alike."""
+    picks: list[int] = []
+    while len(picks) < min(count, len(draws)):
+        gains = expected_gain(draws, best)
+        if gains.max() < least_gain:
+            break
+        picks.append(int(gains.argmax()))
+        best = np.minimum(best, draws[picks[-1]])
+    return picks
+
+
+def _numbered(values: Sequence[Hashable]) -> NDArray[np.int64]:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)
+
+
+def _product(a: Draws, b: Draws) -> Draws:
+    """Not through BLAS, whose threads would queue behind the compile workers."""
+    product: Draws = np.einsum("ij,jk->ik", a, b)
+    return product

@@ -1,0 +1,68 @@
+"""Constants that `tilewright calibrate` has fitted, kept in the store (see docs/store.md)."""
+
+import json
+import logging
+import math
+import os
+import re
+import uuid
+from dataclasses import asdict, replace
+from functools import lru_cache
+from pathlib import Path
+
+from tilewright._core import settings
+from tilewright._core.constants import TUNABLE, Constants
+from tilewright._core.device import Device
+from tilewright._core.store import UNREADABLE
+
+logger = logging.getLogger("tilewright")
+
+FOLDER = "models"
+FORMAT = 1
+CALIBRATED = "calibrated"
+
+
+def path_for(device: Device) -> Path:
+    return _path(settings.current().store, device.name, device.sm_count)
+
+
+def constants_for(device: Device) -> Constants:
+    """The card's calibration, if the store has one, and otherwise what is built in."""
+    path = path_for(device)
+    try:
+        version = os.stat(path)
+    except OSError:
+        return device.constants
+    return _load(path, (version.st_ino, version.st_mtime_ns), device.constants)
+
+
+def save(device: Device, constants: Constants) -> Path:
+    path = path_for(device)
+    values = {name: value for name, value in asdict(constants).items() if name in TUNABLE}
+    document = {"format": FORMAT, "device": device.name, "constants": values}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    draft.write_text(json.dumps(document, indent=2) + "\n")
+    return draft.replace(path)
+
+
+@lru_cache(maxsize=16)
+def _path(store: Path, card: str, sm_count: int) -> Path:
+    name = re.sub(r"\W+", "-", card, flags=re.ASCII).strip("-").lower()
+    return store / FOLDER / f"{name}-{sm_count}.json"
+
+
+@lru_cache(maxsize=16)
+def _load(path: Path, version: object, built_in: Constants) -> Constants:
+    """A constant that the file lacks keeps its built-in value."""
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise ValueError(f"it has format {document['format']}; this release reads {FORMAT}")
+        values = {n: float(v) for n, v in dict(document["constants"]).items() if n in TUNABLE}
+        if not values or not all(0 < value < math.inf for value in values.values()):
+            raise ValueError("its constants are not positive numbers")
+    except UNREADABLE as error:
+        logger.warning("ignoring the calibration %s: %r", path, error)
+        return built_in
+    return replace(built_in, origin=CALIBRATED, **values)

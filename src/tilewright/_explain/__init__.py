@@ -1,0 +1,1 @@
+"""Why a problem gets the kernel that it gets."""

@@ -1,0 +1,44 @@
+"""`perf_model.estimate_matmul_time`"""
+
+import math
+from typing import Any
+
+from tilewright._pruning import gemm
+
+
+def estimate_matmul_time(
+    num_warps: int,
+    num_stages: int,
+    A: Any = None,
+    B: Any = None,
+    C: Any = None,
+    M: int | None = None,
+    N: int | None = None,
+    K: int | None = None,
+    BLOCK_M: int | None = None,
+    BLOCK_N: int | None = None,
+    BLOCK_K: int | None = None,
+    SPLIT_K: int = 1,
+    debug: bool = False,
+    device: str | None = None,
+    **kwargs: Any,
+) -> float:
+    """Milliseconds for C = A @ B by a kernel with one program a tile; infinity if it cannot fit.
+
+    Of the tensors, only dtypes and strides are read. `debug` prints the breakdown.
+    """
+    given = {name: value for name, value in locals().items() if value is not None}
+    values = given.pop("kwargs") | given
+    card, config = gemm.card(device), gemm.config_of(values)
+    problem = gemm.problem_of(values, gemm.sizes_of(values), card)
+    if not gemm.fits(config, problem, card):
+        return math.inf
+    price = gemm.price([config], problem, card)
+    if debug:
+        (parts,) = price.breakdowns()
+        print(
+            f"{price.time_us[0]:.1f} us on {card.name}: compute {parts.compute_us:.1f}, "
+            f"load {parts.load_us:.1f}, store {parts.store_us:.1f}; bound by {parts.bound}; "
+            f"the GPU is {parts.fullness:.0%} full"
+        )
+    return float(price.time_us[0]) / 1e3
