@@ -24,7 +24,6 @@ from tilewright._core.search import Trials, working
 from tilewright._core.stragglers import Evidence, likeliest_first
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.closeness import warm_up
-from tilewright._gpu.snapshot import synchronize
 from tilewright._triton.compiler import describe_error
 from tilewright._tuner.progress import Progress
 
@@ -165,17 +164,13 @@ class KernelBench:
         return None
 
     def _first_samples(self, candidate: Candidate) -> tuple[float, ...]:
-        def first_launch() -> None:
-            self.memory.reset()
-            self._launch(candidate)
-            synchronize(self._call.where)
-            self.jury.witness(candidate)
-
+        witness = partial(self.jury.witness, candidate)
         if known := self._trials.get(candidate):
-            first_launch()
+            self._stopwatch.first_launch(candidate)
+            witness()
             self._stopwatch.take_as_judged(candidate, known.time_us)
             return ()
-        return (self._stopwatch.first(candidate, self._offer[candidate], first_launch),)
+        return (self._stopwatch.first(candidate, self._offer[candidate], witness),)
 
     def _launch(self, candidate: Candidate) -> None:
         self._between_hooks(self._offer[candidate], self._call.run)

@@ -16,7 +16,7 @@ from tilewright._autotune.builds import Builder, loaded_kernel
 from tilewright._autotune.call import Call, Config, user_hook
 from tilewright._autotune.options import Options
 from tilewright._autotune.shelf import Shelf
-from tilewright._autotune.stopwatch import judge_of
+from tilewright._autotune.stopwatch import LONG_US, judge_of
 from tilewright._core import settings
 from tilewright._core.difference import not_tuned
 from tilewright._core.errors import NoKernelError, NotTunedError
@@ -198,7 +198,7 @@ class Miss:
         precedents = self._shelf.precedents(self._key)
         if effort == "exhaustive":  # earlier winners still go first, but nothing is left out
             precedents = [replace(precedent, trials={}) for precedent in precedents]
-        final = FINALS["quick" if call.interpreted else effort]
+        final = replace(FINALS["quick" if call.interpreted else effort], duel_below_us=LONG_US)
         if judge_of(call.tuner):
             final = replace(final, tie=1)
         builder = earlier.builder if earlier else Builder()

@@ -15,6 +15,7 @@ from tilewright._triton.benchmarker import standing_in
 
 QUANTILES = (0.5, 0.2, 0.8)
 SMALLEST_MS = 1e-6
+LONG_US = 200  # beside this, what a first launch or a crowded race adds is too little to matter
 
 
 def judge_of(tuner: Any) -> Any:
@@ -41,13 +42,16 @@ class Stopwatch:
     def timer(self) -> GpuTimer | HostTimer:
         return timer_for(self._call.device, self._call.where)
 
-    def first(self, candidate: Candidate, config: Config, first_launch: Run) -> float:
-        """Makes the first launch, and takes the first sample."""
+    def first(self, candidate: Candidate, config: Config, witness: Run) -> float:
+        """Takes the first sample. `witness` is called after one launch from the starting memory."""
         call, ours_ms = self._call, []
 
         def launch_and_time() -> float:
-            first_launch()
-            ours_ms.append(self._time([candidate], 1)[0][0] / 1e3)
+            time_us = self.first_launch(candidate)
+            witness()
+            if time_us < LONG_US or call.interpreted:
+                time_us = self._time([candidate], 1)[0][0]
+            ours_ms.append(time_us / 1e3)
             return ours_ms[-1]
 
         if has_own_bench(call.tuner):
@@ -67,8 +71,13 @@ class Stopwatch:
                 verdict = self._judge(self._kernel_call(candidate), quantiles=QUANTILES)
         self._verdicts_us[candidate] = _as_time_us(_first_value(verdict))
         if not ours_ms:
-            first_launch()
+            self.first_launch(candidate)
+            witness()
         return self._verdicts_us[candidate]
+
+    def first_launch(self, candidate: Candidate) -> float:
+        run = partial(self._launch, candidate)
+        return self.timer.sample([run], 1, before=self._memory.reset)[0][0]
 
     def take_as_judged(self, candidate: Candidate, time_us: float) -> None:
         """For a stored trial: a judge is asked once."""

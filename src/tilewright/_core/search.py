@@ -27,6 +27,7 @@ class Final:
     finalists: int
     time_us: float
     tie: float = TIE
+    duel_below_us: float = float("inf")  # the best two of shorter kernels meet again
 
 
 FINALS = {"quick": Final(3, 5_000), "default": Final(5, 18_000), "exhaustive": Final(12, 200_000)}
@@ -91,7 +92,7 @@ def _race(finalists: list[Candidate], bench: Bench, final: Final, trials: Trials
     running = _prepare(finalists, bench, trials)
     if len(running) > 1:
         _sample(running, _rounds(running, final, trials), bench, trials, keep_earlier=False)
-    if len(running) > 2:
+    if len(running) > 2 and trials[running[0]].time_us < final.duel_below_us:
         # A 9 us kernel that beats cuBLAS by 5% head to head can lose by as much among five.
         ranked = sorted(running, key=lambda c: trials[c].time_us)
         best_of_backend = {c.backend: c for c in reversed(ranked)}.values()

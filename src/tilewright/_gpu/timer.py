@@ -55,6 +55,7 @@ class GpuTimer:
             if time.perf_counter() - self._last_used > IDLE_S:
                 for _ in range(WARM_UP_FLUSHES):
                     self._flush()
+            torch.cuda._sleep(FIRST_LEAD_CLOCKS)  # an idle GPU would overtake the first launch
             events = [self._enqueue(runs[index], before, stream) for index in order]
             stream.synchronize()
         self._last_used = time.perf_counter()
