@@ -36,7 +36,7 @@ def test_replayed_picks_come_close_to_the_best(name):
     scores = [replay(sweep) for sweep in recording.read(RECORDINGS / f"{name}.jsonl.gz")]
     first_picks = [score.first_pick_speed for score in scores]
     assert geometric_mean(first_picks) >= 0.96 and min(first_picks) >= 0.8
-    assert geometric_mean(score.best_of_8_speed for score in scores) >= 0.99
+    assert geometric_mean(score.best_of_8_speed for score in scores) >= 0.994
     assert geometric_mean(score.search_speed for score in scores) >= 0.98
     assert median(score.median_error for score in scores) <= 0.1
     assert max(score.compiled for score in scores) <= 10

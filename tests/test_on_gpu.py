@@ -17,8 +17,8 @@ from tilewright.ops._matmul.space import space
 
 pytestmark = pytest.mark.gpu
 
-# Many waves, under one wave, and a few rows. Ragged in M, N and K for every tile size.
-SHAPES = [(2920, 2824, 1160), (328, 776, 4616), (24, 200, 4616)]
+# Many waves, under one wave, a few rows, and a short K. Ragged in M, N and K for every tile size.
+SHAPES = [(2920, 2824, 1160), (328, 776, 4616), (24, 200, 4616), (136, 136, 968)]
 
 
 def sharing_configs(product):

@@ -1,6 +1,6 @@
 """Fits the model's constants to measured times."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,13 +46,17 @@ class _Rows(NamedTuple):
     problem_weights: Floats
 
 
-def fit(cards: Mapping[Device, Sequence[Timed]], ridge: float = RIDGE) -> dict[Device, Constants]:
+def fit(
+    cards: Mapping[Device, Sequence[Timed]], ridge: float = RIDGE, held: Collection[str] = ()
+) -> dict[Device, Constants]:
     """Least squares on the errors in the logarithm of time, and on the first picks' regret.
 
-    It starts from the devices' own constants. Several cards share all but PER_CARD.
+    It starts from the devices' own constants, and keeps those named in `held`. Several cards
+    share all but PER_CARD.
     """
     first = next(iter(cards))
     slots = [(card, name) for card in cards for name in (TUNABLE if card is first else PER_CARD)]
+    slots = [(card, name) for card, name in slots if name not in held]
     start = logs = np.log([getattr(card.constants, name) for card, name in slots])
 
     def constants(logs: Floats, card: Device) -> Constants:

@@ -11,7 +11,7 @@ from tilewright._core.work import Engine, Work
 
 CACHE_LINE_BYTES = 128
 COPY_START_US = 3.0
-HALF_THROTTLED_US = 70
+L2_SHARE_FOR_OUTPUT = 0.5  # that is still waiting to be written when the kernel ends
 UNPIPELINED_DEPTH = 0.8  # one stage also passes its loads through registers
 
 
@@ -78,17 +78,17 @@ class Price:
         dram_bytes_per_clock = device.dram_bytes_per_us * c.dram_efficiency / self._mhz
         per_byte = self._running / (w.items * w.steps * dram_bytes_per_clock)
         self._read = per_byte * (w.wave_input_bytes * (1 + c.dram_row_bytes / w.row_bytes))
-        self._write = per_byte * (c.dram_write_cost * w.output_bytes)
-        self._write[1] = 0  # the last wave's stores are still in L2 when the kernel ends
+        written_bytes = np.maximum(w.output_bytes - L2_SHARE_FOR_OUTPUT * device.l2_bytes, 0)
+        self._write = per_byte * written_bytes
+        self._write[1] = 0
         self._cold_share = w.dram_input_bytes / w.wave_input_bytes
 
     def _price_edges(self) -> None:
         """What comes before and after an item's loop."""
         w, c, by_pointer = self._w, self._c, self._by_pointer
         self._depth = np.maximum(w.stages - 1, UNPIPELINED_DEPTH)
-        by_warps = self._depth / (w.warps * c.prologue_bytes_per_clock)
-        self._prologue = np.where(by_pointer, by_warps, 1 / c.tma_prologue_bytes_per_clock)
-        self._prologue = self._prologue * w.stage_bytes + w.peeled_steps * c.l2_latency_clocks
+        filling = self._depth * w.stage_bytes / (w.warps * c.prologue_bytes_per_clock)
+        self._prologue = by_pointer * filling + w.peeled_steps * c.latency_clocks
         store_cost = np.where(w.stores_by_pointer, c.pointer_store_cost, 1)
         self._store = w.tile_bytes / c.store_bytes_per_clock * store_cost
         self._epilogue = self._store + w.tile_activations / c.activations_per_clock
@@ -101,10 +101,9 @@ class Price:
         """Waves that find their input in L2 and waves that do not are priced apart."""
         c, dram = self._c, self._read + self._write
         flowing = _blend(8, self._sharing * self._busy, self._alone, self._l2)
-        warm_wait = (c.l2_latency_clocks + c.stage_hold * self._alone) / self._depth
+        warm_wait = (c.latency_clocks + c.stage_hold * self._alone) / self._depth
         warm = _blend(8, flowing, warm_wait)
-        queueing = c.dram_queueing * np.minimum(dram / warm, 1)
-        cold_wait = warm_wait + c.dram_latency_clocks * (1 + queueing) / self._depth
+        cold_wait = warm_wait + c.dram_queue_clocks * np.minimum(dram / warm, 1) / self._depth
         self._wait = warm_wait + self._cold_share * (cold_wait - warm_wait)
         cold = _blend(4, _blend(8, flowing, cold_wait), dram)
         warm = _blend(4, warm, self._write)
@@ -118,6 +117,7 @@ class Price:
         # Another program, or the other warpgroup of a ping-pong, multiplies during the gap.
         own_path = has_company * w.steps * self._alone[0] + gap
         overlapped = _blend(4, loop, own_path, w.resident * self._epilogue)
+        overlapped += w.hides_epilogue * c.hidden_store_cost * self._store
         full_wave = np.where(np.logical_or(has_company, w.hides_epilogue), overlapped, loop + gap)
 
         helping = w.tails * (w.tail_steps * step[1] + c.tail_clocks + self._partial)
@@ -127,8 +127,6 @@ class Price:
         ends += (self._sharing[1] - 1) * self._store
         body_us = (self._full_waves * full_wave + last_wave + ends) / self._mhz
 
-        peak_us = w.items * w.steps * w.step_math_clocks / (device.sm_count * self._mhz)
-        body_us += c.throttle * peak_us * body_us / (body_us + HALF_THROTTLED_US)
         self._start_us = np.where(self._by_pointer, c.start_us, c.start_us + c.tma_start_us)
         self._copy_us = (w.copy_bytes > 0) * COPY_START_US
         self._copy_us += w.copy_bytes * (2 / device.dram_bytes_per_us)

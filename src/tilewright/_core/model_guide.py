@@ -16,6 +16,7 @@ CONSIDERED = 160  # of the ranking's first
 # long as timing a kernel, while one more compilation beside others is nearly free.
 WORTH_TRYING = 0.00003
 WORTH_WAITING = 0.006
+WORTH_WAITING_AGAIN = 0.015
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Budget:
     candidates: int
 
 
-BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(8, 2, 40), "exhaustive": None}
+BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(9, 1, 40), "exhaustive": None}
 
 
 class ModelGuide:
@@ -116,7 +117,7 @@ class _Field:
         missing = [binary for binary in self._rows if binary not in self._ready]
         bests = self._best_of_each(missing, draws)
         picks = best_picks(bests, best, self._later_binaries, WORTH_TRYING)
-        if expected_gain(bests[picks].min(axis=0, initial=np.inf), best) < WORTH_WAITING:
+        if expected_gain(bests[picks].min(axis=0, initial=np.inf), best) < WORTH_WAITING_AGAIN:
             return []
         self._later_binaries -= len(picks)
         self._ready += [missing[i] for i in picks]

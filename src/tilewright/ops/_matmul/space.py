@@ -49,7 +49,9 @@ def plain_configs(problem: Matmul, device: Device, wide: bool) -> Configs:
     c = tiles.columns
     used = c.pointer_smem_bytes(problem, device)
     alone, paired = (_deepest(c, device.smem_bytes // n - used, problem, device) for n in (1, 2))
+    is_slight = (c.block_m * c.block_n <= 4096) & (c.block_k * problem.a.item_bytes == 128)
     counts = [least(alone, 5), least(alone, 4), least(paired, 3)]
+    counts.append(pick(is_slight, alone, counts[0]))
     if wide:
         counts += [alone, paired, least(alone, 3)]
     useful = c.steps(problem) + 1

@@ -14,7 +14,7 @@ from tilewright.ops._matmul.work import multiplies_by_fma
 
 MIN_TILE = 16
 MAX_SIDE = 256
-MAX_DEPTH = 1024
+SHORT_K = 1024
 MAX_AREA = 128 * 256
 ELEMENTS_PER_THREAD = 8
 
@@ -36,7 +36,7 @@ class Outline(NamedTuple):
         return cls(
             min(_cover(problem.m), MAX_SIDE),
             min(cdiv(problem.n, MIN_TILE) * MIN_TILE, MAX_SIDE),
-            min(_cover(problem.k), MAX_DEPTH),
+            min(_cover(problem.k), 2 * SHORT_K),
             problem.a.item_bytes,
             multiplies_by_fma(problem, device),
             device.target.warp_size,
@@ -95,8 +95,11 @@ def _pointer_row_bytes(area: int, outline: Outline) -> tuple[int, ...]:
     if area >= 128 * 128:
         # Half a cache line a row pays only where shared memory is scarce.
         return (128,) if outline.has_tma else (64, 128)
+    if area > 4096:
+        return (128, 256)
     # Small tiles are bound by latency, and need deep steps to keep enough bytes in flight.
-    return (128, 256) if area > 4096 else (256, 512)
+    # A short K, though, may leave a deep step half empty.
+    return (256, 512) if outline.k > SHORT_K else (128, 256, 512)
 
 
 def _tma(outline: Outline) -> Iterator[Config]:

@@ -10,7 +10,7 @@ from tilewright._core.work import Engine, Work, resident_programs
 from tilewright.ops._matmul.config import HOPPER_FAMILIES, PARTIAL_BYTES, POINTER_FAMILIES, Config
 from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand
 
-NARROW_LOAD_COST = 8  # such loads are also not pipelined
+MIN_ASYNC_BYTES = 4  # a narrower load is not pipelined
 BASE_REGISTERS = 22
 REGISTERS_PER_LOAD = 2.5  # its address, and its place in shared memory
 MMA_DEPTH_BYTES = 32
@@ -75,13 +75,15 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
     fewest = by_pointer * threads * VECTOR_BYTES / row_bytes
     a_rows = np.maximum(height, fewest) if is_plain else real_height
     b_rows = np.maximum(np.minimum(width, problem.n), fewest)
-    a_cost, b_cost = _load_cost(problem.a, c.pack_a), _load_cost(problem.b.transposed, c.pack_b)
+    a_load, b_load = _load_bytes(problem.a, c.pack_a), _load_bytes(problem.b.transposed, c.pack_b)
+    a_rows = a_rows * np.where(by_pointer, VECTOR_BYTES / a_load, 1)
+    b_rows = b_rows * np.where(by_pointer, VECTOR_BYTES / b_load, 1)
     below, beside = _overhang(c, problem, grid, is_specialised)
     fill_row_bytes = ~by_pointer * row_bytes
     return Work(
         engine=np.where(by_pointer, Engine.GROUP_MMA - by_warp, Engine.TMA + is_specialised),
         warps=warps,
-        stages=np.where(by_pointer & (a_cost * b_cost > 1), 1, c.stages),
+        stages=np.where(by_pointer & (np.minimum(a_load, b_load) < MIN_ASYNC_BYTES), 1, c.stages),
         resident=resident,
         items=grid.rows * grid.cols * grid.slices * problem.batch,
         steps=steps,
@@ -94,8 +96,7 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
         step_is_wide=by_pointer & ~by_warp & (width == 256) & (warps == 8) & has_groups,
         step_smem_bytes=_smem_rows(c, problem, device, by_warp) * row_bytes + written,
         stage_bytes=stage_bytes,
-        step_load_bytes=np.where(by_pointer, a_rows * a_cost + b_rows * b_cost, a_rows + b_rows)
-        * row_bytes,
+        step_load_bytes=(a_rows + b_rows) * row_bytes,
         step_l2_bytes=grid.neighbourly_bytes() * c.block_k / problem.k,
         step_hot_bytes=(height / real_height - 1) * row_bytes if is_plain else 0.0,
         step_fill_bytes=(below + beside) * fill_row_bytes,
@@ -145,8 +146,12 @@ def _smem_rows(c: Config, problem: Matmul, device: Device, by_warp: Column) -> C
     return np.where(by_warp, for_warps, bands * (64 * pieces + c.block_n))
 
 
-def _load_cost(operand: Operand, packed: Column) -> Column:
-    return 1 if loads_by_vector(operand) else np.where(packed, 1, NARROW_LOAD_COST)
+def _load_bytes(operand: Operand, packed: Column) -> Column:
+    """Of one pointer load from an [M or N, K] operand."""
+    if loads_by_vector(operand):
+        return VECTOR_BYTES
+    widest = max(operand.row_alignment_bytes, operand.transposed.vector * operand.item_bytes)
+    return np.where(packed, VECTOR_BYTES, widest)
 
 
 def _overhang(
