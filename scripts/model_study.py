@@ -122,7 +122,7 @@ def compare_with_nvidia():
             speeds.append(times_us.min() / times_us[gaps == gaps.min()].min())
         report(f"{card}, ranked by its estimates", pairs)
         print(
-            f"{card}, the recorded tile nearest its first suggestion, at its best warps and stages: "
+            f"{card}, the best config of the recorded tile nearest its first suggestion: "
             f"{geometric_mean(speeds):.3f} (worst {min(speeds):.2f})"
         )
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import DEVICE, WHERE, assert_right, exact, operands
+from helpers import DEVICE, WHERE, assert_right, exact, operands, run_python
 
 import tilewright
 from tilewright import ops
@@ -70,3 +70,21 @@ def test_with_no_memory_to_tune_in_the_call_still_succeeds(store, caplog):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_right(result, exact(a, b))
     assert "too little free memory" in caplog.text and not list(store.glob("*.json"))
+
+
+@pytest.mark.parametrize(("mode", "most"), [("predict", 1), ("tune", 12)])
+@pytest.mark.parametrize("shape", [(512, 4096, 4096), (300, 1001, 1001)])
+def test_a_cold_shape_compiles_few_kernels(mode, most, shape, tmp_path):
+    """An unaligned problem's copies are kernels too, which even a prediction needs."""
+    m, n, k = shape
+    script = f"""
+import torch, tilewright
+a, b = torch.randn({m}, {k}).cuda().half(), torch.randn({n}, {k}).cuda().half()
+tilewright.ops.mm(a, b.T)
+"""
+    done = run_python("-c", script, TILEWRIGHT_MODE=mode, TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    assert done.returncode == 0, done.stderr
+    names = [path.stem for path in (tmp_path / "cache").rglob("*.cubin")]
+    print(mode, shape, len(names))
+    counted = [name for name in names if mode == "tune" or name != "matmul_pack"]
+    assert 1 <= len(counted) <= most

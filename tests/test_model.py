@@ -39,7 +39,7 @@ def test_replayed_picks_come_close_to_the_best(name):
     assert geometric_mean(score.best_of_8_speed for score in scores) >= 0.994
     assert geometric_mean(score.search_speed for score in scores) >= 0.98
     assert median(score.median_error for score in scores) <= 0.1
-    assert max(score.compiled for score in scores) <= 10
+    assert max(score.compiled for score in scores) <= 12
 
 
 def test_the_recordings_stay_small():

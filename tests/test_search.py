@@ -64,6 +64,15 @@ def test_one_lucky_sample_does_not_win():
     assert ScriptedBench([102, 100], lucky={0}).search()[0].candidate == kernel(1)
 
 
+def test_a_short_kernel_whose_first_samples_are_all_slow_still_gets_its_race():
+    class ClusteredBench(ScriptedBench):
+        def _launch(self, number):
+            is_unlucky = number == 1 and self.launches[number] < 8
+            return super()._launch(number) + 0.7 * is_unlucky
+
+    assert ClusteredBench([5.6, 5.4]).search()[0].candidate == kernel(1)
+
+
 def test_the_last_round_is_head_to_head():
     class CrowdedBench(ScriptedBench):
         def sample(self, candidates, rounds):
@@ -143,7 +152,7 @@ def test_however_wrong_the_model_is_the_budget_holds(seed):
     rng = random.Random(seed)
     ranking = ranked(sorted(rng.uniform(100, 110) for _ in range(300)), per_binary=5)
     _, trials = ScriptedBench([rng.uniform(50, 400) for _ in ranking]).search(ranking=ranking)
-    assert len({e.binary for e in ranking if e.candidate in trials}) <= 10 and len(trials) <= 40
+    assert len({e.binary for e in ranking if e.candidate in trials}) <= 12 and len(trials) <= 40
 
 
 def test_typical_ignores_outliers():

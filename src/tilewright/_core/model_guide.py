@@ -26,7 +26,7 @@ class Budget:
     candidates: int
 
 
-BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(9, 1, 40), "exhaustive": None}
+BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(11, 1, 40), "exhaustive": None}
 
 
 class ModelGuide:

@@ -11,6 +11,10 @@ from tilewright._core.trial import Candidate, Status, Trial
 HOPELESS = 1.25
 CONTENDER = 1.06
 SCREENING_SAMPLES = 4
+# Any kernel's samples fall into two clusters this far apart, which is much for a short one.
+SCATTER_US = 0.7
+SHORT_US = 20
+SHORT_SCREENING_SAMPLES = 8
 # Finalists this close are tied, and the guide's order decides: picks repeat from run to run.
 TIE = 1.002
 # What a sample costs beyond the kernel: flushing L2 and recording events.
@@ -62,8 +66,9 @@ def search(guide: Guide, bench: Bench, final: Final, trials: Trials) -> Trial:
     while True:
         while batch := guide.propose(trials):
             _screen(batch, bench, trials)
-        close = _within(CONTENDER, working(guide.order, trials), trials)
-        fastest = sorted(close, key=lambda c: trials[c].time_us)[: final.finalists]
+        close = _within(CONTENDER, working(guide.order, trials), trials, SCATTER_US)
+        ranked = sorted(close, key=lambda c: trials[c].time_us)
+        fastest = {*ranked[: final.finalists], *_best_of_each_backend(ranked)}
         if not fastest:
             raise all_failed(trials[c] for c in guide.order if c in trials)
         if winner := _race([c for c in close if c in fastest], bench, final, trials):
@@ -83,8 +88,10 @@ def all_failed(trials: Iterable[Trial]) -> NoKernelError:
 def _screen(candidates: list[Candidate], bench: Bench, trials: Trials) -> None:
     running = _prepare(candidates, bench, trials)
     _sample([c for c in running if not trials[c].samples_us], 1, bench, trials)
-    hopeful = _within(HOPELESS, working(trials, trials), trials)
-    _sample([c for c in running if c in hopeful], SCREENING_SAMPLES - 1, bench, trials)
+    hopeful = _within(HOPELESS, working(trials, trials), trials, SCATTER_US)
+    is_short = any(trials[c].time_us < SHORT_US for c in hopeful)
+    samples = SHORT_SCREENING_SAMPLES if is_short else SCREENING_SAMPLES
+    _sample([c for c in running if c in hopeful], samples - 1, bench, trials)
 
 
 def _race(finalists: list[Candidate], bench: Bench, final: Final, trials: Trials) -> Trial | None:
@@ -95,8 +102,7 @@ def _race(finalists: list[Candidate], bench: Bench, final: Final, trials: Trials
     if len(running) > 2 and trials[running[0]].time_us < final.duel_below_us:
         # A 9 us kernel that beats cuBLAS by 5% head to head can lose by as much among five.
         ranked = sorted(running, key=lambda c: trials[c].time_us)
-        best_of_backend = {c.backend: c for c in reversed(ranked)}.values()
-        running = [c for c in running if c in ranked[:2] or c in best_of_backend]
+        running = [c for c in running if c in (*ranked[:2], *_best_of_each_backend(ranked))]
         _sample(running, _rounds(running, final, trials), bench, trials, keep_earlier=False)
     for leader in _within(final.tie, running, trials):
         fault = bench.check(leader)
@@ -104,6 +110,10 @@ def _race(finalists: list[Candidate], bench: Bench, final: Final, trials: Trials
             return trials[leader]
         trials[leader] = replace(trials[leader], status=Status.WRONG, reason=fault)
     return None
+
+
+def _best_of_each_backend(ranked: list[Candidate]) -> Iterable[Candidate]:
+    return {c.backend: c for c in reversed(ranked)}.values()
 
 
 def _rounds(running: list[Candidate], final: Final, trials: Trials) -> int:
@@ -127,6 +137,8 @@ def _prepare(candidates: list[Candidate], bench: Bench, trials: Trials) -> list[
     return working(candidates, trials)
 
 
-def _within(factor: float, candidates: list[Candidate], trials: Trials) -> list[Candidate]:
+def _within(
+    factor: float, candidates: list[Candidate], trials: Trials, slack_us: float = 0
+) -> list[Candidate]:
     best_us = min((trials[c].time_us for c in candidates), default=0.0)
-    return [c for c in candidates if trials[c].time_us <= factor * best_us]
+    return [c for c in candidates if trials[c].time_us <= max(factor * best_us, best_us + slack_us)]

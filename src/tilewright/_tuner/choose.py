@@ -18,7 +18,7 @@ from tilewright._core.calibration import constants_for
 from tilewright._core.device import Device
 from tilewright._core.difference import not_tuned
 from tilewright._core.errors import NoKernelError, NotTunedError
-from tilewright._core.model_guide import BUDGETS, ModelGuide
+from tilewright._core.model_guide import BUDGETS, Budget, ModelGuide
 from tilewright._core.ranking import Estimate
 from tilewright._core.record import Record, Scope, candidate_to_json
 from tilewright._core.search import FINALS, all_failed, search, working
@@ -179,7 +179,15 @@ def rank(task: Task, scope: Scope) -> Sequence[Estimate]:
 def _opening(task: Task, ranking: Sequence[Estimate], scope: Scope) -> list[Candidate]:
     """What a search would compile first, if nothing were compiled."""
     doubt = constants_for(task.device).doubt
-    return ModelGuide(ranking, BUDGETS[scope.effort], doubt=doubt).opening
+    return ModelGuide(ranking, _budget(task, scope.effort), doubt=doubt).opening
+
+
+def _budget(task: Task, effort: str) -> Budget | None:
+    if (budget := BUDGETS[effort]) is None:
+        return None
+    if settings.current().mode == "background":
+        budget = replace(budget, later_binaries=0)  # the call that times must not wait for one
+    return replace(budget, first_binaries=budget.first_binaries - task.count_helpers())
 
 
 def _stored(task: Task, record: Record, scope: Scope) -> Choice | None:
@@ -202,10 +210,7 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
     ranking = rank(task, scope)
     # The interpreter's times mean nothing, so it spends as little as it can on them.
     effort = "quick" if task.device.interpreted else scope.effort
-    budget = BUDGETS[effort]
-    if budget and settings.current().mode == "background":
-        budget = replace(budget, later_binaries=0)  # this call must not wait for the compiler
-    doubt = constants_for(task.device).doubt
+    budget, doubt = _budget(task, effort), constants_for(task.device).doubt
     guide = ModelGuide(ranking, budget, lambda c: is_compiled(task.plan(c), task.device), doubt)
     offered = set(guide.order)
     # Failures may have been the machine's (a full disk, no memory), so those are tried anew.

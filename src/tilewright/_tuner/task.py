@@ -36,6 +36,9 @@ class Task(Protocol):
     def plan(self, candidate: Candidate) -> Plan:
         """The kernels that a candidate launches; none for a PyTorch call."""
 
+    def count_helpers(self) -> int:
+        """The most kernels that candidates may compile beside their own, such as a copy."""
+
     def rig(self, where: torch.device) -> Rig: ...
 
     def work(self, candidates: Sequence[Candidate]) -> Work:

@@ -55,7 +55,8 @@ def multiply(
             b.numel(),
             a.data_ptr() & 15,
             b.data_ptr() & 15,
-            None if bias is None else (bias.data_ptr() & 15, _scale(alpha), _scale(beta)),
+            None if bias is None else bias.data_ptr() & 15,
+            op == "addmm" and (_scale(alpha), _scale(beta)),
             None if residual is None else residual.data_ptr() & 15,
             None if out is None else out.data_ptr() & 15,
             a.dtype is float32 and _tf32_allowed(),
@@ -180,6 +181,10 @@ def _vendor_route(request: Request, candidate: Candidate) -> Route:
     if request.op in ("mm", "bmm") and request.out is None and request.out_dtype is None:
         product = getattr(Tensor, request.op)  # the commonest call, at the least host time
         return lambda a, b, *_: product(a, b)
+    is_bare = request.activation is None and request.residual is None
+    if request.op == "linear" and is_bare and (request.bias is None or request.bias.dim() <= 1):
+        linear = torch.nn.functional.linear
+        return lambda x, weight, bias, *_: linear(x, weight, bias)
     choose_route = vendor.linear_route if request.op == "linear" else vendor.route
     return choose_route(candidate, request.activation, request.result_dtype)
 

@@ -84,16 +84,23 @@ class MatmulTask:
             return Plan(())
         return make_plan(self.problem, Config.of(candidate), self.device)
 
+    def count_helpers(self) -> int:
+        return len(self._packed())
+
     def rig(self, where: torch.device) -> MatmulRig:
-        offered = space(self.problem, self.device, "default").table.columns
-        packed = {"a": offered.pack_a.any(), "b": offered.pack_b.any()}
+        packed = self._packed()
         borrowed = {
             name: tensor
             for name, tensor in self._inputs.items()
-            if packed.get(name) and describe(tensor).distinct_bytes > SMALL_OPERAND_BYTES
+            if name in packed and describe(tensor).distinct_bytes > SMALL_OPERAND_BYTES
         }
         operands: dict[str, Any] = {name: describe(tensor) for name, tensor in borrowed.items()}
         return MatmulRig(replace(self.problem, **operands), self.device, where, borrowed)
+
+    def _packed(self) -> list[str]:
+        """The inputs that some candidate copies."""
+        offered = space(self.problem, self.device, "default").table.columns
+        return [name for name in ("a", "b") if getattr(offered, f"pack_{name}").any()]
 
 
 def estimate_of(c: Config, time_us: float) -> Estimate:
