@@ -56,6 +56,15 @@ def test_replay_scores_by_the_recorded_times(command, tmp_path):
     assert status == 2 and "--device" in err
 
 
+@pytest.mark.parametrize("delimiter", [",", ", ", ";", "\t"])
+def test_a_table_may_come_from_a_spreadsheet(tmp_path, delimiter):
+    text = "kernel," + HEADER.upper() + "Pointer ,8,8,8,16,16,16,4,2,5.5\ncublas,8,8,8,,,,,,4\n"
+    path = tmp_path / "H200 times.csv"
+    path.write_text(text.replace(",", delimiter), encoding="utf-8-sig", newline="\r\n")
+    (sweep,) = recording.read(path)
+    assert (sweep.device.name, sweep.problem.k, [*sweep.times_us()]) == ("H200", 8, [5.5])
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -66,7 +75,10 @@ def test_replay_scores_by_the_recorded_times(command, tmp_path):
         lambda line: line.replace('"block_m":', '"block_m":-'),
         lambda line: line.replace('"pointer"', '"other"'),
         lambda line: line.replace('"bf16"', '"bf17"'),
+        lambda line: line.replace('"triton"', '"Triton"', 1),
         lambda line: "M,N\n1,2\n",
+        lambda line: HEADER + "64,64,64,16,16\n",
+        lambda line: "kernel," + HEADER + "pointr,64,64,64,16,16,16,4,2,5\n",
     ],
 )
 def test_a_damaged_recording_gets_one_line(command, tmp_path, damage):

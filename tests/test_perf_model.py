@@ -101,7 +101,8 @@ def test_pruning_goes_by_the_type_and_the_card():
 
     def depths(dtype, device):
         x = torch.empty(4, 4, dtype=dtype)  # no sizes, and not the usual names
-        return [c.kwargs["BLOCK_K"] for c in early_config_prune(configs, {}, device, x_ptr=x)]
+        named = {"offsets": torch.arange(4), "x_ptr": x, "M": torch.empty(4)}
+        return [c.kwargs["BLOCK_K"] for c in early_config_prune(configs, {}, device, **named)]
 
     assert depths(torch.float16, "h100") == [32, 64, 128]
     assert depths(torch.float32, "h100") == depths(torch.float16, "4090") == [32, 64]
@@ -114,7 +115,8 @@ def test_other_spellings_mean_the_same():
     named = {"a_ptr": a, "b_ptr": b, "c_ptr": c, "M": m, "N": n, "K": k, "stride_am": k}
     assert estimate() == estimate_matmul_time(4, 3, device="h100", **named, **sizes)
     stand_ins = dict.fromkeys("ABC", torch.empty(2, 2, dtype=torch.float16))
-    assert estimate() == estimate(**stand_ins)
+    for sizes in ((4096, 4096, 4096), (2, 4096, 4096)):
+        assert estimate(sizes) == estimate(sizes, **stand_ins)
 
 
 def test_types_strides_and_split_k_count(capsys):

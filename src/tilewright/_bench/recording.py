@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,21 +14,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright._bench.plain_csv import read_table
 from tilewright._core.device import DEVICES, Device, closest, named
 from tilewright._core.errors import ArgumentError
 from tilewright._core.launch import Target
 from tilewright._core.record import Record
 from tilewright._core.search import Trials, working
+from tilewright._core.settings import BACKENDS
 from tilewright._core.space import Table
 from tilewright._core.store import UNREADABLE
-from tilewright._core.trial import Candidate, Trial
+from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.problem import Matmul, Operand
 from tilewright.ops._matmul.work import describe_work
 
 GZIP_MAGIC = b"\x1f\x8b"
-PLAIN_KNOBS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
             sweeps = list(_from_csv(lines, path, card))
         else:
             sweeps = [from_record(Record.from_json(json.loads(line))) for line in lines]
-        sweeps = [sweep for sweep in sweeps if sweep.timed]
         for sweep in sweeps:
             _check(sweep)
+        sweeps = [sweep for sweep in sweeps if sweep.timed]
     except ArgumentError:
         raise
     except (*UNREADABLE, EOFError, zlib.error, csv.Error, AttributeError) as error:
@@ -107,13 +108,8 @@ def from_record(record: Record) -> Sweep:
     return Sweep(Matmul(**fields), device, record.trials)
 
 
-def _from_csv(lines: Iterable[str], path: Path, card: str | None) -> Iterator[Sweep]:
-    shapes: dict[tuple[int, ...], Trials] = {}
-    for row in csv.DictReader(lines, skipinitialspace=True):
-        if row.get("kernel", "pointer") == "pointer" and row["time_us"].strip():
-            candidate = Config("pointer", *(int(row[knob]) for knob in PLAIN_KNOBS)).candidate()
-            trials = shapes.setdefault(tuple(int(row[axis]) for axis in "MNK"), {})
-            trials[candidate] = Trial(candidate, samples_us=(float(row["time_us"]),))
+def _from_csv(lines: list[str], path: Path, card: str | None) -> Iterator[Sweep]:
+    shapes = read_table(lines)
     in_name = [name for name in DEVICES if name in re.split(r"[\W_]", path.name.lower())]
     card = card or (in_name[0] if len(in_name) == 1 else None)
     if card is None and shapes:
@@ -126,6 +122,11 @@ def _from_csv(lines: Iterable[str], path: Path, card: str | None) -> Iterator[Sw
 
 def _check(sweep: Sweep) -> None:
     problem = sweep.problem
+    for c in sweep.trials:
+        if c.backend not in BACKENDS or (
+            c.backend == "triton" and c.family not in Config.families()
+        ):
+            raise ValueError(f"this release has no kernel {c.family!r} of backend {c.backend!r}")
     knobs = [value for c in map(Config.of, sweep.timed) for value in (*c[1:6], c.band, c.split)]
     sizes = [problem.batch, problem.m, problem.n, problem.k, sweep.device.sm_count, *knobs]
     if not all(type(size) is int and 0 < size < 2**31 for size in sizes):

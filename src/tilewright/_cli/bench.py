@@ -70,7 +70,7 @@ def bench(
             summaries = speed_summaries(rows)
             report[title] = {"rows": rows, **summaries}
             if not as_json:
-                footer = [{"shape": label, **row} for label, row in summaries.items()]
+                footer = [{next(iter(rows[0])): label, **row} for label, row in summaries.items()]
                 print_table(f"{title}, on {card}", [cells(row) for row in rows + footer])
     if as_json:
         print_json({"device": card, "tables": report})

@@ -3,8 +3,7 @@
 import time
 from dataclasses import asdict
 from pathlib import Path
-from statistics import geometric_mean, median
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -31,7 +30,7 @@ def calibrate(
     from tilewright._bench.calibrate import measure
     from tilewright._bench.record import timing_device
     from tilewright._core import calibration
-    from tilewright._core.fit import Timed, fit
+    from tilewright._core.fit import Timed, accuracy, fit
 
     if device and not recordings:
         raise typer.BadParameter("--device names the card of a CSV file given with --from")
@@ -52,8 +51,8 @@ def calibrate(
         except OSError as error:
             raise ArgumentError(f"the calibration cannot be saved: {error}") from None
     rows = [
-        {"constants": "built in", **_accuracy(problems, card, card.constants)},
-        {"constants": "calibrated", **_accuracy(problems, card, constants)},
+        {"constants": "built in", **accuracy(problems, card, card.constants)},
+        {"constants": "calibrated", **accuracy(problems, card, constants)},
     ]
     took_s, timed = time.perf_counter() - start, sum(len(p.times_us) for p in problems)
     if as_json:
@@ -63,13 +62,3 @@ def calibrate(
         return
     title = f"{card.name}, on the {timed} times of {len(problems)} problems that were fitted"
     print_table(title, list(map(cells, rows)), f"Took {took_s:.0f} s. Saved in {path}.")
-
-
-def _accuracy(problems: Any, card: Any, constants: Any) -> dict[str, float]:
-    from tilewright._core.model import Price
-
-    pairs = [(Price(work, card, constants).time_us, times_us) for work, times_us, _ in problems]
-    return {
-        "first_pick_speed": geometric_mean(t.min() / t[guess.argmin()] for guess, t in pairs),
-        "median_error": float(median(e for guess, t in pairs for e in abs(guess / t - 1))),
-    }

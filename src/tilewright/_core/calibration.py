@@ -58,7 +58,7 @@ def _load(path: Path, version: object, built_in: Constants) -> Constants:
     try:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
-            raise ValueError(f"it has format {document['format']}; this release reads {FORMAT}")
+            raise ValueError(f"it has format {document['format']!r}; this release reads {FORMAT}")
         values = {n: float(v) for n, v in dict(document["constants"]).items() if n in TUNABLE}
         if not values or not all(0 < value < math.inf for value in values.values()):
             raise ValueError("its constants are not positive numbers")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,16 @@ def fit(
         rows = {card: _rows(cards[card], card, constants(logs, card)) for card in cards}
         logs = least_squares(residuals, logs, args=(rows,), x_scale=1.0, max_nfev=10).x
     return {card: constants(logs, card) for card in cards}
+
+
+def accuracy(problems: Sequence[Timed], device: Device, constants: Constants) -> dict[str, float]:
+    pairs = [(Price(work, device, constants).time_us, times_us) for work, times_us, _ in problems]
+    return {
+        "first_pick_speed": geometric_mean(t.min() / t[guess.argmin()] for guess, t in pairs),
+        "median_error": float(
+            np.median(np.concatenate([abs(guess / t - 1) for guess, t in pairs]))
+        ),
+    }
 
 
 def _misfit(rows: _Rows, device: Device, constants: Constants) -> Floats:

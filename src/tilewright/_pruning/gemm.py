@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -55,8 +56,13 @@ def find(values: Mapping[str, Any], *names: str) -> Any:
 
 def sizes_of(values: Mapping[str, Any], default: int | None = None) -> list[int]:
     """An empty problem is priced as the smallest."""
-    sizes = {axis: find(values, axis) for axis in "MNK"}
-    return [positive(a, default if size is None else size or 1) for a, size in sizes.items()]
+    sizes = []
+    for axis in "MNK":
+        size = find(values, axis)
+        if default and not isinstance(size, Integral):
+            size = default
+        sizes.append(positive(axis, 1 if isinstance(size, Integral) and size == 0 else size))
+    return sizes
 
 
 def blocks_of(values: Mapping[str, Any]) -> list[Any]:
@@ -80,7 +86,7 @@ def config_of(values: Mapping[str, Any]) -> Config:
 
 
 def tensors_of(values: Mapping[str, Any]) -> list[Any]:
-    """A, B and C, by those names; or else the first three tensors, whatever their names."""
+    """A, B and C, by those names; or else the first three tensors that hold no indices."""
     unwrapped = {
         name: getattr(v, "base", v) if hasattr(v, "block_shape") else v
         for name, v in values.items()
@@ -88,7 +94,8 @@ def tensors_of(values: Mapping[str, Any]) -> list[Any]:
     a, b, c = (find(unwrapped, name, f"{name}_ptr") for name in "ABC")
     if not hasattr(a, "dtype"):
         found = (v for v in unwrapped.values() if hasattr(v, "dtype") and hasattr(v, "data_ptr"))
-        a, b, c, *_ = *found, None, None, None
+        not_indices = (v for v in found if not str(v.dtype).endswith(("int32", "int64", "bool")))
+        a, b, c, *_ = *not_indices, None, None, None
     if a is None:
         raise ArgumentError("A must be a tensor: the model reads its dtype")
     return [tensor if hasattr(tensor, "dtype") else a for tensor in (a, b, c)]
@@ -117,8 +124,8 @@ def fits(config: Config, problem: Matmul, device: Device) -> bool:
 
 def _operand(tensor: Any, dtype: str, rows: int, k: int) -> Operand:
     """As [M or N, K]. What matters is whether one stride is 1 and the other keeps it aligned."""
-    strides = sorted(tensor.stride()[-2:]) if torch.is_tensor(tensor) else []
-    pitch = strides[-1] if len(strides) == 2 and strides[-1] >= min(rows, k) > 1 else k
-    inner = max(strides[0], 1) if len(strides) == 2 and rows > 1 else 1
+    inner, pitch = 1, k  # for a stand-in, which is there only for its dtype
+    if torch.is_tensor(tensor) and tensor.dim() > 1 and tensor.numel() >= rows * k and rows > 1:
+        inner, pitch = sorted(max(stride, 1) for stride in tensor.stride()[-2:])
     # Triton knows a stride's factors only if 16 is one of them.
     return Operand(dtype, (1, rows, k), (0, pitch + (pitch % 16 > 0 and pitch % 2 == 0), inner))
