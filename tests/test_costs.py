@@ -5,9 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import DEVICE, WHERE, assert_right, exact, operands, run_python
+from helpers import DEVICE, WHERE, operands, run_python
 
-import tilewright
 from tilewright import ops
 from tilewright._bench.race import race
 from tilewright._core.trial import typical
@@ -58,18 +57,20 @@ def test_tuning_memory_is_bounded_and_returned(shape):
     assert torch.cuda.memory_allocated() - before <= result.nbytes + 2 * MIB
 
 
-def test_with_no_memory_to_tune_in_the_call_still_succeeds(store, caplog):
-    a, b = operands(4096, 4096, 4160)
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + 60 * MIB
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
-        with tilewright.settings(backends="triton"):
-            result = ops.mm(a, b)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_right(result, exact(a, b))
-    assert "too little free memory" in caplog.text and not list(store.glob("*.json"))
+def test_with_no_memory_to_tune_in_the_call_still_succeeds(store):
+    """In a new process, since the gaps that earlier tests leave in reserved memory may suffice."""
+    script = """
+import torch, tilewright
+a, b = (torch.randn(4096, 4160, dtype=torch.float16, device="cuda") for _ in "ab")
+allowed = torch.cuda.memory_reserved() + 60 * 2**20
+torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+result = tilewright.ops.mm(a, b.T)
+torch.cuda.set_per_process_memory_fraction(1.0)
+torch.testing.assert_close(result.double(), a.double() @ b.double().T, rtol=2e-3, atol=0.02)
+"""
+    done = run_python("-c", script, TILEWRIGHT_BACKENDS="triton")
+    assert done.returncode == 0, done.stderr
+    assert "too little free memory" in done.stderr and not list(store.glob("*.json"))
 
 
 @pytest.mark.parametrize(("mode", "most"), [("predict", 1), ("tune", 12)])
@@ -85,6 +86,5 @@ tilewright.ops.mm(a, b.T)
     done = run_python("-c", script, TILEWRIGHT_MODE=mode, TRITON_CACHE_DIR=str(tmp_path / "cache"))
     assert done.returncode == 0, done.stderr
     names = [path.stem for path in (tmp_path / "cache").rglob("*.cubin")]
-    print(mode, shape, len(names))
     counted = [name for name in names if mode == "tune" or name != "matmul_pack"]
     assert 1 <= len(counted) <= most
