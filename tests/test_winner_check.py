@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from helpers import DEVICE, WHERE, dense_problem
+from helpers import DEVICE, WHERE, dense_problem, operands
 
 from tilewright.ops._matmul import vendor
 from tilewright.ops._matmul.problem import Operand
 from tilewright.ops._matmul.rig import MatmulRig
+from tilewright.ops._matmul.task import MatmulTask
 
 
 def skip_the_k_tail(a, b, bias, out):
@@ -43,3 +44,11 @@ def test_nan_in_a_borrowed_input_raises_no_alarm():
     rig = MatmulRig(dense_problem(64, 64, 64, "fp32"), DEVICE, WHERE, {"a": a})
     assert rig.check(rig.bind(vendor.CUBLAS)) is None
     assert rig.check(lambda: None) is not None
+
+
+def test_a_large_input_that_some_candidate_copies_gets_no_stand_in():
+    """The caller's, a stand-in and the copy together would pass the bound on memory."""
+    a, b = (x[None] for x in operands(8, 3001, 3001))
+    task = MatmulTask(dense_problem(8, 3001, 3001, "fp16"), DEVICE, {"a": a, "b": b})
+    tensors = task.rig(WHERE).tensors
+    assert tensors["b"] is b and tensors["a"] is not a

@@ -159,6 +159,6 @@ def _overhang(
 ) -> tuple[Column, Column]:
     """The rows of a and of b that TMA fills with zeros in the last tile."""
     below = (grid.rows * c.block_m - problem.m) * (c.slide == 0)
-    if problem.m < 128:
+    if problem.m < 128:  # or else it fills a warpgroup's rows, and none is skipped
         below -= is_specialised * (c.group_rows - c.loaded_rows(problem))
     return below, grid.cols * c.block_n - problem.n
