@@ -26,7 +26,7 @@ MAX_CANDIDATES = 150
 
 def measure(device: Device, where: torch.device) -> Iterator[Sweep]:
     """Every problem times every binary that it can run, so a compilation is used many times."""
-    dtype = "bf16" if device.is_amd or device.capability >= 80 else "fp16"
+    dtype = "bf16" if device.has_bf16 else "fp16"
     tasks = [Case("mm", sizes, dtype).task(device) for sizes in SIZES]
     plausible, binaries = [], set()
     for task in tasks:

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class Sweep:
     trials: Trials
     is_plain: bool = False  # of a user's GEMM rather than our kernels
 
-    @property
+    @cached_property
     def timed(self) -> list[Candidate]:
         return [c for c in working(self.trials, self.trials) if c.backend == "triton"]
 

@@ -9,10 +9,10 @@ import torch
 from tilewright._bench.cases import Case
 from tilewright._bench.race import race
 from tilewright._core import model, settings
-from tilewright._core.device import STAND_IN_CARD, Device, named
+from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._core.record import Scope, candidate_to_json
-from tilewright._gpu.probe import current_gpu, probe
+from tilewright._gpu.probe import find_card
 from tilewright._gpu.program import start_compiling
 from tilewright._tuner.choose import choose, predict, start_early
 from tilewright.ops._matmul.config import summary
@@ -22,8 +22,7 @@ class Job:
     def __init__(self, cases: list[Case], card: str | None) -> None:
         config = settings.current()
         self._scope = Scope(config.backends, config.effort)
-        self._where = None if card else current_gpu()
-        self.device = (self._where and probe(self._where)) or named(card or STAND_IN_CARD)
+        self.device, self._where = find_card(card or None)
         if self._where:
             self.remark = f"Results are kept in {config.store}."
         else:

@@ -57,15 +57,13 @@ def _package(name: str) -> Finding:
 def _card_and_compiler() -> Iterator[Finding]:
     from tilewright._bench.cases import Case
     from tilewright._core.calibration import constants_for
-    from tilewright._core.device import STAND_IN_CARD, named
     from tilewright._core.record import Scope
-    from tilewright._gpu.probe import current_gpu, interpreting, probe
+    from tilewright._gpu.probe import find_card, interpreting
     from tilewright._gpu.workers import usable_cores
     from tilewright._tuner.choose import predict
 
-    where = current_gpu()
-    card = where and probe(where)
-    if card:
+    card, where = find_card(None)
+    if where:
         smem, l2 = card.smem_bytes // 1024, card.l2_bytes // 2**20
         detail = f"{card.name}: {card.sm_count} SMs, {smem} KiB shared memory, {l2} MiB L2"
         yield Finding("card", "ok", detail)
@@ -73,11 +71,10 @@ def _card_and_compiler() -> Iterator[Finding]:
         yield Finding("card", "note", "TRITON_INTERPRET is set: kernels run in the interpreter")
     else:
         yield Finding("card", "note", "no supported GPU: ops run PyTorch's own, and tune predicts")
-    device = card or named(STAND_IN_CARD)
-    constants = constants_for(device)
+    constants = constants_for(card)
     advice = "; `tilewright calibrate` fits them to this card" * (constants.doubt > 1)
     yield Finding("model", "note" if advice else "ok", f"constants: {constants.origin}{advice}")
-    task = Case("mm", (256, 256, 256), "fp16").task(device)
+    task = Case("mm", (256, 256, 256), "fp16").task(card)
     try:
         choice = predict(task, Scope(("triton",), "quick"))
         if where:
@@ -87,7 +84,7 @@ def _card_and_compiler() -> Iterator[Finding]:
     except RuntimeError as error:
         yield Finding("kernel", "problem", str(error))
     else:
-        done = "compiled, ran and is right" if where else f"compiled for {device.name}"
+        done = "compiled, ran and is right" if where else f"compiled for {card.name}"
         yield Finding("kernel", "ok", f"a test kernel {done}; {usable_cores()} cores can compile")
 
 

@@ -16,7 +16,6 @@ from tilewright._cli.options import (
     StoreFolder,
 )
 from tilewright._cli.output import print_json
-from tilewright._core.device import STAND_IN_CARD, named
 from tilewright._core.settings import settings
 
 
@@ -39,16 +38,17 @@ def explain(
     from tilewright._bench import cases
     from tilewright._bench.race import require_gpu
     from tilewright._explain.explain import explain_task
-    from tilewright._gpu.probe import current_gpu, probe
+    from tilewright._gpu.probe import find_card
 
     if measure and device:
         raise typer.BadParameter("--measure times this machine's GPU, so it takes no --device")
     case = cases.parse_case(op, sizes, dtype, layout, activation)
-    where = require_gpu("--measure") if measure else None if device else current_gpu()
-    task = case.task((where and probe(where)) or named(device or STAND_IN_CARD))
+    if measure:
+        require_gpu("--measure")
+    card, where = find_card(device or None)
     mode = "tune" if measure else "predict"
     with settings(mode=mode, backends=backends, effort=effort, store=store):
-        explanation = explain_task(task, where)
+        explanation = explain_task(case.task(card), where)
     if as_json:
         print_json(asdict(explanation))
     else:

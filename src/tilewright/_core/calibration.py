@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import re
-import uuid
 from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 from tilewright._core import settings
 from tilewright._core.constants import TUNABLE, Constants
 from tilewright._core.device import Device
-from tilewright._core.store import UNREADABLE
+from tilewright._core.store import UNREADABLE, write_whole
 
 logger = logging.getLogger("tilewright")
 
@@ -41,9 +40,8 @@ def save(device: Device, constants: Constants) -> Path:
     values = {name: value for name, value in asdict(constants).items() if name in TUNABLE}
     document = {"format": FORMAT, "device": device.name, "constants": values}
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    draft.write_text(json.dumps(document, indent=2) + "\n")
-    return draft.replace(path)
+    write_whole(path, json.dumps(document, indent=2) + "\n")
+    return path
 
 
 @lru_cache(maxsize=16)

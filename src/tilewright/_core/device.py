@@ -45,6 +45,10 @@ class Device:
         return self.capability == 90 and not self.interpreted
 
     @property
+    def has_bf16(self) -> bool:
+        return self.is_amd or self.capability >= 80
+
+    @property
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.target.arch == "gfx942"
 

@@ -26,6 +26,18 @@ def read_entry(path: Path) -> Record:
     return record
 
 
+def write_whole(path: Path, text: str) -> None:
+    """By a rename, so that no reader sees part of it."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text)
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
 def _file_name(key: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32] + ".json"
 
@@ -80,14 +92,10 @@ class Store:
         return self._unsaved.get(path, record), replaceable
 
     def _publish(self, path: Path, record: Record) -> bool:
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
-            draft.write_text(json.dumps(record.to_json()) + "\n")
-            draft.replace(path)
+            write_whole(path, json.dumps(record.to_json()) + "\n")
         except OSError as error:
             self._warn_once(self.folder, f"results cannot be saved in {self.folder}: {error}")
-            with suppress(OSError):
-                draft.unlink()
             return False
         return True
 

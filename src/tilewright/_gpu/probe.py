@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from tilewright._core.device import INTERPRETER, Device, closest
+from tilewright._core.device import INTERPRETER, STAND_IN_CARD, Device, closest, named
 from tilewright._core.launch import Target
 
 OLDEST_CAPABILITY = 75
@@ -31,6 +31,12 @@ def current_gpu() -> torch.device | None:
         return None
     where = torch.device("cuda", torch.cuda.current_device())
     return where if probe(where) else None
+
+
+def find_card(name: str | None) -> tuple[Device, torch.device | None]:
+    """The built-in card of that name; else the current GPU, with its place; else a stand-in."""
+    where = current_gpu() if name is None else None
+    return (where and probe(where)) or named(STAND_IN_CARD if name is None else name), where
 
 
 @cache

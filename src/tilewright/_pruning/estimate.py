@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from tilewright._gpu.probe import find_card
 from tilewright._pruning import gemm
 
 
@@ -29,7 +30,7 @@ def estimate_matmul_time(
     """
     given = {name: value for name, value in locals().items() if value is not None}
     values = given.pop("kwargs") | given
-    card, config = gemm.card(device), gemm.config_of(values)
+    card, config = find_card(device)[0], gemm.config_of(values)
     problem = gemm.problem_of(values, gemm.sizes_of(values), card)
     if not gemm.fits(config, problem, card):
         return math.inf

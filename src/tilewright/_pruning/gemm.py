@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from tilewright._core.calibration import constants_for
-from tilewright._core.device import STAND_IN_CARD, Device, named
+from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._core.model import Price
 from tilewright._core.space import Table
-from tilewright._gpu.probe import current_gpu, probe
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.problem import Matmul, Operand
 from tilewright.ops._matmul.space import MAX_EXTENT
@@ -24,13 +23,6 @@ TYPES = {
     "fp32": ("float32", "fp32", "tf32", "int32"),
     "i8": ("float8", "fp8", "int8", "uint8"),
 }
-
-
-def card(device: Any) -> Device:
-    if device is not None:
-        return named(device)
-    where = current_gpu()
-    return (where and probe(where)) or named(STAND_IN_CARD)
 
 
 def type_name(dtype: Any) -> str:

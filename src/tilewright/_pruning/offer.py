@@ -12,6 +12,7 @@ from tilewright._core import settings
 from tilewright._core.columns import least, most, power_of_two_in
 from tilewright._core.errors import ArgumentError
 from tilewright._core.space import Table
+from tilewright._gpu.probe import find_card
 from tilewright._pruning import gemm
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.space import plain_configs
@@ -41,7 +42,7 @@ def matmul_configs(
     """
     sizes = [gemm.positive(name, size) for name, size in zip("mnk", (m, n, k), strict=True)]
     _check(effort, scale, exclude, limit)
-    card = gemm.card(device)
+    card = find_card(device)[0]
     problem = gemm.problem_of({"A": SimpleNamespace(dtype=dtype)}, sizes, card)
     tiles = plain_configs(problem, card, wide=effort == "exhaustive")
     if scale != 1:

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 
+from tilewright._gpu.probe import find_card
 from tilewright._pruning import gemm
 
 STAGE_COUNTS_KEPT = 2
@@ -21,7 +22,7 @@ def early_config_prune(
 
     They keep their order. If none fits, the smallest is returned, for the compiler to judge.
     """
-    configs, arguments, card = list(configs), {**(named_args or {}), **kwargs}, gemm.card(device)
+    configs, arguments, card = list(configs), {**(named_args or {}), **kwargs}, find_card(device)[0]
     knobs = {index: arguments | config.all_kwargs() for index, config in enumerate(configs)}
     tiled = {i: gemm.config_of(v) for i, v in knobs.items() if None not in gemm.blocks_of(v)}
     if not tiled:

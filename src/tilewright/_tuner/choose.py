@@ -18,7 +18,7 @@ from tilewright._core.calibration import constants_for
 from tilewright._core.device import Device
 from tilewright._core.difference import not_tuned
 from tilewright._core.errors import NoKernelError, NotTunedError
-from tilewright._core.model_guide import BUDGETS, Budget, ModelGuide
+from tilewright._core.model_guide import BUDGETS, ModelGuide
 from tilewright._core.ranking import Estimate
 from tilewright._core.record import Record, Scope, candidate_to_json
 from tilewright._core.search import FINALS, all_failed, search, working
@@ -84,7 +84,8 @@ def start_early(task: Task) -> None:
     if not _stored(task, store_at(config.store).load(store_key(task)), scope):
         ranking = rank(task, scope)
         predicts = config.mode == "predict"
-        for candidate in [ranking[0].candidate] if predicts else _opening(task, ranking, scope):
+        needed = [ranking[0].candidate] if predicts else _guide(task, ranking, scope.effort).opening
+        for candidate in needed:
             start_compiling(task.plan(candidate), task.device)
 
 
@@ -145,7 +146,7 @@ def _predict_and_compile(task: Task, scope: Scope) -> Choice:
         choice = Choice(Trial(vendors[0].candidate), "predicted", vendors[0].time_us)
     else:
         choice = predict(task, scope)
-    plans = map(task.plan, _opening(task, ranking, scope))
+    plans = map(task.plan, _guide(task, ranking, scope.effort).opening)
     jobs = [job for plan in plans for job in start_compiling(plan, task.device)]
 
     def is_due() -> bool:
@@ -176,18 +177,17 @@ def rank(task: Task, scope: Scope) -> Sequence[Estimate]:
     )
 
 
-def _opening(task: Task, ranking: Sequence[Estimate], scope: Scope) -> list[Candidate]:
-    """What a search would compile first, if nothing were compiled."""
-    doubt = constants_for(task.device).doubt
-    return ModelGuide(ranking, _budget(task, scope.effort), doubt=doubt).opening
-
-
-def _budget(task: Task, effort: str) -> Budget | None:
-    if (budget := BUDGETS[effort]) is None:
-        return None
-    if settings.current().mode == "background":
-        budget = replace(budget, later_binaries=0)  # the call that times must not wait for one
-    return replace(budget, first_binaries=budget.first_binaries - task.count_helpers())
+def _guide(
+    task: Task,
+    ranking: Sequence[Estimate],
+    effort: str,
+    is_compiled: Callable[[Candidate], bool] = lambda _: False,
+) -> ModelGuide:
+    if budget := BUDGETS[effort]:
+        budget = replace(budget, first_binaries=budget.first_binaries - task.count_helpers())
+        if settings.current().mode == "background":
+            budget = replace(budget, later_binaries=0)  # the call that times must not wait for one
+    return ModelGuide(ranking, budget, is_compiled, constants_for(task.device).doubt)
 
 
 def _stored(task: Task, record: Record, scope: Scope) -> Choice | None:
@@ -210,8 +210,7 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
     ranking = rank(task, scope)
     # The interpreter's times mean nothing, so it spends as little as it can on them.
     effort = "quick" if task.device.interpreted else scope.effort
-    budget, doubt = _budget(task, effort), constants_for(task.device).doubt
-    guide = ModelGuide(ranking, budget, lambda c: is_compiled(task.plan(c), task.device), doubt)
+    guide = _guide(task, ranking, effort, lambda c: is_compiled(task.plan(c), task.device))
     offered = set(guide.order)
     # Failures may have been the machine's (a full disk, no memory), so those are tried anew.
     trials = {c: known.trials[c] for c in working(known.trials, known.trials) if c in offered}

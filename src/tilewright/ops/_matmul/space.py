@@ -68,9 +68,8 @@ def _rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
     tiles, area = c.tiles(problem), c.block_m * c.block_n
     can_split = (tiles <= COUNTER_COUNT) & (c.split * c.steps(problem) < 2**30)
     can_split &= tiles * c.split * area <= MAX_PARTIALS_BYTES // PARTIAL_BYTES
-    has_type = problem.a.dtype != "bf16" or device.is_amd or device.capability >= 80
     return {
-        "the device has this type": has_type,
+        "the device has this type": problem.a.dtype != "bf16" or device.has_bf16,
         "the grid fits 32 bits": tiles < MAX_TILES,
         "the tile feeds every warp": c.warps <= most_warps(area, device.target.warp_size),
         "stages within the device's limit": (c.stages >= 2) & (c.stages <= device.max_stages),
