@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from tilewright._bench.cases import Case, shapes
-from tilewright._bench.race import race, with_backends
+from tilewright._bench.race import against_torch, race
 from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe
-from tilewright._gpu.timer import Run
 from tilewright._tuner.choose import choose, start_early
 from tilewright.ops._matmul.config import summary
 from tilewright.ops._matmul.task import MatmulTask
@@ -66,18 +65,10 @@ def _task(case: Case, where: torch.device) -> MatmulTask:
 
 def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Row:
     args = case.arguments(where)
-    rivals: dict[str, Run] = {
-        "triton": with_backends("triton", case.ours(), *args),
-        "both": with_backends("triton,torch", case.ours(), *args),
-    }
-    if with_inductor:
-        rivals["inductor"] = partial(max_autotune(case.eager()), *args)
-    row: Row = {"shape": case.shape}
-    # In pairs: a kernel that ran under two names would find its instructions cached more often.
-    for name, rival in rivals.items():
-        torch_us, rival_us = race(
-            {"torch": partial(case.eager(), *args), name: rival}, where
-        ).values()
-        row |= {"torch_us": torch_us, f"{name}_speed": torch_us / rival_us}
+    others = {"inductor": partial(max_autotune(case.eager()), *args)} if with_inductor else {}
+    speeds = against_torch(
+        partial(case.eager(), *args), partial(case.ours(), *args), where, **others
+    )
+    row: Row = {"shape": case.shape, **speeds}
     with settings(backends="triton"):
         return row | {"kernel": summary(choose(_task(case, where), where).candidate)}

@@ -1,8 +1,6 @@
 """Times calls against each other, the way the tuner does."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 
@@ -39,5 +37,15 @@ def race(runs: Mapping[str, Run], where: torch.device) -> dict[str, float]:
     return dict(zip(runs, map(typical, timer.sample(calls, rounds)), strict=True))
 
 
-def with_backends(backends: str, function: Callable[..., Any], *args: Any) -> Run:
-    return partial(settings(backends=backends)(function), *args)
+def against_torch(theirs: Run, ours: Run, where: torch.device, **others: Run) -> dict[str, float]:
+    """PyTorch's time, and beside it the speed of our kernels, of both backends and of `others`."""
+    rivals = {
+        "triton": settings(backends="triton")(ours),
+        "both": settings(backends="triton,torch")(ours),
+    }
+    figures: dict[str, float] = {}
+    # In pairs: a kernel that ran under two names would find its instructions cached more often.
+    for name, rival in (rivals | others).items():
+        torch_us, rival_us = race({"torch": theirs, name: rival}, where).values()
+        figures |= {"torch_us": torch_us, f"{name}_speed": torch_us / rival_us}
+    return figures

@@ -13,7 +13,8 @@ from tilewright._core.ranking import Estimate
 from tilewright._core.replay import Score, score
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.space import space
-from tilewright.ops._matmul.task import MatmulTask, estimate_of
+from tilewright.ops._matmul.task import MatmulTask
+from tilewright.ops._matmul.tiled_task import estimate_of
 
 
 def replay(sweep: Sweep, effort: str = "default") -> Score:

@@ -29,6 +29,9 @@ SUITES = (
     "layouts",
     "dtypes",
     "bmm",
+    "eight_bit",
+    "weight_only",
+    "grouped",
     "timer",
     "tuning",
     "decorator",
@@ -77,7 +80,7 @@ def bench(
 
 
 def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
-    from tilewright._bench import decorator, kernels, libraries, tuning
+    from tilewright._bench import decorator, inference, kernels, libraries, tuning
 
     dense = partial(kernels.products, suite="dense")
     tables: dict[str, dict[str, Callable[..., Iterator[Row]]]] = {
@@ -90,6 +93,22 @@ def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
         "layouts": {f"dense bf16 {x}": partial(dense, layout=x) for x in ("nn", "tn", "tt")},
         "dtypes": {f"dense {x}": partial(dense, dtype=x) for x in ("fp16", "tf32")},
         "bmm": {"bmm bf16": partial(kernels.products, suite="bmm", op="bmm")},
+        "eight_bit": {
+            "fp8, row scales": partial(inference.fp8, fast_accum=False),
+            "fp8, row scales, fast accumulation": partial(inference.fp8, fast_accum=True),
+            "int8": inference.int8,
+        },
+        "weight_only": {
+            f"{name} against bf16": partial(inference.weight_only, weights=weights)
+            for weights, name in (("nt", "int8 nt"), ("nn", "int8 nn"), ("int4", "int4"))
+        },
+        "grouped": {
+            f"grouped {split}, {routing}": partial(
+                inference.grouped, along_k=split == "along K", is_skewed=routing == "skewed"
+            )
+            for split in ("by rows", "along K")
+            for routing in ("even", "skewed")
+        },
         "timer": {"a kernel against itself": kernels.timer_against_itself},
         "tuning": {
             "time to the first result": tuning.first_calls,

@@ -27,6 +27,7 @@ class Descriptor:
     block: tuple[int, ...]
     round_to_tf32: bool = False
     rows: int | None = None  # copy only this many of the block's rows
+    offset: int = 0  # in elements, from the tensor's first to the descriptor's
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,10 @@ class Table(Generic[T]):
     def where(self, keep: Column) -> "Table[T]":
         return Table(self.kind, self.data.compress(keep, axis=1))
 
+    def distinct(self) -> "Table[T]":
+        _, firsts = np.unique(self.data, axis=1, return_index=True)
+        return Table(self.kind, self.data.take(np.sort(firsts), axis=1))
+
     def having(self, family: str | None = None, **knobs: Column) -> "Table[T]":
         data = self.data.copy()
         if family:

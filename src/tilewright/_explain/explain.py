@@ -1,5 +1,7 @@
 """`tilewright.explain`"""
 
+import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,8 @@ from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._explain.explanation import Explanation, Option, Rejection
 from tilewright._tuner.choose import choose, rank, store_at, store_key
 from tilewright._tuner.task import Task
-from tilewright.ops._matmul.inspection import task_of
+from tilewright.ops._calls import inspection
+from tilewright.ops._matmul import inspection as dense_inspection
 
 
 def explain(
@@ -32,7 +35,17 @@ def explain(
     if name not in ops.__all__ or op not in (name, getattr(ops, name)):
         choices = ", ".join(ops.__all__)
         raise ArgumentError(f"explain takes a function of tilewright.ops ({choices}), not {op!r}")
-    return explain_task(*task_of(getattr(ops, name), args, kwargs, device))
+    function = getattr(ops, name)
+    try:
+        given = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"{name}: {error}") from None
+    given.apply_defaults()
+    if (calls := getattr(sys.modules[function.__module__], "CALLS", None)) is None:
+        return explain_task(*dense_inspection.task_of(name, given.arguments, device))
+    if name not in calls:
+        raise ArgumentError(f"{name} chooses no kernel, so there is nothing to explain")
+    return explain_task(*inspection.task_of(calls[name], name, given.arguments, device))
 
 
 def explain_task(task: Task, where: torch.device | None) -> Explanation:

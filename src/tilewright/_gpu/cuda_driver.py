@@ -28,7 +28,8 @@ from tilewright._core.trial import CandidateError, Status
 # From cuda.h.
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 TENSOR_MAP_BYTES = 128
-TENSOR_MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
+TENSOR_MAP_TYPES = {"i16": 1, "i32": 3, "fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
+TENSOR_MAP_TYPES |= dict.fromkeys(("i8", "fp8e4nv", "fp8e5"), 0)
 L2_PROMOTION = 2
 
 
@@ -89,6 +90,7 @@ class _TensorMap:
     def __init__(self, descriptor: Descriptor, layout: TensorMapFormat) -> None:
         self.slot = descriptor.slot
         self.address = 0
+        self._offset_bytes = descriptor.offset * ITEM_BYTES[descriptor.dtype]
         self._storage = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(self._storage) % TENSOR_MAP_BYTES
         self.words = (c_uint64 * (TENSOR_MAP_BYTES // 8)).from_buffer(self._storage, padding)
@@ -114,7 +116,7 @@ class _TensorMap:
         )
 
     def point_at(self, address: int) -> None:
-        self._address.value = address
+        self._address.value = address + self._offset_bytes
         if self.address:
             _check(_driver().cuTensorMapReplaceAddress(self.words, self._address))
         else:

@@ -39,6 +39,12 @@ def find_card(name: str | None) -> tuple[Device, torch.device | None]:
     return (where and probe(where)) or named(STAND_IN_CARD if name is None else name), where
 
 
+def card_for(where: torch.device, name: str | None) -> tuple[Device, torch.device | None]:
+    """As `find_card`, for tensors that are at `where`."""
+    here = None if name is not None else probe(where)
+    return here or named(STAND_IN_CARD if name is None else name), where if here else None
+
+
 @cache
 def probe_gpu(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)

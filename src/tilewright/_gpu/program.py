@@ -16,6 +16,10 @@ from tilewright._gpu.pool import POOL
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+# Those, and the types that only some ops take.
+ELEMENT_TYPES = TORCH_DTYPES | {"i8": torch.int8, "i16": torch.int16, "i32": torch.int32}
+ELEMENT_TYPES |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
 
 Program = Callable[..., Any]  # takes the values of the plan's slots
 
@@ -52,7 +56,7 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
     else:
         launchers = [_through_triton(launch, device, where) for launch in plan.launches]
     scratch = [
-        allocator((elements,), TORCH_DTYPES[dtype], where) for dtype, elements in plan.scratch
+        allocator((elements,), ELEMENT_TYPES[dtype], where) for dtype, elements in plan.scratch
     ]
     uses_counters, index = plan.uses_counters, where.index
     # torch.cuda.current_stream builds a Stream object, which takes longer than the launch.
@@ -72,14 +76,17 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
 
 
 def allocator(
-    shape: tuple[int, ...], dtype: torch.dtype, where: torch.device
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    where: torch.device,
+    strides: tuple[int, ...] | None = None,
 ) -> Callable[[], torch.Tensor]:
     """torch.empty takes as long as a launch. Inductor's way in skips the dispatcher."""
-    general = partial(torch.empty, shape, dtype=dtype, device=where)
+    strides = strides or tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    general = partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if direct is None or where.type != "cuda":
         return general
-    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
     index, current_index = where.index, torch._C._cuda_getDevice
     return lambda: direct(shape, strides, dtype) if current_index() == index else general()
 

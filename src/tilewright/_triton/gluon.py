@@ -1,11 +1,53 @@
 """What Gluon lacks, and what it has renamed since Triton 3.6."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+
+# Registers for a thread of each multiplying warpgroup and of the loading warp, by warpgroups.
+REGISTERS = {1: (232, 40), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
+
+
+@builtin
+def start_roles(
+    consumer: Any, producer: Any, groups: Any, _semantic: Any = None, _generator: Any = None
+) -> None:
+    """Each role is a function and its arguments. A consumer gets its group's number ahead of them.
+
+    The kernel's own four warps become the first group.
+    """
+    (consume, *shared), (produce, *own) = _retyped(consumer), _retyped(producer)
+    count = getattr(groups, "value", groups)
+    roles = [(consume, (gl.constexpr(group), *shared)) for group in range(count)]
+    to_multiply, to_load = REGISTERS[count]
+    gl.warp_specialize(
+        [(getattr(role, "value", role), args) for role, args in (*roles, (produce, tuple(own)))],
+        [4] * (count - 1) + [1],
+        [to_multiply] * (count - 1) + [to_load],
+        _semantic=_semantic,
+        _generator=_generator,
+    )
+
+
+def _retyped(value: Any) -> Any:
+    """Triton 3.6 leaves the constants of inner tuples out of a tuple's type, and so loses them."""
+    if not isinstance(value, gl.tuple):
+        return value if hasattr(value, "type") else gl.constexpr(value)
+    members = [_retyped(member) for member in value]
+    return gl.tuple(members, gl.tuple_type([m.type for m in members], value.type.fields))
+
+
+@gluon.jit
+def as_vectors(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """An unswizzled tile of [1, rows, columns], such that `index` gives one of its rows."""
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return tile._reinterpret(tile.dtype, [tile.shape[1], tile.shape[2]], PLAIN)
 
 
 @gluon.constexpr_function

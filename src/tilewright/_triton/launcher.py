@@ -51,6 +51,6 @@ def _argument(values: Sequence[Any], scalar: Callable[[Any, str], Any], arg: Any
             return scalar(arg.value, "i64" if arg.wide else "i32")
         case Float():
             return scalar(float(values[arg.slot]), "fp32")
-        case bool():
+        case int():
             return tl.constexpr(arg)
     return arg

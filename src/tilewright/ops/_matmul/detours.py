@@ -1,15 +1,47 @@
 """Calls that cannot go straight to a kernel."""
 
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright._gpu.program import DTYPE_NAMES
+from tilewright._core import settings
+from tilewright._core.errors import NoKernelError
+from tilewright._gpu.program import DTYPE_NAMES, capturing
 from tilewright.ops._matmul.plan import BIAS, OUT, A, B
 from tilewright.ops._matmul.problem import Matmul
 from tilewright.ops._matmul.request import ROLES, Multiply, Request
+from tilewright.ops._matmul.tensors import memory_of
 from tilewright.ops._matmul.vendor import Route, add_epilogue
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def require_torch(op: str, subject: str) -> None:
+    if "torch" not in settings.current().backends:
+        raise NoKernelError(
+            f"{op}: no Triton kernel can run on {subject}; "
+            "add torch to the backends setting to fall back on PyTorch"
+        )
+
+
+def until(
+    is_due: Callable[[], bool], route: Route, forget: Callable[[], None], again: Route
+) -> Route:
+    """Background mode's route, which gives way to a search once the candidates have compiled."""
+    calls = count()
+
+    def run(*values: Any) -> Tensor:
+        if not next(calls) or not is_due() or capturing(values[0].device):
+            return route(*values)
+        forget()
+        return again(*values)
+
+    return run
 
 
 def autocasts_on(where: torch.device) -> bool:
@@ -54,9 +86,9 @@ def guard_overlap(route: Route, problem: Matmul) -> Route:
 def _twin(tensor: Tensor) -> Tensor:
     """A copy with the same strides and alignment, so that the same kernel can read it."""
     lead = tensor.data_ptr() % 16 // tensor.element_size()
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    storage = tensor.new_empty(lead + span)
-    storage[lead:] = tensor.as_strided((span,), (1,))
+    memory = memory_of(tensor)
+    storage = tensor.new_empty(lead + len(memory))
+    storage[lead:] = memory
     return storage.as_strided(tensor.shape, tensor.stride(), lead)
 
 

@@ -1,16 +1,14 @@
 """Every call's path: a key, a look-up and a launch. Everything else happens on a miss."""
 
-from collections.abc import Callable, Hashable
-from itertools import count
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, float32, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from tilewright._core import settings
 from tilewright._core.device import Device
-from tilewright._core.errors import NoKernelError
 from tilewright._core.settings import fingerprint
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
@@ -59,7 +57,7 @@ def multiply(
             op == "addmm" and (_scale(alpha), _scale(beta)),
             None if residual is None else residual.data_ptr() & 15,
             None if out is None else out.data_ptr() & 15,
-            a.dtype is float32 and _tf32_allowed(),
+            a.dtype is float32 and tf32_allowed(),
             is_grad_enabled(),
             fingerprint(),
         )
@@ -85,7 +83,7 @@ def multiply(
 _untraced: Multiply = torch._disable_dynamo(multiply)  # type: ignore[attr-defined]
 
 
-def _tf32_allowed() -> bool:
+def tf32_allowed() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
@@ -97,7 +95,7 @@ def _find_route(request: Request, key: Hashable) -> Route:
     """The route must not hold on to the request: that would keep its tensors alive."""
     header = request[:3]
     a, tensors = request.a, request.tensors
-    if key is None or any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors.values()):
+    if key is None or not all(map(detours.is_plain, tensors.values())):
         return _fall_back(request, "tensors without plain strided memory")
     if a.dtype not in program.DTYPE_NAMES or any(t.is_neg() for t in tensors.values()):
         return _fall_back(request, f"these {a.dtype} tensors")
@@ -118,20 +116,10 @@ def _find_route(request: Request, key: Hashable) -> Route:
         route = _kernel_route(request, problem, Config.of(candidate), device)
     if request.out is not None:
         route = detours.guard_overlap(route, problem)
-    return _until(choice.is_due, route, key, header) if choice.is_due else route
-
-
-def _until(is_due: Callable[[], bool], route: Route, key: Hashable, header: Any) -> Route:
-    """Background mode's route, which gives way to a search once the candidates have compiled."""
-    calls = count()
-
-    def run(*values: Any) -> Tensor:
-        if not next(calls) or not is_due() or program.capturing(values[0].device):
-            return route(*values)
-        _memo.forget(key)
-        return multiply(*header, *values)
-
-    return run
+    if choice.is_due:
+        forget, again = partial(_memo.forget, key), partial(multiply, *header)
+        return detours.until(choice.is_due, route, forget, again)
+    return route
 
 
 def task_for(request: Request, device: Device) -> MatmulTask | None:
@@ -159,7 +147,7 @@ def _problem(request: Request, operands: dict[str, Operand], device: Device) -> 
         request.activation,
         has_alpha=bool(request.alpha != 1),
         has_beta=request.beta not in (0, 1),
-        tf32=a.dtype == "fp32" and device.has_tf32 and _tf32_allowed(),
+        tf32=a.dtype == "fp32" and device.has_tf32 and tf32_allowed(),
     )
 
 
@@ -190,9 +178,5 @@ def _vendor_route(request: Request, candidate: Candidate) -> Route:
 
 
 def _fall_back(request: Request, subject: str) -> Route:
-    if "torch" not in settings.current().backends:
-        raise NoKernelError(
-            f"{request.op}: no Triton kernel can run on {subject}; "
-            "add torch to the backends setting to fall back on PyTorch"
-        )
+    detours.require_torch(request.op, subject)
     return _vendor_route(request, vendor.CUBLAS)

@@ -1,14 +1,12 @@
 """The task behind a call of a public function, found without making the call."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from tilewright._core.device import STAND_IN_CARD, named
 from tilewright._core.errors import ArgumentError
-from tilewright._gpu.probe import probe
+from tilewright._gpu.probe import card_for
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright.ops._matmul import detours
 from tilewright.ops._matmul.dispatch import task_for
@@ -17,25 +15,17 @@ from tilewright.ops._matmul.task import MatmulTask
 
 
 def task_of(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], card: str | None
+    op: str, arguments: Mapping[str, Any], card: str | None
 ) -> tuple[MatmulTask, torch.device | None]:
     """And where it would run; None if the card is only described."""
-    request = _request(function, args, kwargs)
-    here = None if card is not None else probe(request.a.device)
-    device = here or named(STAND_IN_CARD if card is None else card)
+    request = _request(op, arguments)
+    device, where = card_for(request.a.device, card)
     task = task_for(request, device) or task_for(detours.flat_request(request), device)
     assert task is not None
-    return task, request.a.device if here else None
+    return task, where
 
 
-def _request(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Request:
-    op = function.__name__
-    try:
-        given = inspect.signature(function).bind(*args, **kwargs).arguments
-    except TypeError as error:
-        raise ArgumentError(f"{op}: {error}") from None
+def _request(op: str, given: Mapping[str, Any]) -> Request:
     roles = {name: role for role, name in PARAMETER_NAMES.get(op, {}).items()}
     fields: dict[str, Any] = dict.fromkeys(Request._fields) | {"op": op, "alpha": 1, "beta": 1}
     request = Request(**fields | {roles.get(name, name): value for name, value in given.items()})

@@ -7,12 +7,19 @@ from typing import Any
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.launch import Descriptor, Float, Int, Launch, Plan, Pointer, Scratch
-from tilewright.ops._matmul.config import POINTER_FAMILIES, SHARING_FAMILIES, Config
+from tilewright.ops._matmul.config import (
+    HOPPER_FAMILIES,
+    POINTER_FAMILIES,
+    SHARING_FAMILIES,
+    Config,
+)
 from tilewright.ops._matmul.kernels.arguments import (
+    ABSENT,
     Divisor,
     Epilogue,
     Exchange,
     Matrix,
+    Scales,
     Schedule,
     Sizes,
     Tiled,
@@ -25,57 +32,67 @@ A, B, BIAS, RESIDUAL, OUT, ALPHA, BETA, FIRST_SCRATCH = range(8)
 
 KERNELS = "tilewright.ops._matmul.kernels"
 CACHE_LINE_BYTES = 128
+LAUNCH_REGISTERS = {1: 168, 2: 168, 3: 128, 4: 96}  # a thread, by multiplying warpgroups
 
 
 def make_plan(problem: Matmul, config: Config, device: Device) -> Plan:
-    return _Planner(problem, config, device).plan()
+    return Planner(problem, config, device).plan()
 
 
-class _Planner:
-    """Holds both inputs as [batch, M or N, K], so that one piece of code serves either."""
+class Planner:
+    """Holds both inputs as [batch, M or N, K], so that one piece of code serves either.
+
+    Other ops change `kernel`, or some of the arguments.
+    """
+
+    first_scratch = FIRST_SCRATCH
+    input_slots = (A, B)
 
     def __init__(self, problem: Matmul, config: Config, device: Device) -> None:
         self.problem, self.config, self.device = problem, config, device
         self.launches: list[Launch] = []
         self.scratch: list[Scratch] = []
-        self.a = self._pack(A, problem.a) if config.pack_a else (A, problem.a)
-        b = problem.b.transposed
-        self.b = self._pack(B, b) if config.pack_b else (B, b)
+        a, b = zip(self.input_slots, (problem.a, problem.b.transposed), strict=True)
+        self.a = self._pack(*a) if config.pack_a else a
+        self.b = self._pack(*b) if config.pack_b else b
 
     def plan(self) -> Plan:
         config = self.config
         options = {"num_warps": config.warps, "num_stages": config.stages}
-        if config.family in POINTER_FAMILIES:
-            kernel, args = "pointer:matmul_pointer", self._pointer_args()
-            if self.device.is_amd:
-                options |= {"matrix_instr_nonkdim": config.matrix_instr_nonkdim}
-                options |= {"kpack": config.kpack}
-        elif config.family == "tma":
-            kernel, args = "tma:matmul_tma", self._tma_args()
-        else:
-            kernel, args = "hopper:matmul_hopper", self._hopper_args()
+        if config.family in HOPPER_FAMILIES:
             # The first warpgroup starts the others, and they then trade registers.
-            options = {"num_warps": 4, "maxnreg": 128 if config.groups == 3 else 168}
-        grid = config.programs(self.problem, self.device)
-        launches = (*self.launches, Launch(f"{KERNELS}.{kernel}", grid, args, options))
+            options = {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS[config.groups]}
+        elif self.device.is_amd:
+            options |= {"matrix_instr_nonkdim": config.matrix_instr_nonkdim, "kpack": config.kpack}
+        kernel, args = self.kernel()
+        launches = (*self.launches, Launch(kernel, self.programs(), args, options))
         return Plan(launches, tuple(self.scratch), uses_counters=config.family in SHARING_FAMILIES)
 
+    def kernel(self) -> tuple[str, dict[str, Any]]:
+        """Its name and its arguments."""
+        if self.config.family in POINTER_FAMILIES:
+            return f"{KERNELS}.pointer:matmul_pointer", self._pointer_args()
+        if self.config.family == "tma":
+            return f"{KERNELS}.tma:matmul_tma", self._tma_args()
+        return f"{KERNELS}.hopper:matmul_hopper", self._hopper_args()
+
+    def programs(self) -> int:
+        return int(self.config.programs(self.problem, self.device))
+
     def _pointer_args(self) -> dict[str, Any]:
-        problem, config, device = self.problem, self.config, self.device
-        precision = "ieee"
-        if problem.tf32:
-            precision = "tf32" if device.is_amd or device.interpreted else "tf32_rounded"
+        problem, config = self.problem, self.config
         return {
             "a": self._matrix(*self.a),
             "b": self._matrix(self.b[0], self.b[1].transposed),
             "sizes": self._sizes(),
+            "scales": self._scales(),
             "epilogue": self._epilogue(),
             "exchange": self._exchange(),
-            "slices": make_divisor(config.split if config.family == "split_k" else None),
+            "slices": self._slices(),
             **self._blocks(),
             "K_DIVIDES": problem.k % config.block_k == 0,
-            "PRECISION": precision,
-            "GATHER": config.partials_at_once(device),
+            "PRECISION": self._precision(),
+            "GATHER": config.partials_at_once(self.device),
         }
 
     def _tma_args(self) -> dict[str, Any]:
@@ -85,44 +102,61 @@ class _Planner:
             "b": self._tiled(*self.b, config.block_n),
             "out": self._out_descriptor(config.block_m, config.block_n // 2),
             "sizes": self._sizes(),
+            "scales": self._scales(),
             "epilogue": self._epilogue(),
             **self._blocks(),
         }
 
     def _hopper_args(self) -> dict[str, Any]:
-        problem, config = self.problem, self.config
-        a, loaded_rows = self._tiled(*self.a, config.group_rows), config.loaded_rows(problem)
-        if loaded_rows < config.group_rows:
-            a = a._replace(descriptor=replace(a.descriptor, rows=loaded_rows))
-        bias = problem.bias
+        config, tiling = self.config, self._tiling()
+        a = self._tiled(*self.a, tiling.rows)
+        if tiling.loaded_rows < tiling.rows:
+            a = a._replace(descriptor=replace(a.descriptor, rows=tiling.loaded_rows))
         return {
             "a": a,
-            "bs": tuple(self._tiled(*self.b, width) for width in config.widths),
-            "out": self._out_descriptor(config.group_rows, config.chunk(problem)),
+            "bs": tuple(self._tiled(*self.b, width) for width in tiling.widths),
+            "out": self._out_descriptor(config.group_rows, tiling.chunk),
             "sizes": self._sizes(),
             "schedule": self._schedule(),
+            "scales": self._scales(),
             "epilogue": self._epilogue(),
             "exchange": self._exchange(),
-            "tiling": Tiling(
-                config.block_m,
-                config.block_n,
-                config.block_k,
-                rows=config.group_rows,
-                loaded_rows=loaded_rows,
-                widths=config.widths,
-                groups=config.groups,
-                stages=config.stages,
-                chunk=config.chunk(problem),
-                buffers=config.store_buffers(problem),
-                vector=problem.out.vector,
-                slide=bool(config.slide),
-                # Tensor cores round each addition to a large sum: fine only for a 16-bit result.
-                bias_first=bias is not None
-                and bias.strides[1] == 0
-                and problem.out.item_bytes == 2
-                and not (problem.has_alpha or problem.has_beta),
-            ),
+            "tiling": tiling,
         }
+
+    def _tiling(self) -> Tiling:
+        problem, config, bias = self.problem, self.config, self.problem.bias
+        # Tensor cores round each addition to a large sum: fine only for a 16-bit result.
+        bias_first = bias is not None and bias.strides[1] == 0 and problem.out.item_bytes == 2
+        bias_first &= not (problem.has_alpha or problem.has_beta)
+        return Tiling(
+            config.block_m,
+            config.block_n,
+            config.block_k,
+            rows=config.group_rows,
+            loaded_rows=config.loaded_rows(problem),
+            widths=config.widths,
+            groups=config.groups,
+            stages=config.stages,
+            chunk=config.chunk(problem),
+            buffers=config.store_buffers(problem),
+            vector=problem.out.vector,
+            column_major=False,
+            slide=bool(config.slide),
+            bias_first=bias_first,
+            bias_added=bias_first,
+        )
+
+    def _scales(self) -> Scales:
+        return Scales()
+
+    def _slices(self) -> Divisor:
+        return make_divisor(self.config.split if self.config.family == "split_k" else None)
+
+    def _precision(self) -> str:
+        if not self.problem.tf32:
+            return "ieee"
+        return "tf32" if self.device.is_amd or self.device.interpreted else "tf32_rounded"
 
     def _blocks(self) -> dict[str, int]:
         config = self.config
@@ -135,9 +169,9 @@ class _Planner:
         # What M is a multiple of matters only to vectors along M; hiding it saves compilations.
         m_is_inner = any(o.strides[1] == 1 for o in (self.a[1], problem.out))
         return Sizes(
-            Int(problem.m, _multiple(problem.m) if m_is_inner else 1),
-            Int(problem.n, _multiple(problem.n)),
-            Int(problem.k, _multiple(problem.k)),
+            Int(problem.m, self._multiple(problem.m) if m_is_inner else 1),
+            Int(problem.n, self._multiple(problem.n)),
+            Int(problem.k, self._multiple(problem.k)),
             tiles=Int(config.tiles(problem)),
             whole_bands=Int(rows // band),
             matrix_tiles=make_divisor(rows * cols if problem.batch > 1 else None),
@@ -175,15 +209,20 @@ class _Planner:
         if config.family not in SHARING_FAMILIES:
             return Exchange()
         elements = config.programs(self.problem, self.device) * config.block_m * config.block_n
-        slot = self._allocate("fp32", elements)
-        return Exchange(Pointer(slot, "fp32"), Pointer(slot + 1, "i32"))
+        sums = "i32" if self.problem.a.dtype == "i8" else "fp32"
+        slot = self._allocate(sums, elements)
+        return Exchange(Pointer(slot, sums), Pointer(slot + 1, "i32"))
 
     def _allocate(self, dtype: str, elements: int) -> int:
         self.scratch.append(Scratch(dtype, elements))
-        return FIRST_SCRATCH + len(self.scratch) - 1
+        return self.first_scratch + len(self.scratch) - 1
+
+    def _multiple(self, value: int) -> int:
+        """Eight 16-bit elements make the widest access, or sixteen 8-bit ones."""
+        return gcd(value, 16 if self.problem.has_bytes else 8)
 
     def _stride(self, value: int) -> Int | int:
-        return 1 if value == 1 else Int(value, _multiple(value), self.problem.needs_wide_index)
+        return 1 if value == 1 else Int(value, self._multiple(value), self.problem.needs_wide_index)
 
     def _matrix(self, slot: int, operand: Operand) -> Matrix:
         batch, row, col = operand.strides
@@ -196,23 +235,23 @@ class _Planner:
 
     def _addend(self, slot: int, operand: Operand | None) -> Matrix:
         if operand is None:
-            return Matrix(None, None, None, None)
+            return ABSENT
         matrix, (_, row, col) = self._matrix(slot, operand), operand.strides
         return matrix._replace(row=matrix.row if row else None, col=matrix.col if col else None)
 
     def _tiled(self, slot: int, operand: Operand, width: int) -> Tiled:
         k_major, depth = operand.has_aligned_rows, self.config.block_k
         if k_major:
-            descriptor = _descriptor(slot, operand, width, depth)
+            descriptor = make_descriptor(slot, operand, width, depth)
         else:
-            descriptor = _descriptor(slot, operand.transposed, depth, width)
+            descriptor = make_descriptor(slot, operand.transposed, depth, width)
         descriptor = replace(descriptor, round_to_tf32=self.problem.tf32)
         return Tiled(descriptor, k_major, batched=operand.strides[0] != 0)
 
     def _out_descriptor(self, rows: int, cols: int) -> Descriptor | None:
         if not self.config.stores_by_tma(self.problem):
             return None
-        return _descriptor(OUT, self.problem.out, rows, cols)
+        return make_descriptor(OUT, self.problem.out, rows, cols)
 
     def _pack(self, slot: int, source: Operand) -> tuple[int, Operand]:
         batch, height, width = source.shape
@@ -227,8 +266,8 @@ class _Planner:
         args = {
             "source": self._matrix(slot, source),
             "packed": self._matrix(packed_slot, packed),
-            "height": Int(height, _multiple(height)),
-            "width": Int(width, _multiple(width)),
+            "height": Int(height, self._multiple(height)),
+            "width": Int(width, self._multiple(width)),
             "BLOCK_ROWS": rows,
             "BLOCK_COLS": cols,
         }
@@ -244,11 +283,7 @@ def make_divisor(value: int | None) -> Divisor:
     return Divisor(Int(value), Int(cdiv(1 << shift, value)), Int(shift))
 
 
-def _multiple(value: int) -> int:
-    return gcd(value, 8)  # eight 16-bit elements make the widest access
-
-
-def _descriptor(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
+def make_descriptor(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
     (batch, rows, cols), (between, pitch, _) = operand.shape, operand.strides
     # An axis that is one long still needs an aligned stride.
     pitch = pitch or cdiv(cols, VECTOR_BYTES) * VECTOR_BYTES

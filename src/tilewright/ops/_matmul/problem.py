@@ -1,8 +1,9 @@
 """A matrix multiplication as plain data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import gcd
+from typing import TypeVar
 
 from tilewright._core.dtypes import ITEM_BYTES
 
@@ -10,6 +11,7 @@ VECTOR_BYTES = 16
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
 Triple = tuple[int, int, int]
+P = TypeVar("P", bound="Matmul")
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,17 @@ class Matmul:
     @property
     def operands(self) -> dict[str, Operand]:
         """Those present, by name."""
-        names = ("a", "b", "out", "bias", "residual")
-        return {name: operand for name in names if (operand := getattr(self, name))}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Operand)}
+
+    @property
+    def step_limit(self) -> int:
+        """No step need be deeper than this."""
+        return self.k
+
+    @property
+    def has_bytes(self) -> bool:
+        return 1 in (self.a.item_bytes, self.b.item_bytes)
 
     @cached_property
     def needs_wide_index(self) -> bool:
@@ -137,6 +148,11 @@ class Matmul:
         return f"{8 * self.a.item_bytes}-bit"
 
     @property
+    def a_reuse(self) -> float:
+        """How many elements of `a` are the same memory."""
+        return 1.0
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -144,7 +160,7 @@ class Matmul:
     def dram_bytes(self) -> int:
         return sum(operand.distinct_bytes for operand in self.operands.values())
 
-    def canonical(self) -> "Matmul":
+    def canonical(self: "P") -> "P":
         """The same for all problems that compile alike and can share a choice."""
         compacted = {name: operand.compact() for name, operand in self.operands.items()}
         return replace(self, wide_index=self.needs_wide_index, **compacted)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """Checks a product against fp64, on a lattice that touches every tile."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 
 import torch
@@ -18,32 +18,50 @@ ROUNDINGS = 4
 # ... and for accumulating, as a share of the sums' typical size.
 SUM_TOLERANCE = {"16-bit": 2**-9, "tf32": 2**-7, "fp32": 2**-13}
 
+# Takes slices of the batch, the rows and the columns, and gives that part of a product in fp64.
+Sums = Callable[[slice, slice, slice], Tensor]
+
 
 def find_fault(
-    problem: Matmul, tensors: dict[str, Tensor], alpha: float, beta: float
+    problem: Matmul, tensors: Mapping[str, Tensor], alpha: float, beta: float
 ) -> str | None:
     """`tensors` are three-dimensional, and named as the problem's operands are."""
+
+    def sums(batches: slice, rows: slice, cols: slice) -> Tensor:
+        return alpha * exact_product(tensors["a"][batches, rows], tensors["b"][batches, :, cols])
+
+    return compare(tensors, sums, SUM_TOLERANCE[problem.precision], problem.activation, beta)
+
+
+def compare(
+    tensors: Mapping[str, Tensor],
+    sums: Sums,
+    tolerance: float,
+    activation: str | None = None,
+    beta: float = 1,
+) -> str | None:
+    """Of `tensors`, reads "out", and "bias" and "residual" if they are there."""
     out = tensors["out"]
-    limits = torch.finfo(out.dtype)
+    limits = torch.finfo(out.dtype if out.is_floating_point() else torch.float64)
     wrong = torch.zeros((), dtype=torch.int64, device=out.device)
-    for where in _blocks(problem):
-        batches, rows, cols = where
-        linear = alpha * _product(tensors["a"][batches, rows], tensors["b"][batches, :, cols])
+    for where in _blocks(*out.shape):
+        linear = sums(*where)
         scale = linear.nan_to_num(0, 0, 0).abs().mean()
         if "bias" in tensors:
-            linear += beta * tensors["bias"][where].double()
+            linear += beta * tensors["bias"].expand_as(out)[where].double()
         residual = tensors["residual"][where].double() if "residual" in tensors else None
-        expected = add_epilogue(linear.clone(), problem.activation, residual)
+        expected = add_epilogue(linear.clone(), activation, residual)
         allowed = ROUNDINGS * limits.eps * (linear.abs() + expected.abs() + scale) + limits.tiny
-        allowed += SUM_TOLERANCE[problem.precision] * scale
+        allowed += tolerance * scale
         # Where the true value is NaN or out of range, there is nothing to compare.
-        comparable = linear.abs() + expected.abs() < limits.max
+        largest = limits.max if out.is_floating_point() else torch.iinfo(out.dtype).max
+        comparable = linear.abs() + expected.abs() < largest
         wrong += (comparable & ~((out[where].double() - expected).abs() <= allowed)).sum()
     count = int(wrong)
     return f"{count} checked elements differ from the fp64 reference" if count else None
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def exact_product(a: Tensor, b: Tensor) -> Tensor:
     (batch, rows, depth), cols = a.shape, b.shape[2]
     total = torch.zeros(batch, rows, cols, dtype=torch.float64, device=a.device)
     step = max(4 * BLOCK * BLOCK // (batch * max(rows, cols)), 1)
@@ -52,11 +70,11 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def _blocks(problem: Matmul) -> Iterator[tuple[slice, slice, slice]]:
-    for rows, cols in product(_lattice(problem.m), _lattice(problem.n)):
-        area = len(range(problem.m)[rows]) * len(range(problem.n)[cols])
+def _blocks(batches: int, m: int, n: int) -> Iterator[tuple[slice, slice, slice]]:
+    for rows, cols in product(_lattice(m), _lattice(n)):
+        area = len(range(m)[rows]) * len(range(n)[cols])
         together = BLOCK * BLOCK // area
-        for batch in range(0, problem.batch, together):
+        for batch in range(0, batches, together):
             yield slice(batch, batch + together), rows, cols
 
 

@@ -16,7 +16,7 @@ from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.plan import make_plan
 from tilewright.ops._matmul.problem import Matmul
 from tilewright.ops._matmul.reference import find_fault
-from tilewright.ops._matmul.tensors import stand_in
+from tilewright.ops._matmul.tensors import memory_of, stand_in
 
 
 class MatmulRig:
@@ -36,8 +36,7 @@ class MatmulRig:
                 self.tensors[name] = stand_in(operand, where, None if name == "out" else generator)
         if "b" not in borrowed:
             # Sums near 1 keep fp16 in range, and make a missing bias or activation show.
-            b = self.tensors["b"]
-            b.as_strided((problem.b.span,), (1,)).mul_(problem.k**-0.5)
+            memory_of(self.tensors["b"]).mul_(problem.k**-0.5)
         self._alpha = 0.75 if problem.has_alpha else 1
         self._beta = -1.5 if problem.has_beta else 1
 

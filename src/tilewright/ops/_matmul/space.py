@@ -19,7 +19,7 @@ from tilewright.ops._matmul.tile_shapes import (
 )
 from tilewright.ops._matmul.work import loads_by_vector
 
-Configs = Table[Config]
+Configs = Table[Any]  # of Config, or of an op's own kind of it
 
 MAX_PARTIALS_BYTES = 64 * MIB
 MAX_STREAM_K_SLICES = 8  # one program adds them up, one after another
@@ -32,15 +32,23 @@ MIN_FLOPS_TO_PACK = 2**24
 @lru_cache(maxsize=16)  # one miss asks several times
 def space(problem: Matmul, device: Device, effort: str) -> Space[Config]:
     """`quick` tries fewer of the default space's configs; `exhaustive` tries all of a wider one."""
-    sizes = (problem.batch, problem.m, problem.n, problem.k)
-    if max(sizes) > MAX_EXTENT or problem.batch * problem.m * problem.n >= MAX_TILES * MAX_AREA:
-        return Space(Table.of(Config, ()), {})
+    proposals = propose(problem, device, effort)
+    return Space(proposals, rules(proposals.columns, problem, device))
+
+
+def propose(problem: Matmul, device: Device, effort: str) -> Configs:
+    if not is_addressable(problem):
+        return Table.of(Config, ())
     wide = effort == "exhaustive"
     proposals = _pointer(problem, device, wide)
     if device.has_tma and problem.precision != "fp32":
         proposals += _persistent(problem, device, wide)
-    proposals = _tile_orders(proposals, problem, device, wide)
-    return Space(proposals, _rules(proposals.columns, problem, device))
+    return tile_orders(proposals, problem, device, wide)
+
+
+def is_addressable(problem: Matmul) -> bool:
+    sizes = (problem.batch, problem.m, problem.n, problem.k)
+    return max(sizes) <= MAX_EXTENT and problem.batch * problem.m * problem.n < MAX_TILES * MAX_AREA
 
 
 def plain_configs(problem: Matmul, device: Device, wide: bool) -> Configs:
@@ -48,7 +56,7 @@ def plain_configs(problem: Matmul, device: Device, wide: bool) -> Configs:
     tiles = pointer_tiles(Outline.of(problem, device, wide))
     c = tiles.columns
     used = c.pointer_smem_bytes(problem, device)
-    alone, paired = (_deepest(c, device.smem_bytes // n - used, problem, device) for n in (1, 2))
+    alone, paired = (most_stages(c, device.smem_bytes // n - used, problem, device) for n in (1, 2))
     is_slight = (c.block_m * c.block_n <= 4096) & (c.block_k * problem.a.item_bytes == 128)
     counts = [least(alone, 5), least(alone, 4), least(paired, 3)]
     counts.append(pick(is_slight, alone, counts[0]))
@@ -64,7 +72,7 @@ def plain_configs(problem: Matmul, device: Device, wide: bool) -> Configs:
     return configs.where(fits_tile & (16 * c.kpack <= c.block_k))
 
 
-def _rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
+def rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
     tiles, area = c.tiles(problem), c.block_m * c.block_n
     can_split = (tiles <= COUNTER_COUNT) & (c.split * c.steps(problem) < 2**30)
     can_split &= tiles * c.split * area <= MAX_PARTIALS_BYTES // PARTIAL_BYTES
@@ -79,7 +87,7 @@ def _rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
     }
 
 
-def _deepest(c: Config, spare_bytes: Column, problem: Matmul, device: Device) -> Column:
+def most_stages(c: Config, spare_bytes: Column, problem: Matmul, device: Device) -> Column:
     """The most stages that fit, if so much shared memory is left beside the present ones."""
     return least(c.stages + spare_bytes // c.stage_bytes(problem), device.max_stages)
 
@@ -103,10 +111,10 @@ def _pointer(problem: Matmul, device: Device, wide: bool) -> Configs:
     whole, packing = plain_configs(problem, device, wide), _packing(problem, by_tma=False)
     if any(packing.values()) and problem.flops >= MIN_FLOPS_TO_PACK:
         whole += whole.having(**packing)
-    return whole + _split_k(whole, problem, device, residents=4 if wide else 2)
+    return whole + split_k(whole, problem, device, residents=4 if wide else 2)
 
 
-def _split_k(whole: Configs, problem: Matmul, device: Device, residents: int) -> Configs:
+def split_k(whole: Configs, problem: Matmul, device: Device, residents: int) -> Configs:
     """Slice counts that about fill the SMs once, or up to `residents` times."""
     c = whole.columns
     tiles, limit = c.tiles(problem), least(problem.k // 2 // c.block_k, 64)
@@ -122,7 +130,7 @@ def _persistent(problem: Matmul, device: Device, wide: bool) -> Configs:
     is_ragged = (problem.m % c.block_m > 0) & (problem.m > c.group_rows)
     tiles = tiles.each("slide", [0, is_ragged & c.reads_a_along_k(problem) & ~c.is_a("tma")])
     c = tiles.columns
-    deepest = _deepest(c, device.smem_bytes - c.tma_smem_bytes(problem), problem, device)
+    deepest = most_stages(c, device.smem_bytes - c.tma_smem_bytes(problem), problem, device)
     is_tma = c.is_a("tma")
     counts = range(3, device.max_stages + 1) if wide else (6,)
     configs = tiles.each("stages", [pick(is_tma, least(deepest, n), deepest) for n in counts])
@@ -130,10 +138,10 @@ def _persistent(problem: Matmul, device: Device, wide: bool) -> Configs:
     # Two warpgroups can take turns only if an SM has a second tile.
     takes_turns = ~c.is_a("ping_pong") | (c.tiles(problem) > device.sm_count)
     configs = configs.where(c.is_a("tma") | ((c.stages >= 3) & takes_turns))
-    return configs + _stream_k(configs.where(configs.columns.is_a("cooperative")), problem, device)
+    return configs + stream_k(configs.where(configs.columns.is_a("cooperative")), problem, device)
 
 
-def _stream_k(whole: Configs, problem: Matmul, device: Device) -> Configs:
+def stream_k(whole: Configs, problem: Matmul, device: Device) -> Configs:
     whole = whole.having("stream_k")
     c = whole.columns
     leftover, handover = c.last_wave(problem, device), c.handover_steps(problem)
@@ -147,7 +155,7 @@ def _stream_k(whole: Configs, problem: Matmul, device: Device) -> Configs:
     return sliced.where(sliced.columns.split > 1) + helped
 
 
-def _tile_orders(configs: Configs, problem: Matmul, device: Device, wide: bool) -> Configs:
+def tile_orders(configs: Configs, problem: Matmul, device: Device, wide: bool) -> Configs:
     """Order matters once there is more than one wave."""
     c = configs.columns
     rows, is_persistent = cdiv(problem.m, c.block_m), ~c.is_a(*POINTER_FAMILIES)

@@ -36,7 +36,7 @@ class Outline(NamedTuple):
         return cls(
             min(_cover(problem.m), MAX_SIDE),
             min(cdiv(problem.n, MIN_TILE) * MIN_TILE, MAX_SIDE),
-            min(_cover(problem.k), 2 * SHORT_K),
+            min(_cover(problem.step_limit), 2 * SHORT_K),
             problem.a.item_bytes,
             multiplies_by_fma(problem, device),
             device.target.warp_size,
@@ -63,19 +63,19 @@ def _cover(extent: int) -> int:
     return 1 << (extent - 1).bit_length()
 
 
-def _shrunk(sizes: tuple[int, ...], extent: int, smallest: int = MIN_TILE) -> list[int]:
+def shrunk(sizes: tuple[int, ...], extent: int, smallest: int = MIN_TILE) -> list[int]:
     """No tile is larger than the first power of two that covers the problem."""
     return sorted({max(min(size, _cover(extent)), smallest) for size in sizes})
 
 
 def _depths(row_bytes: tuple[int, ...], outline: Outline) -> list[int]:
     sizes = tuple(size // outline.item_bytes for size in row_bytes)
-    return _shrunk(sizes, outline.k, smallest=32 if outline.item_bytes == 1 else MIN_TILE)
+    return shrunk(sizes, outline.k, smallest=32 if outline.item_bytes == 1 else MIN_TILE)
 
 
 def _pointer(outline: Outline) -> Iterator[Config]:
     sides, wide = (16, 32, 64, 128) if outline.by_fma else (16, 32, 64, 128, 256), outline.wide
-    for block_m, block_n in product(_shrunk(sides, outline.m), _shrunk(sides, outline.n)):
+    for block_m, block_n in product(shrunk(sides, outline.m), shrunk(sides, outline.n)):
         area = block_m * block_n
         if area > MAX_AREA or (not wide and max(block_m, block_n) > 8 * min(block_m, block_n)):
             continue
@@ -103,8 +103,8 @@ def _pointer_row_bytes(area: int, outline: Outline) -> tuple[int, ...]:
 
 
 def _tma(outline: Outline) -> Iterator[Config]:
-    heights = _shrunk((64, 128, 256), outline.m, smallest=64)
-    widths = _shrunk((32, 64, 128, 256), outline.n, smallest=32)
+    heights = shrunk((64, 128, 256), outline.m, smallest=64)
+    widths = shrunk((32, 64, 128, 256), outline.n, smallest=32)
     for block_m, block_n in product(heights, widths):
         area = block_m * block_n
         row_bytes = (128, 256) if outline.wide else (128,) if area >= 128 * 128 else (256,)

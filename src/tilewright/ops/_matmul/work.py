@@ -61,10 +61,11 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
     resident = resident_programs(warps, c.pointer_smem_bytes(problem, device), registers, device)
     resident = np.where(by_pointer, resident, 1)
     grid = _grid(c, problem, slices=np.where(by_pointer, c.split, 1.0))
-    read_again, lost = grid.read_again(device.sm_count * resident, device)
+    distinct = grid._replace(row_bytes=grid.row_bytes / problem.a_reuse)
+    read_again, lost = distinct.read_again(device.sm_count * resident, device)
     input_bytes = float(problem.dram_bytes - problem.out.distinct_bytes)
 
-    steps = np.ceil(problem.k / c.block_k) / grid.slices
+    steps = c.steps(problem) / grid.slices
     given_away = c.tail + (c.split - 1) * c.slice_steps(problem)
     # The last slice of split-K reads its own sum back too.
     partials = c.split - 1.0 + (c.tail > 0) + (grid.slices > 1)

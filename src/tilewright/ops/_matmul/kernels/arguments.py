@@ -1,15 +1,11 @@
-"""Groups of kernel arguments. A member that is None is compiled out."""
+"""Groups of kernel arguments. A member that is None is compiled out.
+
+Triton 3.6 cannot compare a group that holds None with None, so none is ever left out whole.
+"""
 
 from typing import Any, NamedTuple
 
-
-class Matrix(NamedTuple):
-    """A pointer and its strides. A stride of None broadcasts; with no pointer, it is absent."""
-
-    ptr: Any
-    batch: Any
-    row: Any
-    col: Any
+SCALE_BLOCK = 128  # the side of a block of fp8 values that share a scale
 
 
 class Divisor(NamedTuple):
@@ -21,6 +17,23 @@ class Divisor(NamedTuple):
     value: Any
     multiplier: Any
     shift: Any
+
+
+class Matrix(NamedTuple):
+    """A pointer and its strides. A stride of None broadcasts; with no pointer, it is absent.
+
+    The rows may run on through a batch of images, each of `image_runs` runs of `run` rows.
+    """
+
+    ptr: Any
+    batch: Any
+    row: Any
+    col: Any
+    run: Any = None
+    image_runs: Any = Divisor(None, None, None)
+
+
+ABSENT = Matrix(None, None, None, None)
 
 
 class Sizes(NamedTuple):
@@ -46,6 +59,15 @@ class Epilogue(NamedTuple):
     alpha: Any
     beta: Any
     activation: Any
+
+
+class Scales(NamedTuple):
+    """Of 8-bit inputs. `a` is [M, 1] and `b` [1, N]; by block, the 1 counts the blocks of K."""
+
+    a: Any = ABSENT
+    b: Any = ABSENT
+    by_block: Any = False
+    promotes: Any = False  # fp8 sums leave the tensor cores after each block of K
 
 
 class Exchange(NamedTuple):
@@ -88,8 +110,10 @@ class Tiling(NamedTuple):
     chunk: int  # columns stored at a time
     buffers: int  # of one chunk each, for each warpgroup's TMA stores
     vector: int  # elements in one store, when stores do not go by TMA
+    column_major: bool  # those stores then go down the columns
     slide: bool
     bias_first: bool
+    bias_added: bool  # first or with the scales, and so not as the tile is stored
 
 
 class Ring(NamedTuple):

@@ -8,25 +8,27 @@ with that and stream-K, few problems leave SMs idle.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilewright._triton.gluon import prefetch_descriptor, tma_load
+from tilewright._triton.gluon import prefetch_descriptor, start_roles
 from tilewright.ops._matmul.kernels.arguments import (
     Epilogue,
     Exchange,
     Ring,
+    Scales,
     Schedule,
     Sizes,
     Tiled,
     Tiling,
 )
 from tilewright.ops._matmul.kernels.hopper_exchange import collect, publish
-from tilewright.ops._matmul.kernels.hopper_store import (
-    allocate_staging,
-    initial_accumulator,
-    store_accumulator,
+from tilewright.ops._matmul.kernels.hopper_ring import advance, fetch, multiply, open_ring
+from tilewright.ops._matmul.kernels.hopper_scaling import (
+    apply_factors,
+    fetch_factors,
+    multiply_promoting,
 )
+from tilewright.ops._matmul.kernels.hopper_store import initial_accumulators, store_accumulator
 from tilewright.ops._matmul.kernels.schedule import count_jobs, find_job
 from tilewright.ops._matmul.kernels.tiles import locate
 
@@ -38,82 +40,19 @@ def matmul_hopper(
     out: tma.tensor_descriptor,
     sizes: Sizes,
     schedule: Schedule,
+    scales: Scales,
     epilogue: Epilogue,
     exchange: Exchange,
     tiling: Tiling,
 ) -> None:
-    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     for index in gl.static_range(1 + len(bs) + (out is not None)):
         prefetch_descriptor("matmul_hopper", index)
-    b_tiles = ()
-    for piece in gl.static_range(len(bs)):
-        b_tiles += (_allocate_tiles(bs[piece], tiling.stages),)
-    ring = Ring(
-        _allocate_tiles(a, tiling.stages * SHARERS),
-        b_tiles,
-        _allocate_barriers(tiling.stages),
-        _allocate_barriers(tiling.stages),
-        _allocate_barriers(2),
-        allocate_staging(out, tiling),
+    ring = open_ring(a, bs, out, tiling)
+    start_roles(
+        (consume, ring, a, bs, out, sizes, schedule, scales, epilogue, exchange, tiling),
+        (_produce, ring, a, bs, sizes, schedule, tiling),
+        tiling.groups,
     )
-    for stage in gl.static_range(tiling.stages):
-        mbarrier.init(ring.filled.index(stage), count=1)
-        mbarrier.init(ring.drained.index(stage), count=SHARERS)
-        if stage < 2 and tiling.groups > SHARERS:
-            mbarrier.init(ring.turns.index(stage), count=1)
-    hopper.fence_async_shared()
-
-    # The lists give the warps, and the registers a thread, of each role after the first. Arguments
-    # are spelled out because Triton 3.6 loses constants from a tuple that is named or passed on.
-    if tiling.groups == 1:
-        gl.warp_specialize(
-            [
-                (_consume, (0, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
-                (_produce, (ring, a, bs, sizes, schedule, tiling)),
-            ],
-            [1],
-            [40],
-        )
-    elif tiling.groups == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (0, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
-                (_consume, (1, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
-                (_produce, (ring, a, bs, sizes, schedule, tiling)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (0, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
-                (_consume, (1, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
-                (_consume, (2, ring, a, bs, out, sizes, schedule, epilogue, exchange, tiling)),
-                (_produce, (ring, a, bs, sizes, schedule, tiling)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
-
-
-@gluon.jit
-def _allocate_tiles(operand: Tiled, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    SHAPE: gl.constexpr = operand.descriptor.block_shape
-    return gl.allocate_shared_memory(
-        operand.descriptor.dtype, [COUNT, 1, SHAPE[1], SHAPE[2]], operand.descriptor.layout
-    )
-
-
-@gluon.jit
-def _allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-
-
-@gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
 
 
 @gluon.jit
@@ -148,32 +87,15 @@ def _produce(
             mbarrier.expect(filled, STAGE_BYTES)
             for piece in gl.static_range(len(bs)):
                 start = left + piece * tiling.widths[0]
-                _fetch(bs[piece], batch, start, k, filled, ring.b[piece].index(stage))
+                fetch(bs[piece], batch, start, k, filled, ring.b[piece].index(stage))
             for sharer in gl.static_range(SHARERS):
                 row = _first_row(top + sharer * tiling.rows, sizes, tiling)
-                _fetch(a, batch, row, k, filled, ring.a.index(stage * SHARERS + sharer))
-            stage, phase = _advance(stage, phase, tiling.stages)
+                fetch(a, batch, row, k, filled, ring.a.index(stage * SHARERS + sharer))
+            stage, phase = advance(stage, phase, tiling.stages)
 
 
 @gluon.jit
-def _fetch(
-    operand: Tiled,
-    batch: gl.tensor,
-    start: gl.tensor,
-    k: gl.tensor,
-    barrier: gl.shared_memory_descriptor,
-    tile: gl.shared_memory_descriptor,
-) -> None:
-    if not operand.batched:
-        batch = 0
-    if operand.k_major:
-        tma_load(operand.descriptor, [batch, start, k], barrier, tile)
-    else:
-        tma_load(operand.descriptor, [batch, k, start], barrier, tile)
-
-
-@gluon.jit
-def _consume(
+def consume(
     GROUP: gl.constexpr,
     ring: Ring,
     a: Tiled,
@@ -181,25 +103,32 @@ def _consume(
     out: tma.tensor_descriptor,
     sizes: Sizes,
     schedule: Schedule,
+    scales: Scales,
     epilogue: Epilogue,
     exchange: Exchange,
     tiling: Tiling,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     TURNS: gl.constexpr = tiling.groups // SHARERS  # 2 in ping-pong, else 1
+    IS_SCALED: gl.constexpr = a.descriptor.dtype.primitive_bitwidth == 8
     position = 0  # steps that the ring has carried before this job
     for job in range(GROUP // SHARERS, count_jobs(schedule), TURNS):
         tile, first, last, slot, others = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
         batch, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
         top += GROUP % SHARERS * tiling.rows
-        accs = ()
-        for piece in gl.static_range(len(bs)):
-            acc = initial_accumulator(a, epilogue, sizes, batch, left, first == 0, tiling, piece)
-            accs += (acc,)
+        accs = initial_accumulators(a, epilogue, sizes, batch, left, first == 0, tiling)
+        if IS_SCALED:
+            row = _first_row(top, sizes, tiling)
+            factors = fetch_factors(accs, scales, epilogue, sizes, row, left)
         if TURNS == 2:
             position = job * last
             mbarrier.wait(ring.turns.index(GROUP), (job // 2 + 1 - GROUP) % 2)
-        accs = _multiply(GROUP, accs, ring, position, last - first, a, bs, tiling)
+        if scales.promotes:
+            accs = multiply_promoting(
+                GROUP, accs, ring, position, first, last, scales, sizes, row, left, tiling
+            )
+        else:
+            accs = multiply(GROUP, accs, ring, position, last - first, a, bs, tiling)
         position += last - first
 
         if exchange.partials is not None and others < 0:
@@ -207,61 +136,10 @@ def _consume(
         else:
             if exchange.partials is not None:
                 accs = collect(GROUP, accs, slot, others, exchange, tiling)
+            sums = apply_factors(accs, factors, scales, epilogue) if IS_SCALED else accs
             row = _first_row(top, sizes, tiling)
             store_accumulator(
-                GROUP, accs, ring.staging, out, epilogue, sizes, batch, top, row, left, tiling
+                GROUP, sums, ring.staging, out, epilogue, sizes, batch, top, row, left, tiling
             )
     if out is not None:
         tma.store_wait(0)
-
-
-@gluon.jit
-def _multiply(
-    GROUP: gl.constexpr,
-    accs: gl.tuple,
-    ring: Ring,
-    position: gl.tensor,
-    steps: gl.tensor,
-    a: Tiled,
-    bs: gl.tuple,
-    tiling: Tiling,
-) -> gl.tuple:
-    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
-    stage, phase = position % tiling.stages, position // tiling.stages % 2
-    previous = 0  # not `stage`: Triton would miss that the loop changes it
-    for step in range(steps):
-        mbarrier.wait(ring.filled.index(stage), phase)
-        a_tile = _as_matrix(ring.a.index(stage * SHARERS + GROUP % SHARERS), not a.k_major)
-        issued = ()
-        for piece in gl.static_range(len(bs)):
-            b_tile = _as_matrix(ring.b[piece].index(stage), bs[piece].k_major)
-            issued += (hopper.warpgroup_mma(a_tile, b_tile, accs[piece], is_async=True),)
-        # This step stays in flight; the one before it is done, so its stage can be refilled.
-        accs = _wait(issued, len(bs))
-        mbarrier.arrive(ring.drained.index(previous), pred=step > 0)
-        previous = stage
-        stage, phase = _advance(stage, phase, tiling.stages)
-    if tiling.groups > SHARERS:
-        mbarrier.arrive(ring.turns.index(1 - GROUP))
-    accs = _wait(accs, 0)
-    mbarrier.arrive(ring.drained.index(previous))
-    return accs
-
-
-@gluon.jit
-def _as_matrix(
-    tile: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    matrix = tile.reshape([tile.shape[1], tile.shape[2]])
-    if TRANSPOSE:
-        matrix = matrix.permute((1, 0))
-    return matrix
-
-
-@gluon.jit
-def _wait(accs: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
-    if len(accs) == 1:
-        return (hopper.warpgroup_mma_wait(IN_FLIGHT, deps=accs),)
-    else:
-        first, second = hopper.warpgroup_mma_wait(IN_FLIGHT, deps=accs)
-        return first, second

@@ -33,7 +33,10 @@ def _partial_sums(
 @gluon.jit
 def _add(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     """Opaque to LLVM, which would spend a second trying to vectorise the sum."""
-    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1)
+    if x.dtype == gl.int32:
+        return gl.inline_asm_elementwise("add.s32 $0, $1, $2;", "=r,r,r", [x, y], x.dtype, True, 1)
+    else:
+        return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [x, y], x.dtype, True, 1)
 
 
 @gluon.jit

@@ -13,14 +13,14 @@ from tilewright.ops._matmul.kernels.tiles import addresses, load_addend
 
 
 @gluon.jit
-def _indices(tile: gl.tensor) -> gl.tuple:
+def indices(tile: gl.tensor) -> gl.tuple:
     rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))
     cols = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
     return rows[:, None], cols[None, :]
 
 
 @gluon.jit
-def initial_accumulator(
+def initial_accumulators(
     a: Tiled,
     epilogue: Epilogue,
     sizes: Sizes,
@@ -28,20 +28,26 @@ def initial_accumulator(
     left: gl.tensor,
     starts_tile: gl.tensor,
     tiling: Tiling,
-    PIECE: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
     """Starting from the bias hides its load behind the wait for the first stage."""
-    WIDTH: gl.constexpr = tiling.widths[PIECE]
-    INSTRUCTION_K: gl.constexpr = 256 // a.descriptor.dtype.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, INSTRUCTION_K])
-    acc = gl.zeros([tiling.rows, WIDTH], gl.float32, LAYOUT)
-    if tiling.bias_first:
-        rows, cols = _indices(acc)
-        bias = load_addend(
-            epilogue.bias, sizes, batch, rows, left + PIECE * tiling.widths[0] + cols
-        )
-        acc = gl.where(starts_tile, bias, acc)
-    return acc
+    accs = ()
+    for piece in gl.static_range(len(tiling.widths)):
+        acc = zero_accumulator(a.descriptor.dtype, tiling.rows, tiling.widths[piece])
+        if tiling.bias_first:
+            rows, cols = indices(acc)
+            cols = left + piece * tiling.widths[0] + cols
+            acc = gl.where(starts_tile, load_addend(epilogue.bias, sizes, batch, rows, cols), acc)
+        accs += (acc,)
+    return accs
+
+
+@gluon.jit
+def zero_accumulator(INPUT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    INSTRUCTION_K: gl.constexpr = 256 // INPUT.primitive_bitwidth
+    WIDEST: gl.constexpr = 128 if gl.int8 == INPUT else 256  # that Triton will emit
+    INSTRUCTION: gl.constexpr = [16, min(WIDTH, WIDEST), INSTRUCTION_K]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], INSTRUCTION)
+    return gl.zeros([ROWS, WIDTH], gl.int32 if gl.int8 == INPUT else gl.float32, LAYOUT)
 
 
 @gluon.jit
@@ -72,12 +78,12 @@ def store_accumulator(
     """`accs` begin at `first_row`; rows above `top` belong to another tile."""
     chunks = ()
     for piece in gl.static_range(len(accs)):
-        chunks += _cut(accs[piece], tiling.chunk)
+        chunks += cut(accs[piece], tiling.chunk)
     for index in gl.static_range(len(chunks)):
         start = left + index * tiling.chunk
-        rows, cols = _indices(chunks[index])
+        rows, cols = indices(chunks[index])
         result = finish(
-            chunks[index], epilogue, sizes, batch, first_row + rows, start + cols, tiling.bias_first
+            chunks[index], epilogue, sizes, batch, first_row + rows, start + cols, tiling.bias_added
         )
         if out is None:
             _store_by_pointer(result, epilogue, sizes, batch, top, first_row, start, tiling)
@@ -96,7 +102,7 @@ def store_accumulator(
 
 
 @gluon.jit
-def _cut(acc: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+def cut(acc: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
     """Cuts by columns; no value leaves its register."""
     if acc.shape[1] == WIDTH:
         return (acc,)
@@ -107,7 +113,22 @@ def _cut(acc: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
         low, high = gl.split(acc.reshape([ROWS, 2, HALF]).permute([0, 2, 1]))
         low = gl.convert_layout(low, LAYOUT, assert_trivial=True)
         high = gl.convert_layout(high, LAYOUT, assert_trivial=True)
-        return _cut(low, WIDTH) + _cut(high, WIDTH)
+        return cut(low, WIDTH) + cut(high, WIDTH)
+
+
+@gluon.jit
+def coalesced(tile: gl.tensor, tiling: Tiling) -> gl.tensor:
+    """In the layout for storing it by pointer."""
+    if tiling.column_major:
+        VECTOR: gl.constexpr = min(tiling.vector, tile.numel // 128)
+        LANES: gl.constexpr = min(32, tile.shape[0] // VECTOR)
+        LAYOUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [LANES, 32 // LANES], [1, 4], [0, 1])
+    else:
+        LANES: gl.constexpr = min(32, tile.shape[1] // tiling.vector)
+        LAYOUT: gl.constexpr = gl.BlockedLayout(
+            [1, tiling.vector], [32 // LANES, LANES], [4, 1], [1, 0]
+        )
+    return gl.convert_layout(tile, LAYOUT)
 
 
 @gluon.jit
@@ -121,12 +142,8 @@ def _store_by_pointer(
     left: gl.tensor,
     tiling: Tiling,
 ) -> None:
-    LANES: gl.constexpr = min(32, tiling.chunk // tiling.vector)
-    COALESCED: gl.constexpr = gl.BlockedLayout(
-        [1, tiling.vector], [32 // LANES, LANES], [4, 1], [1, 0]
-    )
-    result = gl.convert_layout(result, COALESCED)
-    rows, cols = _indices(result)
+    result = coalesced(result, tiling)
+    rows, cols = indices(result)
     rows += first_row
     cols += left
     ours = (rows >= top) & (rows < sizes.m) & (cols < sizes.n)

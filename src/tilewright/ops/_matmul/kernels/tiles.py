@@ -14,6 +14,13 @@ def divide(x: tl.tensor, divisor: Divisor) -> tl.tuple:
 
 
 @triton.jit
+def divide_runs(x: tl.tensor, runs: Divisor, RUN: tl.constexpr) -> tl.tuple:
+    """Divides by so many runs, in a way that lets Triton see that a run stays contiguous."""
+    quotient, run = divide(x // RUN, runs)
+    return quotient, run * RUN + x % RUN
+
+
+@triton.jit
 def locate(tile: tl.tensor, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """The batch index, first row and first column of a tile."""
     batch = 0
@@ -31,6 +38,8 @@ def locate(tile: tl.tensor, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.con
 def addresses(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """`rows` is a column vector and `cols` a row vector; a broadcast axis keeps extent 1."""
     ptr = matrix.ptr
+    if matrix.run is not None:
+        batch, rows = divide_runs(rows, matrix.image_runs, matrix.run)
     if matrix.batch is not None:
         ptr += batch * matrix.batch
     if matrix.row is not None:
@@ -44,13 +53,14 @@ def addresses(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
 def load_addend(
     matrix: Matrix, sizes: Sizes, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
-    """Loads an [M, N] operand's tile as fp32, reading a broadcast value only once."""
+    """Loads an [M, N] operand's tile as fp32 or int32, reading a broadcast value only once."""
     inside = True
-    if matrix.row is not None:
+    if matrix.row is not None or matrix.run is not None:
         inside &= rows < sizes.m
     if matrix.col is not None:
         inside &= cols < sizes.n
-    return tl.load(addresses(matrix, batch, rows, cols), mask=inside, other=0.0).to(tl.float32)
+    values = tl.load(addresses(matrix, batch, rows, cols), mask=inside, other=0.0)
+    return values if values.dtype == tl.int32 else values.to(tl.float32)
 
 
 @triton.jit

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Sizes, Tiled
+from tilewright.ops._matmul.kernels.arguments import Epilogue, Scales, Sizes, Tiled
 from tilewright.ops._matmul.kernels.epilogue import finish
+from tilewright.ops._matmul.kernels.scaling import add_product, scaled, zero_sums
 from tilewright.ops._matmul.kernels.tiles import locate, store_tile
 
 
@@ -14,6 +15,7 @@ def matmul_tma(
     b: Tiled,
     out: tl.tensor_descriptor,
     sizes: Sizes,
+    scales: Scales,
     epilogue: Epilogue,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -24,11 +26,12 @@ def matmul_tma(
     stored = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), sizes.tiles, programs, flatten=True):
         batch, top, left = locate(tl.cast(tile, tl.int32), sizes, BLOCK_M, BLOCK_N)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        down, across = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
+        acc = zero_sums(a.descriptor.dtype, BLOCK_M, BLOCK_N)
         for step in range(tl.cdiv(sizes.k, BLOCK_K)):
             a_tile = _load(a, batch, top, step * BLOCK_K, BLOCK_M, BLOCK_K)
             b_tile = _load(b, batch, left, step * BLOCK_K, BLOCK_N, BLOCK_K)
-            acc = tl.dot(a_tile, b_tile.T, acc)
+            acc = add_product(a_tile, b_tile.T, acc, scales, sizes, down, across, step * BLOCK_K)
 
         stored += programs
         batch, top, left = locate(stored, sizes, BLOCK_M, BLOCK_N)
@@ -38,7 +41,8 @@ def matmul_tma(
         for half in tl.static_range(2):
             start = left + half * (BLOCK_N // 2)
             cols = start + tl.arange(0, BLOCK_N // 2)[None, :]
-            result = finish(halves[half], epilogue, sizes, batch, rows, cols)
+            sums = scaled(halves[half], scales, sizes, rows, cols)
+            result = finish(sums, epilogue, sizes, batch, rows, cols)
             if out is None:
                 store_tile(epilogue.out, sizes, batch, rows, cols, result)
             else:

@@ -1,0 +1,99 @@
+"""The speed of the 8-bit, weight-only and grouped products."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright import ops
+from tilewright._bench.cases import shapes
+from tilewright._bench.kernels import Row
+from tilewright._bench.race import against_torch, race
+from tilewright._core.settings import settings
+from tilewright._explain.explain import explain
+from tilewright._gpu.probe import probe_gpu
+from tilewright._gpu.timer import Run
+
+INT4_GROUP = 128
+INNER_K_TILES = 8  # of PyTorch's own int4 format
+
+
+def fp8(where: torch.device, fast_accum: bool) -> Iterator[Row]:
+    for m, n, k in shapes("eight_bit"):
+        a, b = (_randn(where, size, k).to(torch.float8_e4m3fn) for size in (m, n))
+        scales = [torch.rand(shape, device=where) + 0.5 for shape in ((m, 1), (1, n))]
+        args = (a, b.T, scales[0], scales[1])
+        theirs = partial(
+            torch._scaled_mm, *args, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
+        )
+        row = _compare(f"{m}x{n}x{k}", theirs, ops.scaled_mm, *args, fast_accum=fast_accum)
+        exact = (a.double() * scales[0]) @ (b.T.double() * scales[1])
+        with settings(backends="triton"):
+            error = (ops.scaled_mm(*args, fast_accum=fast_accum) - exact).norm()
+        yield row | {"error_over_torch": float(error / (theirs() - exact).norm())}
+
+
+def int8(where: torch.device) -> Iterator[Row]:
+    for m, n, k in shapes("eight_bit"):
+        a, b = _integers(where, m, k), _integers(where, n, k).T
+        yield _compare(f"{m}x{n}x{k}", partial(torch._int_mm, a, b), ops.int8_mm, a, b)
+
+
+def weight_only(where: torch.device, weights: str) -> Iterator[Row]:
+    """`weights` is "int4", or the layout of int8 ones: "nt" or "nn". cuBLAS multiplies in bf16."""
+    for m, n, k in shapes("weight_only"):
+        a, scale = _randn(where, m, k), _randn(where, n)
+        b = _integers(where, n, k).T if weights == "nt" else _integers(where, k, n)
+        if weights == "int4":
+            b, scale = ops.pack_int4(b >> 4), _randn(where, k // INT4_GROUP, n)
+        cublas = partial(torch.mm, a, _randn(where, n, k).T)
+        row = _compare(f"{m}x{n}x{k}", cublas, ops.mixed_mm, a, b, scale)
+        rate = (b.nbytes + scale.nbytes + a.nbytes) * row["triton_speed"] / row["torch_us"]
+        row["bandwidth_percent"] = 100 * rate / probe_gpu(where.index).dram_bytes_per_us
+        if weights == "int4":
+            times = race({"cublas": cublas, "int4": _torch_int4(a, n)}, where)
+            row["torch_int4_speed"] = times["cublas"] / times["int4"]
+        yield row
+
+
+def grouped(where: torch.device, along_k: bool, is_skewed: bool) -> Iterator[Row]:
+    for groups, mean_rows, n, k in shapes("grouped"):
+        rows = groups * mean_rows
+        x, offs = _randn(where, rows, k), _offsets(groups, rows, is_skewed).to(where)
+        args = (_randn(where, rows, n).T, x) if along_k else (x, _randn(where, groups, n, k).mT)
+        theirs = partial(torch._grouped_mm, *args, offs)
+        yield _compare(f"{groups} of {mean_rows}x{n}x{k}", theirs, ops.grouped_mm, *args, offs)
+
+
+def _offsets(groups: int, rows: int, is_skewed: bool) -> Tensor:
+    """Skewed, the n-th largest group has 1/n of the largest's rows."""
+    shares = [1 / rank if is_skewed else 1 for rank in range(1, groups + 1)]
+    Random(0).shuffle(shares)
+    ends = [round(rows * total / sum(shares)) for total in accumulate(shares)]
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+def _compare(shape: str, theirs: Run, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Row:
+    speeds = against_torch(theirs, partial(op, *args, **kwargs), args[0].device)
+    with settings(backends="triton"):
+        return {"shape": shape, **speeds, "kernel": explain(op, *args, **kwargs).choice.name}
+
+
+def _torch_int4(a: Tensor, n: int) -> Run:
+    k = a.shape[1]
+    nibbles = _integers(a.device, n, k // 2).view(torch.uint8)
+    packed = torch._convert_weight_to_int4pack(nibbles, INNER_K_TILES)
+    scales_and_zeros = _randn(a.device, k // INT4_GROUP, n, 2)
+    return partial(torch._weight_int4pack_mm, a, packed, INT4_GROUP, scales_and_zeros)
+
+
+def _randn(where: torch.device, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=where)
+
+
+def _integers(where: torch.device, *shape: int) -> Tensor:
+    return torch.randint(-128, 128, shape, dtype=torch.int8, device=where)

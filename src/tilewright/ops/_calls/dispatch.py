@@ -1,0 +1,90 @@
+"""Every call's path: a key, a look-up and a launch. Everything else happens on a miss."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from tilewright._core.settings import fingerprint
+from tilewright._core.trial import Candidate
+from tilewright._gpu import program
+from tilewright._gpu.probe import probe
+from tilewright._tuner.choose import choose
+from tilewright._tuner.memo import Memo
+from tilewright.ops._calls.call import Call
+from tilewright.ops._calls.task import SlotTask
+from tilewright.ops._matmul import detours
+from tilewright.ops._matmul.plan import OUT
+from tilewright.ops._matmul.vendor import Route
+
+_memo: Memo[Route] = Memo()
+
+
+def run(kind: type[Call], op: str, options: tuple[Any, ...], *values: Any) -> Tensor:
+    if is_dynamo_compiling():
+        return _untraced(kind, op, options, *values)
+    key: Hashable
+    try:
+        alignments = [None if value is None else value.data_ptr() & 15 for value in values]
+        key = (op, options, values[0].numel(), is_grad_enabled(), fingerprint(), *alignments)
+        route = _memo.find(key, values)
+    except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
+        key = route = None
+    if route is None:
+        call = kind(op, options, values)
+        call.check()
+        route = _find_route(call, key, partial(run, kind, op, options))
+        # What is chosen during a capture is a guess, which a later call should replace.
+        if key is not None and not program.capturing(values[0].device):
+            _memo.add(key, values, route)
+    return route(*values)
+
+
+# torch.compile cannot follow a search or a launch, so it breaks its graph here instead.
+_untraced: Callable[..., Tensor] = torch._disable_dynamo(run)  # type: ignore[attr-defined]
+
+
+def _find_route(call: Call, key: Hashable, again: Route) -> Route:
+    first, tensors = call.values[0], call.tensors.values()
+    if key is None or not all(detours.is_plain(t) and not t.is_neg() for t in tensors):
+        return _fall_back(call, "tensors without plain strided memory")
+    if not call.has_kernels:
+        return _fall_back(call, f"these {first.dtype} tensors")
+    if (device := probe(first.device)) is None:
+        return _fall_back(call, f"tensors on {first.device}")
+    if call.is_trivial:
+        route = call.trivial_route()
+    else:
+        choice = choose(task := call.task(device), first.device)
+        route = _chosen_route(call, task, choice.candidate)
+        if choice.is_due:
+            route = detours.until(choice.is_due, route, partial(_memo.forget, key), again)
+    return call.differentiable(route) if call.needs_gradient else route
+
+
+def _chosen_route(call: Call, task: SlotTask[Any], candidate: Candidate) -> Route:
+    where, problem = call.values[0].device, task.as_given
+    if candidate.backend == "torch":
+        return task.torch_route(candidate)
+    plan = task.make_plan(problem, task.config_type.of(candidate))
+    launch = program.load(plan, task.device, where)
+    allocate = program.allocator(call.result_shape, call.result_dtype, where, call.result_strides)
+
+    def into_new(*values: Any) -> Tensor:
+        out = allocate()
+        launch(*values[:OUT], out, *values[OUT + 1 :])
+        return out
+
+    def into_given(*values: Any) -> Any:
+        launch(*values)
+        return values[OUT]
+
+    return into_new if call.values[OUT] is None else detours.guard_overlap(into_given, problem)
+
+
+def _fall_back(call: Call, subject: str) -> Route:
+    detours.require_torch(call.op, subject)
+    return call.plain_route()

@@ -1,0 +1,141 @@
+"""The checks of `scaled_mm` and `int8_mm`, and the problem that a call stands for."""
+
+from functools import partial
+
+import torch
+
+from tilewright._core.columns import cdiv
+from tilewright._core.device import Device
+from tilewright._gpu.program import ELEMENT_NAMES
+from tilewright.ops._calls.call import FLOATS, Call
+from tilewright.ops._eight_bit import vendor
+from tilewright.ops._eight_bit.problem import EightBit
+from tilewright.ops._eight_bit.task import EightBitTask
+from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._matmul.problem import Operand
+from tilewright.ops._matmul.tensors import describe
+from tilewright.ops._matmul.vendor import Route
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class _EightBitCall(Call):
+    slots = ("a", "b", "bias", "residual", "out", "scale_a", "scale_b")
+
+    @property
+    def result_shape(self) -> tuple[int, int]:
+        return len(self.tensors["a"]), self.tensors["b"].shape[1]
+
+    @property
+    def by_block(self) -> bool:
+        return False
+
+    @property
+    def promotes(self) -> bool:
+        return False
+
+    def plain_route(self) -> Route:
+        return partial(vendor.widened, self.result_dtype, self.by_block)
+
+    def task(self, device: Device) -> EightBitTask:
+        tensors, (m, n) = self.tensors, self.result_shape
+        shapes = {"bias": (1, n)} | (
+            {} if self.by_block else {"scale_a": (-1, 1), "scale_b": (1, -1)}
+        )
+        operands = {
+            name: describe(tensor.view(shapes.get(name, tensor.shape)))
+            for name, tensor in tensors.items()
+        }
+        problem = EightBit(
+            operands["a"],
+            operands["b"],
+            Operand.dense(ELEMENT_NAMES[self.result_dtype], (1, m, n)),
+            operands.get("bias"),
+            scale_a=operands.get("scale_a"),
+            scale_b=operands.get("scale_b"),
+            by_block=self.by_block,
+            promotes=self.promotes,
+        )
+        return EightBitTask(problem, device)
+
+    def _check_inputs(self, dtypes: tuple[torch.dtype, ...]) -> None:
+        for name in ("a", "b"):
+            self.check_dtype(name, dtypes)
+            self.check_rank(name, 2)
+        if self.tensors["a"].shape[1] != len(self.tensors["b"]):
+            self.refuse_product()
+        self.check_shape("bias", self.result_shape[1:], (1, self.result_shape[1]))
+
+    def _check_scales(self, blocks: dict[str, tuple[int, int]]) -> None:
+        m, n = self.result_shape
+        for name, shape in (("scale_a", (m, 1)), ("scale_b", (1, n))):
+            scale = self.tensors.get(name)
+            is_vector = scale is None or scale.shape in (shape, (shape[0] * shape[1],))
+            if scale is not None and scale.numel() != 1 and not is_vector:
+                by_block = " or, with both by block, {scale_a} and {scale_b}" * bool(blocks)
+                wanted = f"one element or shape {list(shape)}{by_block}"
+                wanted = wanted.format(**{key: f"`{key}` {list(s)}" for key, s in blocks.items()})
+                self.refuse(name, f"has shape {list(scale.shape)}, but must have {wanted}")
+
+
+class Fp8Call(_EightBitCall):
+    option_names = ("out_dtype", "fast_accum")
+    required = ("a", "b", "scale_a", "scale_b")
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.options["out_dtype"] or torch.bfloat16
+
+    @property
+    def by_block(self) -> bool:
+        """With one block of K and one of N, it is the same as a scale for each row."""
+        blocks = self._block_shapes()
+        fits = all(self.tensors[name].shape == shape for name, shape in blocks.items())
+        return fits and blocks["scale_b"] != (1, 1)
+
+    @property
+    def promotes(self) -> bool:
+        return self.by_block or not self.options["fast_accum"]
+
+    def check_arguments(self) -> None:
+        self._check_inputs(FP8)
+        if self.result_dtype not in FLOATS:
+            self.refuse("out_dtype", f"must be fp16, bf16 or fp32, not {self.result_dtype!r}")
+        self.check_dtype("bias", FLOATS)
+        for name in ("scale_a", "scale_b"):
+            self.check_dtype(name, (torch.float32,))
+        blocks = self._block_shapes()
+        if self.tensors["scale_a"].shape == blocks["scale_a"] and blocks["scale_a"][1] > 1:
+            self.check_shape("scale_b", blocks["scale_b"])
+        if not self.by_block:
+            self._check_scales(blocks)
+
+    def _block_shapes(self) -> dict[str, tuple[int, int]]:
+        (m, n), depth = self.result_shape, cdiv(len(self.tensors["b"]), SCALE_BLOCK)
+        return {"scale_a": (m, depth), "scale_b": (depth, cdiv(n, SCALE_BLOCK))}
+
+
+class Int8Call(_EightBitCall):
+    option_names = ("out_dtype",)
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.options["out_dtype"] or (torch.bfloat16 if self._is_scaled else torch.int32)
+
+    @property
+    def _is_scaled(self) -> bool:
+        return "scale_a" in self.tensors or "scale_b" in self.tensors
+
+    def check_arguments(self) -> None:
+        self._check_inputs((torch.int8,))
+        dtype, bias = self.result_dtype, self.tensors.get("bias")
+        if dtype not in (*FLOATS, torch.int32) or (self._is_scaled and dtype is torch.int32):
+            self.refuse(
+                "out_dtype", f"must be fp16, bf16, fp32 or, with no scales, int32: {dtype!r}"
+            )
+        if dtype is torch.int32 and bias is not None and bias.dtype is not dtype:
+            self.refuse("bias", f"has dtype {bias.dtype}, but the result int32: give an out_dtype")
+        self.check_dtype("bias", (dtype,) if dtype is torch.int32 else FLOATS)
+        for name in ("scale_a", "scale_b"):
+            self.check_dtype(name, FLOATS)
+        self._check_scales({})

@@ -1,0 +1,80 @@
+"""PyTorch's own routes. Each takes the slots' values after its options."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._core.device import Device
+from tilewright._core.trial import Candidate
+from tilewright.ops._eight_bit.problem import EightBit
+from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK
+
+SCALED_MM = Candidate("torch", "scaled_mm")
+INT_MM = Candidate("torch", "int_mm")
+WIDENED = Candidate("torch", "widened")
+
+
+def native(problem: EightBit, device: Device) -> Candidate | None:
+    """PyTorch's 8-bit call, if it takes this problem: a predicted choice is not tried first."""
+    is_regular = problem.a.has_aligned_rows and problem.b.transposed.has_aligned_rows
+    if device.interpreted or not is_regular or problem.k % 16 or problem.n % 16:
+        return None
+    if problem.is_int8:
+        return INT_MM if problem.m > 16 and device.capability >= 80 else None
+    if device.capability < 89 or problem.a.dtype == problem.b.dtype == "fp8e5":
+        return None
+    assert problem.scale_a and problem.scale_b
+    bias, scales = problem.bias, (problem.scale_a, problem.scale_b)
+    if any(operand.misalignment_bytes for operand in problem.operands.values()):
+        return None
+    if bias and (bias.dtype != problem.out.dtype or bias.item_bytes != 2 or bias.strides[2] != 1):
+        return None
+    if all(scale.shape == (1, 1, 1) for scale in scales):
+        return SCALED_MM
+    by_row = not problem.by_block and problem.out.dtype == "bf16" and problem.b.dtype == "fp8e4nv"
+    return SCALED_MM if by_row and device.capability < 120 else None
+
+
+def scaled_mm(
+    dtype: torch.dtype, fast: bool, a: Tensor, b: Tensor, bias: Any, *rest: Any
+) -> Tensor:
+    scale_a, scale_b = (scale.view(-1) for scale in rest[2:])
+    if len(scale_a) > 1 or len(scale_b) > 1:
+        scale_a = scale_a.expand(len(a)).contiguous().view(-1, 1)
+        scale_b = scale_b.expand(b.shape[1]).contiguous().view(1, -1)
+    bias = None if bias is None else bias.view(-1)
+    return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype, use_fast_accum=fast)
+
+
+def int_mm(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any, *rest: Any) -> Tensor:
+    return _finished(torch._int_mm(a, b), dtype, bias, *rest[2:])
+
+
+def widened(
+    dtype: torch.dtype, by_block: bool, a: Tensor, b: Tensor, bias: Any, *rest: Any
+) -> Tensor:
+    """In a type that holds the inputs and their sums exactly, or as well as a kernel does."""
+    scale_a, scale_b = rest[2:]
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        if by_block:
+            a, b = by_blocks(a.double(), scale_a, 1), by_blocks(b.double(), scale_b, SCALE_BLOCK)
+            return _finished(a @ b, dtype, bias, None, None)
+        if a.dtype is torch.int8:
+            return _finished((a.double() @ b.double()).long().int(), dtype, bias, scale_a, scale_b)
+        return _finished(a.float() @ b.float(), dtype, bias, scale_a, scale_b)
+
+
+def by_blocks(values: Tensor, scale: Tensor, block_rows: int) -> Tensor:
+    rows, cols = (torch.arange(extent, device=values.device) for extent in values.shape)
+    return values * scale[rows // block_rows][:, cols // SCALE_BLOCK]
+
+
+def _finished(sums: Tensor, dtype: torch.dtype, bias: Any, scale_a: Any, scale_b: Any) -> Tensor:
+    if dtype is not torch.int32:
+        sums = sums.float()
+    if scale_a is not None:
+        sums = sums * scale_a.reshape(scale_a.numel(), 1)
+    if scale_b is not None:
+        sums = sums * scale_b.reshape(1, scale_b.numel())
+    return (sums if bias is None else sums + bias).to(dtype)

@@ -1,0 +1,1 @@
+"""`grouped_mm`, and the contiguous layout of `tilewright.ops.grouped`."""

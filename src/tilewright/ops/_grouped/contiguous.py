@@ -1,0 +1,133 @@
+"""The contiguous layout's calls: their checks, and the problems that they stand for."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._core.device import Device
+from tilewright._core.errors import ArgumentError
+from tilewright.ops._calls.call import SIXTEEN_BIT, Call
+from tilewright.ops._grouped.problem import Grouped
+from tilewright.ops._grouped.task import GroupedTask
+from tilewright.ops._grouped.vendor import looped_contiguous
+from tilewright.ops._matmul.plan import OUT, RESIDUAL
+from tilewright.ops._matmul.tensors import describe
+from tilewright.ops._matmul.vendor import Route
+
+
+def by_rows(op: str, alignment: int, a: Any, b: Any, d: Any, tables: Any) -> tuple[Any, ...]:
+    """The arguments of `run`."""
+    gathered, groups, rows = None, tables, None
+    if op.startswith("a_fused"):
+        gathered = "a"
+        groups, rows = _members(op, "mappings", tables, ("m_indices", "m_row_indices"))
+    b = _transposed(b, 3) if "_nt_" in op else b
+    tables = map(_contiguous, (groups, None, rows))
+    return _ByRows, op, (alignment, gathered), a, b, None, None, d, *tables
+
+
+def along_k(
+    op: str, alignment: int, a: Any, b: Any, d: Any, handle: Any, acc: Any
+) -> tuple[Any, ...]:
+    """The arguments of `run`."""
+    gather, starts, ends = _members(op, "handle", handle, ("k_indices", "k_start", "k_end"))
+    tables, residual = map(_contiguous, (ends, starts, gather)), d if acc else None
+    return _AlongK, op, (alignment, op[0]), _transposed(a, 2), b, None, residual, d, *tables
+
+
+def _members(op: str, name: str, given: Any, wanted: tuple[str, ...]) -> Sequence[Any]:
+    if not isinstance(given, tuple | list) or len(given) != len(wanted):
+        raise ArgumentError(f"{op}: `{name}` must be the tuple ({', '.join(wanted)})")
+    return given
+
+
+def _transposed(tensor: Any, rank: int) -> Any:
+    """What is no such tensor is left for the checks to refuse."""
+    return tensor.mT if isinstance(tensor, Tensor) and tensor.dim() == rank else tensor
+
+
+def _contiguous(table: Any) -> Any:
+    return table.contiguous() if isinstance(table, Tensor) else table
+
+
+class _ContiguousCall(Call):
+    """It sees `a` and `b` as [M, K] and [K, N], however they were given."""
+
+    option_names = ("alignment", "gathered")
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return tuple(self.tensors["d"].shape)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return False
+
+    def plain_route(self) -> Route:
+        return partial(looped_contiguous, self.options["gathered"])
+
+    def trivial_route(self) -> Route:
+        return lambda *values: values[OUT] if values[RESIDUAL] is not None else values[OUT].zero_()
+
+    def task(self, device: Device) -> GroupedTask:
+        a, b, d = (describe(self.tensors[name]) for name in "abd")
+        residual = d if self.values[RESIDUAL] is not None else None
+        along_k = self.tensors["d"].dim() == 3
+        return GroupedTask(
+            Grouped(a, b, d, None, residual, along_k=along_k, **self.options), device
+        )
+
+    def _check_kinds(self, b_rank: int, d_rank: int) -> None:
+        a, d = self.tensors["a"], self.tensors["d"]
+        self.check_dtype("a", SIXTEEN_BIT)
+        self.check_dtype("b", (a.dtype,))
+        self.check_dtype("d", (a.dtype, torch.float32))
+        for name, rank in (("a", 2), ("b", b_rank), ("d", d_rank)):
+            self.check_rank(name, rank)
+        for name in self.slots[OUT + 1 :]:
+            self.check_dtype(name, (torch.int32,))
+            self.check_rank(name, 1)
+        if d.numel() and any(
+            n > 1 and step == 0 for n, step in zip(d.shape, d.stride(), strict=True)
+        ):
+            self.refuse("d", "has elements that share memory")
+
+
+class _ByRows(_ContiguousCall):
+    slots = ("a", "b", "bias", "residual", "d", "m_indices", "starts", "m_row_indices")
+    required = ("a", "b", "d", "m_indices")
+
+    def check_arguments(self) -> None:
+        self._check_kinds(b_rank=3, d_rank=2)
+        a, b, alignment = self.tensors["a"], self.tensors["b"], self.options["alignment"]
+        if a.shape[1] != b.shape[1]:
+            self.refuse("b", f"has a K of {b.shape[1]}, but `a` has {a.shape[1]}")
+        if self.options["gathered"] and "m_row_indices" not in self.tensors:
+            self.refuse("m_row_indices", "must be a tensor, not NoneType")
+        rows = len(self.tensors["m_indices"] if self.options["gathered"] else a)
+        self.check_shape("m_indices", (rows,))
+        self.check_shape("m_row_indices", (rows,))
+        self.check_shape("d", (rows, b.shape[2]))
+        if rows % alignment:
+            self.refuse(
+                "m_indices", f"has {rows} rows, not a multiple of the alignment {alignment}"
+            )
+
+
+class _AlongK(_ContiguousCall):
+    slots = ("a", "b", "bias", "residual", "d", "k_end", "k_start", "k_indices")
+    required = ("a", "b", "d", "k_end", "k_start", "k_indices")
+
+    def check(self) -> None:
+        self.tensors.pop("residual", None)  # it is `d`, and is to be refused by that name
+        super().check()
+
+    def check_arguments(self) -> None:
+        self._check_kinds(b_rank=2, d_rank=3)
+        a, b, groups = self.tensors["a"], self.tensors["b"], len(self.tensors["k_start"])
+        self.check_shape("k_indices", (len(b) if self.options["gathered"] == "a" else a.shape[1],))
+        self.check_shape("k_end", (groups,))
+        self.check_shape("d", (groups, len(a), b.shape[1]))

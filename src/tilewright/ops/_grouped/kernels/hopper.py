@@ -1,0 +1,154 @@
+"""The dense Hopper kernel's ring and stores, on tiles that the routing gives.
+
+TMA clips a box only at a tensor's edges, and a group may end anywhere. So it is shown windows: a
+descriptor of [rows + 1, box rows, columns] whose window `e` is the box that ends before row `e`.
+Starting some way into the window that ends with the group, a load gets zeros past that end, and a
+store writes nothing there.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from tilewright._triton.gluon import prefetch_descriptor, start_roles
+from tilewright.ops._grouped.kernels.routing import Job, Routing, find_job, first_cursor
+from tilewright.ops._matmul.kernels.arguments import Epilogue, Ring, Sizes, Tiled, Tiling
+from tilewright.ops._matmul.kernels.hopper_ring import advance, fetch, multiply, open_ring
+from tilewright.ops._matmul.kernels.hopper_store import (
+    indices,
+    initial_accumulators,
+    store_accumulator,
+)
+
+
+@gluon.jit
+def grouped_hopper(
+    a: Tiled,
+    bs: gl.tuple,
+    out: tma.tensor_descriptor,
+    sizes: Sizes,
+    routing: Routing,
+    epilogue: Epilogue,
+    tiling: Tiling,
+) -> None:
+    for index in gl.static_range(2 + len(bs)):
+        prefetch_descriptor("grouped_hopper", index)
+    ring = open_ring(a, bs, out, tiling)
+    start_roles(
+        (_consume, ring, a, bs, out, sizes, routing, epilogue, tiling),
+        (_produce, ring, a, bs, sizes, routing, tiling),
+        tiling.groups,
+    )
+
+
+@gluon.jit
+def _window(start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+    """The first two coordinates of the box that holds rows `start` to at most `end`."""
+    rows = gl.minimum(end - start, ROWS)
+    return start + rows, ROWS - rows
+
+
+@gluon.jit
+def _produce(
+    ring: Ring, a: Tiled, bs: gl.tuple, sizes: Sizes, routing: Routing, tiling: Tiling
+) -> None:
+    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    ROW_BYTES: gl.constexpr = tiling.block_k * a.descriptor.dtype.primitive_bitwidth // 8
+    stage, phase, cursor = 0, 1, first_cursor()
+    for tile in range(gl.program_id(0), sizes.tiles, gl.num_programs(0)):
+        job, cursor = find_job(tile, cursor, sizes, routing, tiling.block_m, tiling.block_n)
+        busy = gl.minimum(gl.cdiv(job.bottom - job.top, tiling.rows), SHARERS)
+        for start in range(job.k_start, job.k_end, tiling.block_k):
+            batch, k = job.group, start
+            if routing.along_k:
+                batch, k = _window(start, job.k_end, tiling.block_k)
+            filled = ring.filled.index(stage)
+            mbarrier.wait(ring.drained.index(stage), phase)
+            for count in gl.static_range(1, SHARERS + 1):
+                mbarrier.expect(
+                    filled, (count * tiling.rows + tiling.block_n) * ROW_BYTES, busy == count
+                )
+            for piece in gl.static_range(len(bs)):
+                left = job.left + piece * tiling.widths[0]
+                fetch(bs[piece], batch, left, k, filled, ring.b[piece].index(stage))
+            for sharer in range(busy):
+                top = job.top + sharer * tiling.rows
+                fetch(a, batch, top, k, filled, ring.a.index(stage * SHARERS + sharer))
+            stage, phase = advance(stage, phase, tiling.stages)
+
+
+@gluon.jit
+def _consume(
+    GROUP: gl.constexpr,
+    ring: Ring,
+    a: Tiled,
+    bs: gl.tuple,
+    out: tma.tensor_descriptor,
+    sizes: Sizes,
+    routing: Routing,
+    epilogue: Epilogue,
+    tiling: Tiling,
+) -> None:
+    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    TURNS: gl.constexpr = tiling.groups // SHARERS  # 2 in ping-pong, else 1
+    position, turn, cursor = 0, 0, first_cursor()
+    for tile in range(gl.program_id(0), sizes.tiles, gl.num_programs(0)):
+        job, cursor = find_job(tile, cursor, sizes, routing, tiling.block_m, tiling.block_n)
+        steps = gl.cdiv(job.k_end - job.k_start, tiling.block_k)
+        top = job.top + GROUP % SHARERS * tiling.rows
+        if turn % TURNS == GROUP // SHARERS:
+            accs = initial_accumulators(a, epilogue, sizes, 0, job.left, True, tiling)
+            if TURNS == 2:
+                mbarrier.wait(ring.turns.index(GROUP), (turn // 2 + 1 - GROUP) % 2)
+            if (steps > 0) & (top < job.bottom):
+                accs = multiply(GROUP, accs, ring, position, steps, a, bs, tiling)
+            else:
+                _stand_by(GROUP, ring, position, steps, tiling)
+            if top < job.bottom:
+                _store(GROUP, accs, ring, out, job, top, sizes, routing, epilogue, tiling)
+        position += steps
+        turn += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _stand_by(
+    GROUP: gl.constexpr, ring: Ring, position: gl.tensor, steps: gl.tensor, tiling: Tiling
+) -> None:
+    """With nothing to multiply, a warpgroup leaves the tensor cores to the others."""
+    for step in range(position, position + steps):
+        mbarrier.wait(ring.filled.index(step % tiling.stages), step // tiling.stages % 2)
+        tl.debug_barrier()  # one thread signals for all, so all must have seen this phase
+        mbarrier.arrive(ring.drained.index(step % tiling.stages))
+    if tiling.groups * tiling.rows > tiling.block_m:
+        tl.debug_barrier()
+        mbarrier.arrive(ring.turns.index(1 - GROUP))
+
+
+@gluon.jit
+def _store(
+    GROUP: gl.constexpr,
+    accs: gl.tuple,
+    ring: Ring,
+    out: tma.tensor_descriptor,
+    job: Job,
+    top: gl.tensor,
+    sizes: Sizes,
+    routing: Routing,
+    epilogue: Epilogue,
+    tiling: Tiling,
+) -> None:
+    batch, row = job.group, top
+    if routing.row_groups is not None:
+        kept = ()
+        for piece in gl.static_range(len(accs)):
+            rows = top + indices(accs[piece])[0]
+            is_real = gl.load(routing.row_groups + rows, mask=rows < sizes.m) == job.group
+            kept += (gl.where(is_real, accs[piece], 0.0),)
+        batch, accs = 0, kept
+    elif not routing.along_k:
+        batch, row = _window(top, job.bottom, tiling.rows)
+    store_accumulator(
+        GROUP, accs, ring.staging, out, epilogue, sizes, batch, row, top, job.left, tiling
+    )

@@ -1,0 +1,94 @@
+"""Turns a problem and a config into launches."""
+
+from typing import Any
+
+from tilewright._core.launch import Descriptor, Int, Pointer
+from tilewright._core.space import Table
+from tilewright.ops._grouped.kernels.routing import Routing
+from tilewright.ops._grouped.problem import Grouped
+from tilewright.ops._grouped.space import most_tiles
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.kernels.arguments import Sizes, Tiled
+from tilewright.ops._matmul.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._matmul.problem import Operand
+from tilewright.ops._matmul.work import describe_work
+
+# TABLE holds each group's end or, by rows in the contiguous layout, each row's group.
+TABLE, STARTS, GATHER = range(OUT + 1, OUT + 4)
+KERNELS = "tilewright.ops._grouped.kernels"
+
+
+class GroupedPlanner(Planner):
+    problem: Grouped
+    first_scratch = GATHER + 1
+
+    def kernel(self) -> tuple[str, dict[str, Any]]:
+        if self.config.family == "pointer":
+            return f"{KERNELS}.pointer:grouped_pointer", self._pointer_args()
+        return f"{KERNELS}.hopper:grouped_hopper", self._hopper_args()
+
+    def programs(self) -> int:
+        columns = Table.of(Config, [self.config]).columns
+        resident = int(describe_work(columns, self.problem.typical, self.device).resident[0])
+        return min(most_tiles(self.config, self.problem), resident * self.device.sm_count)
+
+    def _pointer_args(self) -> dict[str, Any]:
+        return {
+            "a": self._matrix(A, self.problem.a),
+            "b": self._matrix(B, self.problem.b),
+            "sizes": self._sizes(),
+            "routing": self._routing(),
+            "epilogue": self._epilogue(),
+            **self._blocks(),
+            "PRECISION": self._precision(),
+        }
+
+    def _hopper_args(self) -> dict[str, Any]:
+        problem, tiling = self.problem, self._tiling()
+        by_offsets = not problem.along_k and problem.alignment is None
+        describe_out = _windows if by_offsets else make_descriptor
+        return {
+            "a": self._input(*self.a, tiling.rows),
+            "bs": tuple(self._input(*self.b, width) for width in tiling.widths),
+            "out": describe_out(OUT, problem.out, tiling.rows, tiling.chunk),
+            "sizes": self._sizes(),
+            "routing": self._routing(),
+            "epilogue": self._epilogue(),
+            "tiling": tiling._replace(loaded_rows=tiling.rows),
+        }
+
+    def _input(self, slot: int, operand: Operand, width: int) -> Tiled:
+        if not self.problem.along_k:
+            return self._tiled(slot, operand, width)
+        descriptor = _windows(slot, operand.transposed, self.config.block_k, width)
+        return Tiled(descriptor, k_major=False, batched=True)
+
+    def _sizes(self) -> Sizes:
+        sizes = super()._sizes()._replace(tiles=Int(most_tiles(self.config, self.problem)))
+        # Along K its divisibility is of no use, and the number of tokens changes all the time.
+        return sizes._replace(k=Int(self.problem.k)) if self.problem.along_k else sizes
+
+    def _routing(self) -> Routing:
+        problem = self.problem
+        table, starts, gather = (Pointer(slot, "i32", 4) for slot in (TABLE, STARTS, GATHER))
+        by_row_groups = problem.alignment is not None and not problem.along_k
+        source = problem.a.transposed if problem.along_k and problem.gathered == "a" else None
+        source = source or (problem.a if problem.gathered == "a" else problem.b)
+        return Routing(
+            problem.along_k,
+            Int(problem.groups),
+            ends=None if by_row_groups else table,
+            starts=starts if problem.alignment and problem.along_k else None,
+            row_groups=table if by_row_groups else None,
+            gather=gather if problem.gathered else None,
+            gathered=problem.gathered,
+            gathered_rows=Int(source.shape[1]) if problem.gathered else None,
+        )
+
+
+def _windows(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
+    """See kernels/hopper.py. The first windows begin before the tensor, but no box does."""
+    whole = make_descriptor(slot, operand, block_rows, block_cols)
+    (_, rows, cols), pitch = whole.shape, whole.strides[1]
+    shape, strides = (rows + 1, block_rows, cols), (pitch, pitch, 1)
+    return Descriptor(slot, operand.dtype, shape, strides, whole.block, offset=-block_rows * pitch)

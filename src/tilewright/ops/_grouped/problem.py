@@ -1,0 +1,55 @@
+"""A grouped product as plain data. It knows how many rows there are, but not their routing."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright._core.columns import cdiv
+from tilewright.ops._matmul.problem import Matmul, Operand
+
+
+@dataclass(frozen=True)
+class Grouped(Matmul):
+    """By rows: [1, M, K] x [G, K, N] -> [1, M, N]. Along K: [1, M, K] x [1, K, N] -> [G, M, N].
+
+    A gathered operand has its own number of rows or, along K, of places.
+    """
+
+    along_k: bool = False
+    alignment: int | None = None  # of the contiguous layout; None for offsets
+    gathered: str | None = None
+
+    @cached_property
+    def groups(self) -> int:
+        return (self.out if self.along_k else self.b).shape[0]
+
+    @cached_property
+    def k(self) -> int:
+        return self.b.shape[1] if self.gathered == "a" else self.a.shape[2]
+
+    @property
+    def split_extent(self) -> int:
+        return self.k if self.along_k else self.m
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @cached_property
+    def typical(self) -> Matmul:
+        """The batched product that an even routing would make of it."""
+        size = cdiv(self.split_extent, self.groups)
+        busy = min(self.groups, self.split_extent) if not self.along_k else self.groups
+        m, k = (self.m, size) if self.along_k else (size, self.k)
+
+        def batched(operand: Operand, rows: int, cols: int) -> Operand:
+            return replace(operand, shape=(busy, rows, cols), strides=(16, *operand.strides[1:]))
+
+        a, b, out = batched(self.a, m, k), batched(self.b, k, self.n), batched(self.out, m, self.n)
+        return Matmul(a, b, out, residual=self.residual and out, tf32=self.tf32)
+
+    def __str__(self) -> str:
+        how = ["along K" if self.along_k else "by rows"]
+        how += [f"aligned to {self.alignment}"] * (self.alignment is not None)
+        how += [f"gathering {self.gathered}"] * (self.gathered is not None)
+        sizes = f"{self.m}x{self.n}x{self.k} {'tf32' if self.tf32 else self.a.dtype}"
+        return f"grouped_mm {sizes} in {self.groups} groups {', '.join(how)}"

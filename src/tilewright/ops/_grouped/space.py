@@ -1,0 +1,83 @@
+"""Which configs exist for a grouped product. No tile is shared: there are many, of unknown cost."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tilewright._core.columns import cdiv, least, pick
+from tilewright._core.device import Device
+from tilewright._core.space import Space, Table
+from tilewright.ops._grouped.problem import Grouped
+from tilewright.ops._matmul import space as dense
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.problem import Matmul
+from tilewright.ops._matmul.tile_shapes import MIN_TILE, Outline, persistent_tiles
+
+ROOM = 2  # tiles are offered for groups of up to this many times the mean size
+MIN_WIDTH = 64
+
+
+@lru_cache(maxsize=16)
+def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
+    roomy, wide = _roomy(problem), effort == "exhaustive"
+    configs = Table.of(Config, ())
+    if dense.is_addressable(problem):
+        configs = dense.plain_configs(roomy, device, wide)
+        if device.runs_hopper_kernel and _suits_tma(problem):
+            configs += _hopper(roomy, problem, device, wide)
+    if problem.along_k and problem.alignment:
+        depth = least(configs.columns.block_k, problem.alignment & -problem.alignment)
+        configs = configs.having(block_k=depth).distinct()
+    c = configs.columns
+    # Some group may be tall, whatever the mean is.
+    rows = cdiv(problem.m, c.block_m)
+    configs = configs.each("band", [least(8, rows), least(pick(c.is_a("pointer"), 8, 16), rows)])
+    c = configs.columns
+    rules = dense.rules(c, problem.typical, device)
+    rules["the grid fits 32 bits"] = most_tiles(c, problem) < dense.MAX_TILES
+    if problem.alignment and not problem.along_k:
+        rules["the M tile divides the alignment"] = problem.alignment % c.block_m == 0
+    return Space(configs, rules)
+
+
+def most_tiles(c: Config, problem: Grouped) -> int:
+    """With offsets, each group may end in a tile of its own."""
+    ragged = 0 if problem.along_k or problem.alignment else min(problem.groups, problem.m)
+    return c.tiles(problem) + ragged * cdiv(problem.n, c.block_n)  # type: ignore[no-any-return]
+
+
+def _roomy(problem: Grouped) -> Matmul:
+    typical, size = (
+        problem.typical,
+        min(ROOM * cdiv(problem.split_extent, problem.groups), problem.split_extent),
+    )
+    batch, m, k = typical.a.shape
+    m, k = (m, size) if problem.along_k else (size, k)
+    if problem.alignment and not problem.along_k:
+        m = min(m, problem.alignment)
+    return replace(
+        typical,
+        a=replace(typical.a, shape=(batch, m, k)),
+        out=replace(typical.out, shape=(batch, m, problem.n)),
+    )
+
+
+def _suits_tma(problem: Grouped) -> bool:
+    if problem.gathered or problem.a.item_bytes != 2 or not problem.out.has_whole_vectors:
+        return False
+    if problem.along_k:  # a window slides along rows only
+        return problem.a.transposed.has_aligned_rows and problem.b.has_aligned_rows
+    b = problem.b
+    return problem.a.has_aligned_rows and (b.has_aligned_rows or b.transposed.has_aligned_rows)
+
+
+def _hopper(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Table[Config]:
+    tiles = persistent_tiles(Outline.of(roomy, device, wide), True)
+    c = tiles.columns
+    is_wide = (c.block_n >= min(MIN_WIDTH, roomy.n)) & (c.block_n % MIN_WIDTH == 0)
+    tiles = tiles.where(~c.is_a("tma") & (is_wide | (roomy.n <= MIN_WIDTH) | wide))
+    if problem.along_k:  # a group's last step is filled up with zeros, which is slow
+        depth = tiles.columns.block_k
+        tiles = tiles.each("block_k", [least(depth, 64), least(depth, 2 * MIN_TILE)]).distinct()
+    c = tiles.columns
+    stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(roomy), roomy, device)
+    return tiles.having(stages=stages).where(stages >= 3)

@@ -1,0 +1,47 @@
+"""Describes a config's work to the model, as a batched product whose sizes scatter."""
+
+import numpy as np
+
+from tilewright._core.device import Device
+from tilewright._core.work import Work
+from tilewright.ops._grouped.problem import Grouped
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.work import describe_work
+
+UNEVEN_SHARE = 0.5  # of the groups; the others are taken to have exactly the mean size
+
+
+def describe(c: Config, problem: Grouped, device: Device) -> Work:
+    typical = problem.typical
+    work = describe_work(c, typical, device)
+    if problem.along_k:
+        steps = _pieces(typical.k, c.block_k)
+        zero_bytes = ~c.is_a("pointer") * (1 - typical.k / (steps * c.block_k)) * work.stage_bytes
+        return work._replace(
+            steps=steps,
+            last_steps=steps,
+            peeled_steps=0.0,
+            step_fill_bytes=work.step_fill_bytes + zero_bytes,
+            step_usual_fill_bytes=work.step_usual_fill_bytes + zero_bytes,
+        )
+    tiles = np.ceil(typical.m / c.block_m)
+    expected = tiles if problem.alignment else _pieces(typical.m, c.block_m)
+    # A warpgroup with no rows stands by. Those past a group's end are the next group's, not zeros.
+    can_skip = c.is_a("cooperative") & (problem.alignment is None)
+    busy_share = _pieces(typical.m, c.group_rows) * c.group_rows / (expected * c.block_m)
+    return work._replace(
+        items=work.items * expected / tiles,
+        step_math_clocks=work.step_math_clocks * np.where(can_skip, busy_share, 1),
+        step_smem_bytes=work.step_smem_bytes * np.where(can_skip, busy_share, 1),
+        step_load_bytes=np.where(c.is_a("pointer"), work.step_load_bytes, work.stage_bytes),
+        peeled_steps=0.0,
+        step_fill_bytes=0 * work.step_fill_bytes,
+        step_usual_fill_bytes=0 * work.step_fill_bytes,
+    )
+
+
+def _pieces(mean: int, size: np.ndarray) -> np.ndarray:
+    """How many of this size a group needs, on average."""
+    uneven = np.maximum(mean / size + 0.5, 1)
+    pieces: np.ndarray = UNEVEN_SHARE * uneven + (1 - UNEVEN_SHARE) * np.ceil(mean / size)
+    return pieces

@@ -1,0 +1,52 @@
+"""Where the dense formulas do not hold. Rows of a tile are weights, and columns are inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright._core.columns import Column, least, most, nearest_int
+from tilewright._core.device import Device
+from tilewright.ops._matmul.config import (
+    HANDOVER_CLOCKS,
+    PARTIAL_BYTES,
+    SMEM_RESERVE_BYTES,
+    Config,
+)
+
+STREAMED_BYTES_PER_CLOCK = 24  # of weights, that an SM can fetch and widen
+
+
+class MixedConfig(Config):
+    """Each `problem` is a Swapped."""
+
+    def weight_bytes(self, problem: Any) -> Column:
+        return self.block_m * self.block_k * problem.source.bits // 8
+
+    def span(self, problem: Any) -> Column:
+        """The weights along K that share a scale, wherever a step starts."""
+        return np.gcd(self.block_k, problem.source.group)
+
+    def stage_bytes(self, problem: Any) -> Column:
+        total = self.weight_bytes(problem) + self.block_n * self.block_k * problem.b.item_bytes
+        if not problem.source.group:
+            return total
+        scale_rows = self.block_k // self.span(problem)
+        return total + self.block_m * scale_rows * problem.source.scale.item_bytes
+
+    def handover_steps(self, problem: Any) -> Column:
+        area = self.block_m * self.block_n
+        step_clocks = most(
+            area * self.block_k / 2048, self.weight_bytes(problem) / STREAMED_BYTES_PER_CLOCK
+        )
+        return nearest_int((HANDOVER_CLOCKS + area * PARTIAL_BYTES / 48) / step_clocks)
+
+    def chunk(self, problem: Any) -> Column:
+        return least(4096 // self.group_rows, self.block_n)
+
+    def pointer_smem_bytes(self, problem: Any, device: Device) -> Column:
+        """Triton passes the widened tile through shared memory too."""
+        return self.stages * self.stage_bytes(problem) + 2 * self.block_m * self.block_k
+
+    def tma_smem_bytes(self, problem: Any) -> Column:
+        staging_bytes = self.block_m * self.chunk(problem) * problem.out.item_bytes
+        return self.stages * self.stage_bytes(problem) + staging_bytes + SMEM_RESERVE_BYTES

@@ -1,0 +1,39 @@
+"""The public functions."""
+
+import torch
+from torch import Tensor
+
+from tilewright._core.errors import ArgumentError
+from tilewright.ops._calls.dispatch import run
+from tilewright.ops._mixed import packing
+from tilewright.ops._mixed.call import MixedCall
+
+CALLS = {"mixed_mm": MixedCall}
+
+
+def mixed_mm(
+    a: Tensor, b: Tensor, scale: Tensor | None = None, *, bias: Tensor | None = None
+) -> Tensor:
+    """`a @ (b * scale) + bias` for fp16 or bf16 `a` of [M, K], in the type of `a`.
+
+    `b` is int8 of [K, N] with any strides, or what `pack_int4` made of such a tensor. `scale` has
+    one element, or one for each column, or is [K // group, N].
+    """
+    return run(MixedCall, "mixed_mm", (), a, b, bias, None, None, scale)
+
+
+def pack_int4(b: Tensor) -> Tensor:
+    """Packs int8 weights of [K, N] that hold -8 to 7, for `mixed_mm`.
+
+    The result is an ordinary int16 tensor of [16 * ceil(K / 64), N], which can be saved and moved.
+    """
+    if not isinstance(b, Tensor):
+        raise ArgumentError(f"pack_int4: `b` must be a tensor, not {type(b).__name__}")
+    if b.dtype is not torch.int8 or b.dim() != 2:
+        found = f"has dtype {b.dtype} and shape {list(b.shape)}"
+        raise ArgumentError(f"pack_int4: `b` must be a matrix of dtype torch.int8, but {found}")
+    if b.numel() and not b.is_meta:
+        least, most = map(int, b.aminmax())
+        if least < -8 or most > 7:
+            raise ArgumentError(f"pack_int4: `b` must hold -8 to 7, but holds {least} to {most}")
+    return packing.pack(b)

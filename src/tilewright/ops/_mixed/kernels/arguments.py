@@ -1,0 +1,24 @@
+"""Groups of kernel arguments, and the packed format. A member that is None is compiled out."""
+
+from typing import Any, NamedTuple
+
+# Each run of 64 rows of int4 weights is packed into 16 rows of int16. Row j of those holds rows j,
+# j + 16, j + 32 and j + 48, from the lowest bits up: one shift and mask then frees two weights
+# that the tensor cores want side by side.
+RUN = 64
+PLANES = 4
+
+
+class Weights(NamedTuple):
+    """[N, K] in int8, or [N, K / 4] packed: a Matrix, or for the Hopper kernel a Tiled."""
+
+    source: Any
+    bits: Any
+
+
+class GroupScales(NamedTuple):
+    """A Matrix of [N, groups] or, for the Hopper kernel, a descriptor of [1, groups, N]."""
+
+    source: Any
+    group: Any  # weights along K that share a scale
+    span: Any  # ... as far as one step can rely on it

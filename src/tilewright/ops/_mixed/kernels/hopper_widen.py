@@ -1,0 +1,130 @@
+"""From weights in shared memory to wgmma's left operand, with no value leaving its thread.
+
+A conversion instruction would be the bottleneck. Instead two weights at a time are masked into the
+mantissas of a constant, from which the constant is then subtracted.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.ops._mixed.kernels.arguments import Weights
+from tilewright.ops._mixed.kernels.pointer import PLANES, RUN
+
+
+@gluon.constexpr_function
+def _widening(is_bf16: bool, bits: int, shift: int | None) -> str:
+    """PTX for the signed field at `shift` in both halves of a register, or else its low bytes."""
+
+    def twice(half: int) -> str:
+        return hex(half * 0x10001)
+
+    # At these values, 128 and 1024, a mantissa counts in ones.
+    kind, base = ("bf16x2", 0x4300) if is_bf16 else ("f16x2", 0x6400)
+    sign, field = 1 << (bits - 1), (1 << bits) - 1
+    placing = "prmt.b32 x, $1, $1, 0x1100;" if shift is None else f"shr.u32 x, $1, {shift};"
+    lines = ["{ .reg .b32 x, y;", placing]
+    if is_bf16 and bits == 8:  # seven bits fill the mantissa, so the sign goes into the constant
+        lines.append(f"lop3.b32 y, x, {twice(sign)}, {twice(base)}, 0x6a;")
+        lines.append(f"lop3.b32 x, x, {twice(field - sign)}, {twice(base)}, 0x6a;")
+    else:
+        lines.append(f"mov.b32 y, {twice(base + sign)};")
+        lines.append(f"lop3.b32 x, x, {twice(field)}, y, 0x6a;")  # (x & field) ^ y
+    return " ".join([*lines, f"sub.{kind} $0, x, y; }}"])
+
+
+@gluon.constexpr_function
+def _scaling(is_bf16: bool) -> str:
+    return f"mul.{'bf16x2' if is_bf16 else 'f16x2'} $0, $1, $2;"
+
+
+@gluon.jit
+def _field(
+    words: gl.tensor, TYPE: gl.constexpr, BITS: gl.constexpr, SHIFT: gl.constexpr
+) -> gl.tensor:
+    ASM: gl.constexpr = _widening(TYPE.is_bf16(), BITS, SHIFT)
+    return gl.inline_asm_elementwise(ASM, "=r,r", [words], TYPE.value, True, 2)
+
+
+@gluon.jit
+def load_words(
+    weights: Weights, tile: gl.shared_memory_descriptor, INDEX: gl.constexpr, like: gl.tensor
+) -> gl.tensor:
+    """One run of K of a warpgroup's tile, each word in the thread that has its place in `like`."""
+    ROWS: gl.constexpr = like.shape[0]
+    if weights.bits == 4:
+        WIDTH: gl.constexpr = RUN // PLANES
+        return tile.slice(INDEX * WIDTH, WIDTH, dim=1).load(like.type.layout)
+    elif weights.source.k_major:
+        pairs, _ = gl.split(like.reshape([ROWS, RUN // 2, 2]))
+        return tile.slice(INDEX * RUN // 2, RUN // 2, dim=1).load(pairs.type.layout)
+    else:
+        rows = in_row_order(like, weights).reshape([ROWS // 2, 2, RUN])
+        pairs, _ = gl.split(rows.permute([0, 2, 1]))
+        return tile.slice(INDEX * RUN, RUN, dim=1).load(pairs.type.layout)
+
+
+@gluon.jit
+def widen(words: gl.tensor, weights: Weights, like: gl.tensor) -> gl.tensor:
+    TYPE: gl.constexpr = like.dtype
+    if weights.bits == 4:
+        even = gl.join(_field(words, TYPE, 4, 0), _field(words, TYPE, 4, 8))
+        odd = gl.join(_field(words, TYPE, 4, 4), _field(words, TYPE, 4, 12))
+        run = gl.join(even, odd).permute([0, 2, 3, 1]).reshape(like.shape)
+    elif weights.source.k_major:
+        # A word is the two weights that one register wants. It is passed once for each.
+        wide = words.to(gl.uint16, bitcast=True).to(gl.uint32)
+        twice = gl.join(wide, wide).reshape(like.shape)
+        twice = gl.convert_layout(twice, like.type.layout, assert_trivial=True)
+        ASM: gl.constexpr = _widening(TYPE.is_bf16(), 8, None)
+        run = gl.inline_asm_elementwise(ASM, "=r,r,r", [twice], like.dtype, True, 2)
+    else:
+        rows = gl.join(_field(words, TYPE, 8, 0), _field(words, TYPE, 8, 8))
+        run = _in_mma_order(rows.permute([0, 2, 1]).reshape(like.shape), weights)
+    return gl.convert_layout(run, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def load_factors(
+    vectors: gl.shared_memory_descriptor, weights: Weights, like: gl.tensor
+) -> gl.tuple:
+    """A step's scales: for each of its groups, a tile like `like`."""
+    ordered = in_row_order(like, weights)
+    COUNT: gl.constexpr = vectors.shape[0]
+    factors = ()
+    for index in gl.static_range(COUNT):
+        vector = vectors.index(index).load(gl.SliceLayout(1, ordered.type.layout)).to(like.dtype)
+        tile = _in_mma_order(gl.broadcast(vector[:, None], ordered)[0], weights)
+        factors += (gl.convert_layout(tile, like.type.layout, assert_trivial=True),)
+    return factors
+
+
+@gluon.jit
+def scale_run(
+    run: gl.tensor, factors: gl.tuple, START: gl.constexpr, SPAN: gl.constexpr
+) -> gl.tensor:
+    """START is the run's place in the step."""
+    factor = factors[START // SPAN]
+    if SPAN < RUN:
+        is_later = gl.arange(0, RUN, gl.SliceLayout(0, run.type.layout))[None, :] >= SPAN
+        factor = gl.where(is_later, factors[START // SPAN + 1], factor)
+    ASM: gl.constexpr = _scaling(run.dtype.is_bf16())
+    return gl.inline_asm_elementwise(ASM, "=r,r,r", [run, factor], run.dtype, True, 2)
+
+
+@gluon.jit
+def in_row_order(tile: gl.tensor, weights: Weights) -> gl.tensor:
+    """A thread has rows r and r + 8 of a wgmma. For N-major int8, those stand for 2r and 2r + 1."""
+    if weights.bits == 8 and not weights.source.k_major:
+        split = tile.reshape([tile.shape[0] // 16, 2, 8, tile.shape[1]])
+        return split.permute([0, 2, 1, 3]).reshape(tile.shape)
+    else:
+        return tile
+
+
+@gluon.jit
+def _in_mma_order(tile: gl.tensor, weights: Weights) -> gl.tensor:
+    if weights.bits == 8 and not weights.source.k_major:
+        split = tile.reshape([tile.shape[0] // 16, 8, 2, tile.shape[1]])
+        return split.permute([0, 2, 1, 3]).reshape(tile.shape)
+    else:
+        return tile

@@ -1,0 +1,90 @@
+"""One program a tile, or a slice of K of a tile. Any strides, any GPU."""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops._matmul.kernels.arguments import (
+    Divisor,
+    Epilogue,
+    Exchange,
+    Matrix,
+    Scales,
+    Sizes,
+)
+from tilewright.ops._matmul.kernels.epilogue import finish
+from tilewright.ops._matmul.kernels.scaling import scaled
+from tilewright.ops._matmul.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._matmul.kernels.tiles import addresses, locate, store_tile
+from tilewright.ops._mixed.kernels import arguments
+from tilewright.ops._mixed.kernels.arguments import GroupScales, Weights
+
+RUN = tl.constexpr(arguments.RUN)
+PLANES = tl.constexpr(arguments.PLANES)
+
+
+@triton.jit
+def mixed_pointer(
+    weights: Weights,
+    inputs: Matrix,
+    groups: GroupScales,
+    sizes: Sizes,
+    scales: Scales,
+    epilogue: Epilogue,
+    exchange: Exchange,
+    slices: Divisor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GATHER: tl.constexpr,
+) -> None:
+    tile, part, first, last = find_slice(tl.cdiv(sizes.k, BLOCK_K), slices)
+    _, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
+    rows = top + tl.arange(0, BLOCK_M)[:, None]
+    cols = left + tl.arange(0, BLOCK_N)[None, :]
+
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(first, last):
+        ks = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        inside = (ks < sizes.k) & (cols < sizes.n)
+        x = tl.load(addresses(inputs, 0, ks, cols), mask=inside, other=0.0)
+        w = _load_weights(weights, sizes, rows, step, BLOCK_K).to(tl.float32)
+        if groups.group is not None:
+            w *= _load_scales(groups, sizes, rows, step, BLOCK_K).to(x.dtype).to(tl.float32)
+        acc = tl.dot(w.to(x.dtype), x, acc)
+
+    if slices.value is not None:
+        partials, is_early = hand_in(acc, cols < sizes.n, tile, part, slices, exchange)
+        if is_early:
+            return
+        acc = add_up(partials, cols < sizes.n, tile, slices, exchange, GATHER)
+    result = finish(scaled(acc, scales, sizes, rows, cols), epilogue, sizes, 0, rows, cols)
+    store_tile(epilogue.out, sizes, 0, rows, cols, result)
+
+
+@triton.jit
+def _load_weights(
+    weights: Weights, sizes: Sizes, rows: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    if weights.bits == 8:
+        ks = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        inside = (rows < sizes.m) & (ks < sizes.k)
+        return tl.load(addresses(weights.source, 0, rows, ks), mask=inside, other=0)
+    else:
+        places = step * (BLOCK_K // PLANES) + tl.arange(0, BLOCK_K // PLANES)[None, :]
+        inside = (rows < sizes.m) & (places < tl.cdiv(sizes.k, RUN) * (RUN // PLANES))
+        words = tl.load(addresses(weights.source, 0, rows, places), mask=inside, other=0)
+        words = words.to(tl.int32).reshape(rows.shape[0], BLOCK_K // RUN, 1, RUN // PLANES)
+        to_top = 28 - 4 * tl.arange(0, PLANES)[None, None, :, None]
+        return (words << to_top >> 28).reshape(rows.shape[0], BLOCK_K)
+
+
+@triton.jit
+def _load_scales(
+    groups: GroupScales, sizes: Sizes, rows: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    SPANS: tl.constexpr = BLOCK_K // groups.span
+    ks = step * BLOCK_K + tl.arange(0, SPANS)[None, :] * groups.span
+    inside = (rows < sizes.m) & (ks < sizes.k)
+    values = tl.load(addresses(groups.source, 0, rows, ks // groups.group), mask=inside, other=0.0)
+    values = values[:, :, None].broadcast_to(rows.shape[0], SPANS, groups.span)
+    return values.reshape(rows.shape[0], BLOCK_K)

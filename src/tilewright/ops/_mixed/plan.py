@@ -1,0 +1,86 @@
+"""Turns a problem and a config into launches."""
+
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ops._matmul.config import POINTER_FAMILIES
+from tilewright.ops._matmul.kernels.arguments import Scales, Tiled
+from tilewright.ops._matmul.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._matmul.problem import Operand
+from tilewright.ops._mixed.config import MixedConfig
+from tilewright.ops._mixed.kernels.arguments import PLANES, GroupScales, Weights
+from tilewright.ops._mixed.problem import Swapped
+
+SCALE = OUT + 1
+KERNELS = "tilewright.ops._mixed.kernels"
+
+
+class MixedPlanner(Planner):
+    problem: Swapped
+    config: MixedConfig
+    first_scratch = SCALE + 1
+    input_slots = (B, A)
+
+    def kernel(self) -> tuple[str, dict[str, Any]]:
+        if self.config.family in POINTER_FAMILIES:
+            return f"{KERNELS}.pointer:mixed_pointer", self._pointer_args()
+        return f"{KERNELS}.hopper:mixed_hopper", self._hopper_args()
+
+    def _pointer_args(self) -> dict[str, Any]:
+        source = self.problem.source
+        return {
+            "weights": Weights(self._matrix(B, source.b.transposed), source.bits),
+            "inputs": self._matrix(A, self.problem.b),
+            "groups": self._groups(source.scale and self._matrix(SCALE, source.scale.transposed)),
+            "sizes": self._sizes(),
+            "scales": self._scales(),
+            "epilogue": self._epilogue(),
+            "exchange": self._exchange(),
+            "slices": self._slices(),
+            **self._blocks(),
+            "GATHER": self.config.partials_at_once(self.device),
+        }
+
+    def _hopper_args(self) -> dict[str, Any]:
+        source, config = self.problem.source, self.config
+        scale_tiles = None
+        if source.scale and source.group:
+            rows = config.block_k // int(config.span(self.problem))
+            scale_tiles = make_descriptor(SCALE, source.scale, rows, config.group_rows)
+        return {
+            "weights": Weights(self._words(), source.bits),
+            "inputs": self._tiled(*self.b, config.block_n),
+            "groups": self._groups(scale_tiles),
+            "sizes": self._sizes(),
+            "schedule": self._schedule(),
+            "scales": self._scales(),
+            "epilogue": self._epilogue(),
+            "exchange": self._exchange(),
+            "tiling": self._tiling()._replace(vector=source.out.vector, column_major=True),
+        }
+
+    def _words(self) -> Tiled:
+        """The weights, for TMA, as 16-bit words."""
+        b, rows, depth = self.problem.source.b, self.config.group_rows, self.config.block_k
+        if self.problem.source.bits == 4:
+            return Tiled(make_descriptor(B, b, depth // PLANES, rows), False, False)
+        if b.transposed.has_aligned_rows:
+            return Tiled(make_descriptor(B, _in_words(b.transposed), rows, depth // 2), True, False)
+        return Tiled(make_descriptor(B, _in_words(b), depth, rows // 2), False, False)
+
+    def _groups(self, values: Any) -> GroupScales:
+        group = self.problem.source.group
+        if group is None:
+            return GroupScales(None, None, None)
+        return GroupScales(values, group, int(self.config.span(self.problem)))
+
+    def _scales(self) -> Scales:
+        source = self.problem.source
+        if source.scale is None or source.group:
+            return Scales()
+        return Scales(self._addend(SCALE, source.scale.transposed))
+
+
+def _in_words(operand: Operand) -> Operand:
+    (_, rows, cols), pitch = operand.shape, operand.strides[1]
+    return replace(operand, dtype="i16", shape=(1, rows, cols // 2), strides=(0, pitch // 2, 1))

@@ -1,0 +1,49 @@
+"""A product with quantised weights as plain data."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.ops._matmul.problem import Matmul, Operand
+
+
+@dataclass(frozen=True)
+class Mixed(Matmul):
+    """out = a @ (b * scale) + bias, where `b` is as it is stored."""
+
+    scale: Operand | None = None  # [1, groups, N or 1]
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.b.dtype == "i8" else 4
+
+    @property
+    def group(self) -> int | None:
+        """The weights along K that share a scale, unless all do."""
+        return self.k // self.scale.shape[1] if self.scale and self.scale.shape[1] > 1 else None
+
+    @cached_property
+    def swapped(self) -> "Swapped":
+        return Swapped(
+            Operand.dense(self.a.dtype, (1, self.n, self.k)),
+            self.a.transposed,
+            self.out.transposed,
+            self.bias and self.bias.transposed,
+            wide_index=self.needs_wide_index,
+            source=self,
+        )
+
+    def __str__(self) -> str:
+        weights = f"int{self.bits}" + f" in groups of {self.group}" * (self.group is not None)
+        name = "mixed_mm" + "+bias" * (self.bias is not None)
+        return f"{name} {self.m}x{self.n}x{self.k} {self.a.dtype} by {weights}"
+
+
+@dataclass(frozen=True)
+class Swapped(Matmul):
+    """The product that the kernels compute: the transpose, with the weights as `a` once widened."""
+
+    source: Mixed = field(kw_only=True)
+
+    @property
+    def has_bytes(self) -> bool:
+        return self.source.has_bytes

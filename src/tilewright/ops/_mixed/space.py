@@ -1,0 +1,91 @@
+"""Which configs exist for quantised weights."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from tilewright._core.columns import least
+from tilewright._core.device import Device
+from tilewright._core.space import Space, Table
+from tilewright.ops._matmul import space as dense
+from tilewright.ops._matmul.config import POINTER_FAMILIES
+from tilewright.ops._matmul.tile_shapes import most_warps, shrunk
+from tilewright.ops._mixed.config import MixedConfig
+from tilewright.ops._mixed.kernels.arguments import RUN
+from tilewright.ops._mixed.problem import Mixed, Swapped
+
+# That the accumulator and two runs of widened weights may take, by warpgroups.
+REGISTERS = {1: 192, 2: 192, 3: 96, 4: 64}
+MAX_SCALE_ROWS = 4  # in a step; TMA would swizzle more
+
+
+@lru_cache(maxsize=16)
+def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
+    swapped, wide = problem.swapped, effort == "exhaustive"
+    configs: Table[Any] = Table.of(MixedConfig, ())
+    if dense.is_addressable(swapped):
+        configs = _pointer(swapped, device, wide)
+        if device.runs_hopper_kernel and _tma_reads_weights(problem):
+            configs += _hopper(swapped, device)
+    c = (configs := dense.tile_orders(configs, swapped, device, wide)).columns
+    rules = dense.rules(c, swapped, device)
+    if problem.group:
+        span = c.span(swapped)
+        is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)
+        is_whole &= c.block_k <= MAX_SCALE_ROWS * span
+        rules["a step has a few whole groups"] = is_whole | c.is_a(*POINTER_FAMILIES)
+    return Space(configs, rules)
+
+
+def _tma_reads_weights(problem: Mixed) -> bool:
+    """As 16-bit words, which may not reach past the end of a row."""
+    b, scale = problem.b, problem.scale
+    if scale and problem.group and not scale.has_aligned_rows:
+        return False
+    if problem.bits == 4:
+        return b.has_aligned_rows
+    if b.transposed.has_aligned_rows:
+        return problem.k % 2 == 0
+    return b.has_aligned_rows and problem.n % 2 == 0
+
+
+def _pointer(swapped: Swapped, device: Device, wide: bool) -> Table[Any]:
+    heights = shrunk((32, 64, 128) if wide else (64, 128), swapped.m)
+    widths = shrunk((32, 64, 128) if wide else (64, 128), swapped.n)
+    tiles = (
+        MixedConfig("pointer", height, width, depth, 8 if height * width > 8192 else 4, stages)
+        for height, width in product(heights, widths)
+        for depth in shrunk((64, 128, 256), swapped.k, smallest=RUN)
+        for stages in sorted({min(n, device.max_stages) for n in ((2, 3, 4, 6) if wide else (4,))})
+        if depth == RUN or (height * depth <= 16384 and width * depth <= 8192)
+    )
+    whole = Table.of(MixedConfig, tiles)
+    if device.is_amd:
+        whole = whole.having(matrix_instr_nonkdim=16, kpack=1)
+    c = whole.columns
+    whole = whole.having(
+        warps=least(c.warps, most_warps(c.block_m * c.block_n, device.target.warp_size))
+    )
+    return whole + dense.split_k(whole, swapped, device, residents=4)
+
+
+def _hopper(swapped: Swapped, device: Device) -> Table[Any]:
+    tiles = Table.of(MixedConfig, _hopper_tiles(swapped))
+    c = (tiles := tiles.having(pack_b=int(not swapped.source.a.has_aligned_rows))).columns
+    stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(swapped), swapped, device)
+    whole = tiles.having(stages=stages).where(stages >= 3)
+    return whole + dense.stream_k(whole, swapped, device)
+
+
+def _hopper_tiles(swapped: Swapped) -> Iterator[MixedConfig]:
+    widths = shrunk((64, 128, 256), swapped.n, smallest=8)
+    for (groups, limit), rows, width in product(REGISTERS.items(), (64, 128), widths):
+        if rows * (width + RUN) // 128 > limit or rows * (groups - 1) >= swapped.m:
+            continue
+        # A step has at least two runs, so that one can be widened while the other is in use.
+        for depth in shrunk((128, 256, 512) if width <= 64 else (128,), swapped.k, 2 * RUN):
+            config = MixedConfig("cooperative", groups * rows, width, depth, 4 * groups, 2)
+            is_ample = config.weight_bytes(swapped) >= 8192 or width > 64 or 2 * depth > swapped.k
+            if (rows == 64 or groups == 2) and (is_ample or depth == 2 * RUN):
+                yield config

@@ -1,0 +1,73 @@
+"""A product with quantised weights, as the tuner sees it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._core.launch import Plan
+from tilewright._core.space import Space
+from tilewright._core.trial import Candidate
+from tilewright._core.work import Work
+from tilewright.ops._calls.task import SlotTask
+from tilewright.ops._matmul.reference import compare
+from tilewright.ops._matmul.tensors import memory_of, stand_in
+from tilewright.ops._matmul.vendor import Route
+from tilewright.ops._matmul.work import vendor_estimate_us
+from tilewright.ops._mixed import vendor
+from tilewright.ops._mixed.config import MixedConfig
+from tilewright.ops._mixed.plan import MixedPlanner
+from tilewright.ops._mixed.problem import Mixed
+from tilewright.ops._mixed.space import space
+from tilewright.ops._mixed.work import describe
+
+# Of the sums' typical size, in units of the inputs' epsilon: each scaled weight is rounded.
+ROUNDINGS = 4
+WIDENING_PASSES = 3  # over the 16-bit weights, that PyTorch makes before it multiplies
+
+
+class MixedTask(SlotTask[Mixed]):
+    op = "mixed"
+    config_type = MixedConfig
+
+    def space(self, effort: str) -> Space[Any]:
+        return space(self.problem, self.device, effort)
+
+    def describe(self, configs: MixedConfig) -> Work:
+        return describe(configs, self.problem, self.device)
+
+    def make_plan(self, problem: Mixed, config: MixedConfig) -> Plan:
+        return MixedPlanner(problem.swapped, config, self.device).plan()
+
+    def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
+        """Widening all the weights takes four times their memory, and pays only for many rows."""
+        swapped, device = self.problem.swapped, self.device
+        widening_us = WIDENING_PASSES * swapped.a.distinct_bytes / device.dram_bytes_per_us
+        product_us = vendor_estimate_us(swapped, device)
+        if has_rivals and widening_us > product_us:
+            return {}
+        return {vendor.WIDENED: widening_us + product_us}
+
+    def count_helpers(self) -> int:
+        return int(not self.problem.a.has_aligned_rows)
+
+    def torch_route(self, candidate: Candidate) -> Route:
+        return vendor.widened
+
+    def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+        problem = self.problem
+        made = {name: stand_in(o, where, generator)[0] for name, o in problem.operands.items()}
+        # Results near 1 keep fp16 in range, and make a missing bias show.
+        memory_of(made["a"]).mul_(problem.k**-0.5 * 2 ** (2 - problem.bits))
+        return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale"))]
+
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+        a, b, bias, _, _, scale = values
+
+        def sums(_: slice, rows: slice, cols: slice) -> Tensor:
+            scales = None if scale is None else scale.expand(-1, b.shape[1])[:, cols]
+            weights = vendor.widen(b[:, cols], scales, self.problem.k, torch.float64)
+            return torch.mm(a[rows].double(), weights)[None]
+
+        tensors = {"out": result[None]} | ({} if bias is None else {"bias": bias})
+        return compare(tensors, sums, ROUNDINGS * torch.finfo(a.dtype).eps)

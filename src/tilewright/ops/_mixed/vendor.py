@@ -1,0 +1,26 @@
+"""PyTorch's route: widen all the weights, then multiply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._core.trial import Candidate
+from tilewright.ops._mixed.packing import PACKED, unpack
+
+WIDENED = Candidate("torch", "widened")
+
+
+def widened(a: Tensor, b: Tensor, bias: Any, residual: None, out: Any, scale: Any) -> Tensor:
+    weights = widen(b, scale, a.shape[1], a.dtype)
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        return a @ weights if bias is None else torch.addmm(bias.to(a.dtype), a, weights)
+
+
+def widen(b: Tensor, scale: Tensor | None, depth: int, dtype: torch.dtype) -> Tensor:
+    weights = (unpack(b, depth) if b.dtype is PACKED else b).to(dtype)
+    if scale is None or not weights.numel():
+        return weights
+    scale = scale.reshape(-1, 1, scale.shape[-1] if scale.dim() else 1)
+    grouped: Tensor = weights.unflatten(0, (len(scale), -1))
+    return (grouped * scale).to(dtype).flatten(0, 1)

@@ -1,0 +1,39 @@
+"""Describes a config's work to the model, as a dense product with smaller loads and more sums."""
+
+import numpy as np
+
+from tilewright._core.device import Device
+from tilewright._core.work import Work
+from tilewright.ops._matmul.config import POINTER_FAMILIES
+from tilewright.ops._matmul.work import describe_work
+from tilewright.ops._mixed.config import MixedConfig
+from tilewright.ops._mixed.problem import Mixed
+
+# Weights that an SM widens in a clock when all its schedulers are kept busy.
+WIDENED_PER_CLOCK = 44
+WIDENED_PER_CLOCK_BY_TRITON = 12
+# ... and that one warpgroup does on its own, waiting for each load and each wgmma.
+WIDENED_PER_CLOCK_BY_GROUP = 18
+
+
+def describe(c: MixedConfig, problem: Mixed, device: Device) -> Work:
+    swapped = problem.swapped
+    work = describe_work(c, swapped, device)
+    share = c.stage_bytes(swapped) / work.stage_bytes
+    saved_bytes = swapped.dram_bytes - problem.dram_bytes
+    # The weights are nearly all that L2 loses, and are read again only if the inputs are many.
+    read_share = 1 - saved_bytes / (swapped.dram_bytes - problem.out.distinct_bytes)
+    rate = np.minimum(WIDENED_PER_CLOCK, WIDENED_PER_CLOCK_BY_GROUP * c.groups)
+    rate = np.where(c.is_a(*POINTER_FAMILIES), WIDENED_PER_CLOCK_BY_TRITON, rate)
+    is_k_major = problem.b.strides[1] == 1
+    return work._replace(
+        step_math_clocks=np.hypot(work.step_math_clocks, c.block_m * c.block_k / rate),
+        step_smem_bytes=work.step_smem_bytes * share,
+        stage_bytes=work.stage_bytes * share,
+        step_load_bytes=work.step_load_bytes * share,
+        step_l2_bytes=work.step_l2_bytes * read_share,
+        row_bytes=(c.block_k if is_k_major else c.block_m) * float(problem.b.item_bytes),
+        stores_by_pointer=True,
+        wave_input_bytes=work.wave_input_bytes * read_share,
+        dram_input_bytes=work.dram_input_bytes * read_share,
+    )

@@ -1,0 +1,148 @@
+"""`mixed_mm` and `pack_int4` against fp64."""
+
+import random
+
+import pytest
+import torch
+from every_config import Forced, check_configs, rounded_once
+from helpers import WHERE, randn
+
+import tilewright
+from tilewright import ArgumentError, ops
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def integers(bits, *shape):
+    limit = 2 ** (bits - 1)
+    return torch.randint(-limit, limit, shape, dtype=torch.int8, device=WHERE)
+
+
+def arguments(m, n, k, weights, group=None, dtype=BF16, scale_dtype=None):
+    """`weights` is "int4", or the contiguous axis of int8. Returns a, b, scale and the product."""
+    bits = 4 if weights == "int4" else 8
+    a = randn(m, k, dtype=dtype, scale=k**-0.5)
+    b = integers(bits, n, k).T if weights == "k" else integers(bits, k, n)
+    shape = (k // group, n) if group else (n,)
+    scale = ((torch.rand(shape, device=WHERE) + 0.5) * 2.0 ** (2 - bits)).to(scale_dtype or dtype)
+    if group:  # the scale, and each scaled weight, is rounded to the type of `a`
+        widened = (b.double() * scale.to(dtype).double().repeat_interleave(group, 0)).to(dtype)
+    else:
+        widened = b.double() * scale.double()
+    return a, ops.pack_int4(b) if bits == 4 else b, scale, a.double() @ widened.double()
+
+
+def case(m, n, k, weights, group=None, dtype=BF16, scale_dtype=None):
+    *inputs, product = arguments(m, n, k, weights, group, dtype, scale_dtype)
+    bias = randn(n, dtype=dtype)
+    return Forced.of(ops.mixed_mm, *inputs, bias=bias), rounded_once(product + bias, dtype, 2e-4)
+
+
+@pytest.mark.parametrize("weights", ["k", "n", "int4"])
+@pytest.mark.parametrize("group", [None, 32, 128])
+def test_each_family(weights, group):
+    check_configs([case(5, 80, 640, weights, group, FP16 if group == 32 else BF16)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("backends", ["triton", "torch"])
+def test_random_problems(backends, seed):
+    draw = random.Random(seed)
+    k, group = draw.choice([(7, None), (100, None), (100, 20), (192, 96), (256, 64), (48, 1)])
+    m, n, dtype = (
+        draw.choice([1, 9, 32, 70]),
+        draw.choice([1, 30, 64, 131]),
+        draw.choice([BF16, FP16]),
+    )
+    weights, scale_dtype = ["k", "n", "int4"][seed % 3], draw.choice([None, torch.float32])
+    *inputs, product = arguments(m, n, k, weights, group, dtype, scale_dtype)
+    with tilewright.settings(backends=backends, mode="predict"):
+        result = ops.mixed_mm(*inputs)
+    assert result.dtype is dtype
+    rounded_once(product, dtype, 2e-4 if backends == "triton" else 4 * torch.finfo(dtype).eps)(
+        result
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("weights", ["k", "n", "int4"])
+def test_every_value_is_widened_exactly(weights, dtype):
+    values = torch.arange(128 * 64, device=WHERE).view(128, 64) * 37 // 5
+    b = (values % 16 - 8 if weights == "int4" else values % 256 - 128).to(torch.int8)
+    stored = {"k": b.T.contiguous().T, "n": b, "int4": ops.pack_int4(b.clamp(-8, 7))}[weights]
+    forced = Forced.of(ops.mixed_mm, torch.eye(128, dtype=dtype, device=WHERE), stored)
+    check_configs([(forced, rounded_once(b.double(), torch.float64, 0))])
+
+
+def test_the_packed_format_is_the_released_one():
+    """Users save packed weights, so this may never change."""
+    b = torch.zeros(70, 2, dtype=torch.int8)
+    b[0, 0], b[16, 0], b[32, 0], b[48, 0], b[1, 1], b[69, 1] = 1, 2, 3, -8, -1, 7
+    expected = torch.zeros(32, 2, dtype=torch.int16)
+    expected[0, 0], expected[1, 1], expected[21, 1] = 0x8321 - 0x10000, 0x000F, 0x0007
+    assert torch.equal(ops.pack_int4(b), expected)
+    assert ops.pack_int4(b.T.contiguous().T).is_contiguous()
+
+
+def test_tuning_finds_no_fault_and_is_stored(caplog):
+    *inputs, product = arguments(4, 64, 256, "int4", 128)
+    assert tilewright.explain("mixed_mm", *inputs).source == "measured"
+    assert "rejected" not in caplog.text
+    with tilewright.settings(mode="frozen"):
+        rounded_once(product, BF16)(ops.mixed_mm(*inputs))
+
+
+def test_empty_sizes(ours):
+    bias = randn(8)
+    for b in (integers(4, 0, 8), ops.pack_int4(integers(4, 0, 8))):
+        assert torch.equal(ops.mixed_mm(randn(3, 0), b, bias, bias=bias), bias.expand(3, 8))
+    assert ops.mixed_mm(randn(0, 64), ops.pack_int4(integers(4, 64, 8))).shape == (0, 8)
+
+
+def test_the_input_gets_its_gradient(ours):
+    a, b, scale = randn(4, 64).requires_grad_(), integers(4, 64, 16), randn(16)
+    ops.mixed_mm(a, ops.pack_int4(b), scale).sum().backward()
+    rounded_once((b.double() * scale).sum(1).expand(4, 64), FP16, 3e-2)(a.grad)
+
+
+@pytest.mark.parametrize(
+    ("named", "change"),
+    [
+        ("a", lambda: {"a": randn(4, 128).float()}),
+        ("b", lambda: {"b": randn(128, 16)}),
+        ("b", lambda: {"b": integers(8, 64, 16)}),
+        ("b", lambda: {"b": ops.pack_int4(integers(4, 256, 16))}),
+        ("scale", lambda: {"scale": randn(128)}),
+        ("scale", lambda: {"scale": randn(3, 16)}),
+        ("scale", lambda: {"scale": randn(16, 1)}),
+        ("scale", lambda: {"scale": integers(8, 16)}),
+        ("bias", lambda: {"bias": randn(4, 16)}),
+    ],
+)
+def test_an_error_names_what_is_wrong(named, change):
+    with pytest.raises(ArgumentError, match=f"mixed_mm: `{named}`"):
+        ops.mixed_mm(**{"a": randn(4, 128), "b": integers(8, 128, 16)} | change())
+
+
+@pytest.mark.parametrize("b", [[1], torch.zeros(8, 8), torch.full((8, 8), 8, dtype=torch.int8)])
+def test_pack_int4_refuses_what_it_would_damage(b):
+    with pytest.raises(ArgumentError, match="pack_int4: `b` must"):
+        ops.pack_int4(b)
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("weights", "group", "dtype", "scale_dtype"),
+    [
+        ("k", None, BF16, None),
+        ("k", 64, FP16, None),
+        ("n", None, FP16, torch.float32),
+        ("n", 32, BF16, torch.float32),
+        ("int4", 128, BF16, None),
+        ("int4", None, FP16, None),
+    ],
+)
+def test_every_config_of_the_default_space(weights, group, dtype, scale_dtype):
+    shapes = [(1, 1008, 4480), (13, 35024, 640), (32, 2000, 4480), (300, 784, 1152)]
+    check_configs([case(*s, weights, group, dtype, scale_dtype) for s in shapes], every=True)
