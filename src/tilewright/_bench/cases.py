@@ -1,7 +1,7 @@
 """Problems as a person names them, and the calls that they stand for."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
@@ -12,24 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright import ops
+from tilewright._bench.conv_cases import EXAMPLE, ConvCase
+from tilewright._bench.names import EAGER_ACTIVATIONS, check_choices, parse_dtype, parse_sizes
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
-from tilewright.ops._matmul.problem import ACTIVATIONS, Matmul, Operand
+from tilewright.ops._matmul.problem import Matmul, Operand
 from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.tensors import stand_in
 
-OPS = ("mm", "bmm", "addmm", "linear")
-DTYPES = ("bf16", "fp16", "fp32", "tf32")
-DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+OPS = ("mm", "bmm", "addmm", "linear", "conv2d")
 LAYOUTS = ("nt", "nn", "tn", "tt")  # of a, then b: n is row-major and t transposed
-
-EAGER_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 LLAMA = "llama-3-8b"
 # (N, K) of each weight, with the Q, K and V projections fused, and the gate and up projections.
@@ -47,17 +39,12 @@ class Case:
     label: str = ""
 
     def __post_init__(self) -> None:
-        for name, choices in (("op", OPS), ("dtype", DTYPES), ("layout", LAYOUTS)):
-            if (value := getattr(self, name)) not in choices:
-                raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if self.op not in OPS:
+            raise ArgumentError(f"op must be one of {', '.join(OPS)}, not {self.op!r}")
+        check_choices(self, LAYOUTS)
         if len(self.sizes) != 3 + (self.op == "bmm") or min(self.sizes) < 1:
             form = "BxMxNxK" if self.op == "bmm" else "MxNxK"
             raise ArgumentError(f"{self.op} takes positive sizes as {form}, not {self.shape}")
-        if self.activation not in (None, *ACTIVATIONS):
-            choices_text = ", ".join(ACTIVATIONS)
-            raise ArgumentError(
-                f"activation must be one of {choices_text}, not {self.activation!r}"
-            )
         if self.activation and self.op != "linear":
             raise ArgumentError(f"only linear takes an activation, not {self.op}")
 
@@ -108,36 +95,34 @@ class Case:
         return function
 
 
+AnyCase = Case | ConvCase
+
+
 def parse_workload(
-    workload: str, sizes: list[str] | None, dtype: str, layout: str, activation: str | None
-) -> list[Case]:
+    workload: str, sizes: list[str] | None, dtype: str, layout: str | None, activation: str | None
+) -> Sequence[AnyCase]:
     workload = workload.lower()
     if workload in OPS:
         if not sizes:
-            raise ArgumentError(f"{workload} needs sizes, as in `mm 512x4096x4096`")
+            example = f"conv2d {EXAMPLE}" if workload == "conv2d" else "mm 512x4096x4096"
+            raise ArgumentError(f"{workload} needs sizes, as in `{example}`")
         return [parse_case(workload, text, dtype, layout, activation) for text in sizes]
     if workload != LLAMA:
         choices = ", ".join((LLAMA, *OPS))
         raise ArgumentError(f"the workload must be one of {choices}, not {workload!r}")
     if sizes or activation:
         raise ArgumentError(f"{LLAMA} takes neither sizes nor an activation")
-    return llama_3_8b(parse_dtype(dtype), layout.lower())
+    return llama_3_8b(parse_dtype(dtype), (layout or "nt").lower())
 
 
-def parse_case(op: str, sizes: str, dtype: str, layout: str, activation: str | None) -> Case:
-    return Case(op.lower(), parse_sizes(sizes), parse_dtype(dtype), layout.lower(), activation)
-
-
-def parse_sizes(text: str) -> tuple[int, ...]:
-    parts = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
-    if not all(part.isascii() and part.isdigit() and len(part) < 19 for part in parts):
-        raise ArgumentError(f"sizes look like 512x4096x4096 (M x N x K), not {text!r}")
-    return tuple(map(int, parts))
-
-
-def parse_dtype(text: str) -> str:
-    name = text.lower().removeprefix("torch.")
-    return DTYPE_ALIASES.get(name, name)
+def parse_case(
+    op: str, sizes: str, dtype: str, layout: str | None, activation: str | None
+) -> AnyCase:
+    others: dict[str, Any] = {"dtype": parse_dtype(dtype), "activation": activation}
+    others |= {"layout": layout.lower()} if layout is not None else {}
+    if op.lower() == "conv2d":
+        return ConvCase.parse(sizes, **others)
+    return Case(op.lower(), parse_sizes(sizes), **others)
 
 
 def llama_3_8b(dtype: str, layout: str) -> list[Case]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from tilewright._bench.cases import Case, shapes
+from tilewright._bench.cases import AnyCase, Case, shapes
 from tilewright._bench.race import against_torch, race
 from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe
 from tilewright._tuner.choose import choose, start_early
+from tilewright._tuner.task import Task
 from tilewright.ops._matmul.config import summary
-from tilewright.ops._matmul.task import MatmulTask
 
 Row = dict[str, Any]
 
@@ -33,14 +33,14 @@ def products(
 ) -> Iterator[Row]:
     cases = [Case(op, sizes, dtype, layout) for sizes in shapes(suite)]
     for case in cases:
-        start_early(_task(case, where))
+        start_early(task_here(case, where))
     for case in cases:
-        yield _compare(case, where)
+        yield compare(case, where)
 
 
 def fused(where: torch.device, with_inductor: bool = False) -> Iterator[Row]:
     for sizes in shapes("fused"):
-        yield _compare(Case("linear", sizes, activation="gelu"), where, with_inductor)
+        yield compare(Case("linear", sizes, activation="gelu"), where, with_inductor)
 
 
 def timer_against_itself(where: torch.device) -> Iterator[Row]:
@@ -57,13 +57,13 @@ def timer_against_itself(where: torch.device) -> Iterator[Row]:
         }
 
 
-def _task(case: Case, where: torch.device) -> MatmulTask:
+def task_here(case: AnyCase, where: torch.device) -> Task:
     device = probe(where)
     assert device is not None
     return case.task(device)
 
 
-def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Row:
+def compare(case: AnyCase, where: torch.device, with_inductor: bool = False) -> Row:
     args = case.arguments(where)
     others = {"inductor": partial(max_autotune(case.eager()), *args)} if with_inductor else {}
     speeds = against_torch(
@@ -71,4 +71,4 @@ def _compare(case: Case, where: torch.device, with_inductor: bool = False) -> Ro
     )
     row: Row = {"shape": case.shape, **speeds}
     with settings(backends="triton"):
-        return row | {"kernel": summary(choose(_task(case, where), where).candidate)}
+        return row | {"kernel": summary(choose(task_here(case, where), where).candidate)}

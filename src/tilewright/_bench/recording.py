@@ -26,8 +26,11 @@ from tilewright._core.space import Table
 from tilewright._core.store import UNREADABLE
 from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
+from tilewright.ops._conv.problem import Conv, Images
+from tilewright.ops._conv.task import ConvTask
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.work import describe_work
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -35,7 +38,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 @dataclass(frozen=True)
 class Sweep:
-    problem: Matmul
+    problem: Matmul | Conv
     device: Device
     trials: Trials
     is_plain: bool = False  # of a user's GEMM rather than our kernels
@@ -47,7 +50,15 @@ class Sweep:
     def times_us(self) -> NDArray[np.float64]:
         return np.array([self.trials[candidate].time_us for candidate in self.timed])
 
+    @cached_property
+    def task(self) -> MatmulTask | ConvTask:
+        if isinstance(self.problem, Conv):
+            return ConvTask(self.problem, self.device)
+        return MatmulTask(self.problem, self.device)
+
     def work(self) -> Work:
+        if isinstance(self.problem, Conv):
+            return self.task.work(self.timed)
         configs = Table.of(Config, map(Config.of, self.timed))
         return describe_work(configs.columns, self.problem, self.device, self.is_plain)
 
@@ -98,15 +109,18 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
 
 def from_record(record: Record) -> Sweep:
     fields, card = dict(record.key["problem"]), record.key["device"]
+    kind, operand = (Conv, Images) if record.key.get("op") == "conv" else (Matmul, Operand)
     for name, value in fields.items():
         if isinstance(value, dict):
             tuples: dict[str, Any] = {axes: tuple(value[axes]) for axes in ("shape", "strides")}
-            fields[name] = Operand(**value | tuples)
+            fields[name] = operand(**value | tuples)
+        elif isinstance(value, list):
+            fields[name] = tuple(value)
     target = Target("cuda" if isinstance(card["arch"], int) else "hip", card["arch"], 0)
     like = closest(card["name"], target)
     target = target._replace(warp_size=like.target.warp_size)
     device = replace(like, name=card["name"], target=target, sm_count=card["sm_count"])
-    return Sweep(Matmul(**fields), device, record.trials)
+    return Sweep(kind(**fields), device, record.trials)
 
 
 def _from_csv(lines: list[str], path: Path, card: str | None) -> Iterator[Sweep]:
@@ -122,16 +136,16 @@ def _from_csv(lines: list[str], path: Path, card: str | None) -> Iterator[Sweep]
 
 
 def _check(sweep: Sweep) -> None:
-    problem = sweep.problem
+    problem = sweep.problem.implicit if isinstance(sweep.problem, Conv) else sweep.problem
     for c in sweep.trials:
         if c.backend not in BACKENDS or (
-            c.backend == "triton" and c.family not in Config.families()
+            c.backend == "triton" and c.family not in sweep.task.config_type.families()
         ):
             raise ValueError(f"this release has no kernel {c.family!r} of backend {c.backend!r}")
     knobs = [value for c in map(Config.of, sweep.timed) for value in (*c[1:6], c.band, c.split)]
     sizes = [problem.batch, problem.m, problem.n, problem.k, sweep.device.sm_count, *knobs]
     if not all(type(size) is int and 0 < size < 2**31 for size in sizes):
-        raise ValueError(f"a size or a knob of {problem} is not a positive integer")
+        raise ValueError(f"a size or a knob of {sweep.problem} is not a positive integer")
     if not all(0 < time_us < math.inf for time_us in sweep.times_us()):
-        raise ValueError(f"a time of {problem} is not a positive number")
+        raise ValueError(f"a time of {sweep.problem} is not a positive number")
     sweep.work()

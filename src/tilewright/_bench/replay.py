@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 from timeit import repeat
+from typing import Any
 
 from tilewright._bench.recording import Sweep
 from tilewright._core import settings
@@ -11,19 +12,19 @@ from tilewright._core.calibration import constants_for
 from tilewright._core.model import Price
 from tilewright._core.ranking import Estimate
 from tilewright._core.replay import Score, score
-from tilewright.ops._matmul.config import Config
+from tilewright.ops._conv.space import space as conv_space
+from tilewright.ops._conv.task import ConvTask
 from tilewright.ops._matmul.space import space
-from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.tiled_task import estimate_of
 
 
 def replay(sweep: Sweep, effort: str = "default") -> Score:
     """The model ranks all that was recorded; the search keeps to what its effort offers."""
-    constants, configs = constants_for(sweep.device), [*map(Config.of, sweep.timed)]
+    constants, configs = constants_for(sweep.device), [*map(sweep.task.config_type.of, sweep.timed)]
     times_us = Price(sweep.work(), sweep.device, constants).time_us
     order = times_us.argsort(kind="stable")
     ranking: list[Estimate] = [estimate_of(configs[i], float(times_us[i])) for i in order]
-    offered = set() if sweep.is_plain else set(space(sweep.problem, sweep.device, effort).members)
+    offered = set() if sweep.is_plain else set(sweep.task.space(effort).members)
     searched = [
         estimate for estimate, i in zip(ranking, order, strict=True) if configs[i] in offered
     ]
@@ -32,9 +33,10 @@ def replay(sweep: Sweep, effort: str = "default") -> Score:
 
 def host_times(sweep: Sweep, effort: str) -> dict[str, float]:
     """Measured here: generating the space, and then pricing and sorting it."""
-    task = MatmulTask(sweep.problem, sweep.device)
+    task = sweep.task
+    cached: Any = conv_space if isinstance(task, ConvTask) else space
     steps: dict[str, Callable[[], object]] = {
-        "space_ms": partial(space.__wrapped__, task.problem, task.device, effort),
+        "space_ms": partial(cached.__wrapped__, task.problem, task.device, effort),
         "ranking_ms": partial(task.rank, settings.BACKENDS, effort),
     }
     return {name: 1e3 * median(repeat(step, number=1, repeat=9)) for name, step in steps.items()}

@@ -1,12 +1,13 @@
 """Tunes a list of problems ahead of their use, or predicts for a card that is not here."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
-from tilewright._bench.cases import Case
+from tilewright._bench.cases import AnyCase
 from tilewright._bench.race import race
 from tilewright._core import model, settings
 from tilewright._core.device import Device
@@ -19,7 +20,7 @@ from tilewright.ops._matmul.config import summary
 
 
 class Job:
-    def __init__(self, cases: list[Case], card: str | None) -> None:
+    def __init__(self, cases: Sequence[AnyCase], card: str | None) -> None:
         config = settings.current()
         self._scope = Scope(config.backends, config.effort)
         self.device, self._where = find_card(card or None)
@@ -42,7 +43,7 @@ class Job:
                 for estimate in task.rank(self._scope.backends, self._scope.effort)[:1]:
                     start_compiling(task.plan(estimate.candidate), self.device)
 
-    def run(self, case: Case) -> dict[str, Any]:
+    def run(self, case: AnyCase) -> dict[str, Any]:
         task, where = case.task(self.device), self._where
         choice = choose(task, where) if where else predict(task, self._scope)
         time_us, torch_us = choice.time_us, choice.torch_us
@@ -56,6 +57,7 @@ class Job:
         )
         return {
             **asdict(case),
+            "shape": case.shape,
             "choice": candidate_to_json(choice.candidate),
             "summary": summary(choice.candidate),
             "source": choice.source,
@@ -66,7 +68,7 @@ class Job:
         }
 
 
-def check_memory(case: Case, device: Device) -> None:
+def check_memory(case: AnyCase, device: Device) -> None:
     needed, (free, _) = case.problem().dram_bytes, torch.cuda.mem_get_info()
     if 2 * needed > free:
         raise ArgumentError(

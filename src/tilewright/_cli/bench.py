@@ -32,6 +32,8 @@ SUITES = (
     "eight_bit",
     "weight_only",
     "grouped",
+    "conv",
+    "conv_inductor",
     "timer",
     "tuning",
     "decorator",
@@ -80,9 +82,11 @@ def bench(
 
 
 def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
-    from tilewright._bench import decorator, inference, kernels, libraries, tuning
+    from tilewright._bench import convolutions, decorator, inference, kernels, libraries, tuning
 
     dense = partial(kernels.products, suite="dense")
+    conv = convolutions.convolutions
+    fused_conv = partial(conv, bias=True, activation="relu")
     tables: dict[str, dict[str, Callable[..., Iterator[Row]]]] = {
         "dense": {"dense bf16": dense},
         "fused": {"linear + bias + GELU bf16": kernels.fused},
@@ -108,6 +112,15 @@ def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
             )
             for split in ("by rows", "along K")
             for routing in ("even", "skewed")
+        },
+        "conv": {
+            "conv2d bf16, channels-last": conv,
+            "conv2d bf16, channels-first": partial(conv, layout="nchw"),
+            "conv2d + bias + ReLU bf16": fused_conv,
+            "MobileNetV2's depthwise layers bf16": partial(conv, suite="depthwise"),
+        },
+        "conv_inductor": {
+            "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
         },
         "timer": {"a kernel against itself": kernels.timer_against_itself},
         "tuning": {

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tilewright._cli.options import (
+    SIZES,
     Activation,
     AsJson,
     Backends,
@@ -20,10 +21,10 @@ from tilewright._core.settings import settings
 
 
 def explain(
-    op: Annotated[str, typer.Argument(help="mm, bmm, addmm or linear.")],
-    sizes: Annotated[str, typer.Argument(help="MxNxK, or BxMxNxK for bmm.")],
+    op: Annotated[str, typer.Argument(help="mm, bmm, addmm, linear or conv2d.")],
+    sizes: Annotated[str, typer.Argument(help=SIZES)],
     dtype: Dtype = "bf16",
-    layout: Layout = "nt",
+    layout: Layout = None,
     activation: Activation = None,
     device: Card = None,
     top: Annotated[int, typer.Option(min=1, help="How many candidates to show.")] = 10,

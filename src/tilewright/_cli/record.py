@@ -28,7 +28,7 @@ def record(
     workload: Workload = DEFAULT_WORKLOAD,
     sizes: Sizes = None,
     dtype: Dtype = "bf16",
-    layout: Layout = "nt",
+    layout: Layout = None,
     activation: Activation = None,
     effort: Effort = None,
     as_json: AsJson = False,

@@ -26,7 +26,7 @@ def tune(
     workload: Workload = DEFAULT_WORKLOAD,
     sizes: Sizes = None,
     dtype: Dtype = "bf16",
-    layout: Layout = "nt",
+    layout: Layout = None,
     activation: Activation = None,
     device: Card = None,
     mode: Annotated[str | None, typer.Option(help="tune, predict or frozen.")] = None,
@@ -56,7 +56,7 @@ def tune(
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
     cells = {"layer": row["label"]} if row["label"] else {}
-    cells |= {"sizes": "x".join(map(str, row["sizes"])), "choice": row["summary"]}
+    cells |= {"sizes": row["shape"], "choice": row["summary"]}
     cells |= {"time": f"{row['time_us']:.1f} us", "source": row["source"]}
     if row["torch_us"] is not None:
         cells["vs torch"] = f"{row['torch_us'] / row['time_us']:.2f}x"

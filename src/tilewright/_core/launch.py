@@ -16,6 +16,16 @@ class Pointer:
     align_bytes: int = 16
 
 
+class Im2col(NamedTuple):
+    """Has TMA walk the windows of a convolution over [N, H, W, C]. Pairs are for H and W."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    lower: tuple[int, ...]  # the first window's corner, from the first pixel
+    upper: tuple[int, ...]  # the last window's corner, from the last pixel
+    steps: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Descriptor:
     """A TMA descriptor over the tensor in `slot`. The last stride is 1."""
@@ -28,6 +38,7 @@ class Descriptor:
     round_to_tf32: bool = False
     rows: int | None = None  # copy only this many of the block's rows
     offset: int = 0  # in elements, from the tensor's first to the descriptor's
+    im2col: Im2col | None = None  # instead of `shape` and `strides`
 
 
 @dataclass(frozen=True)

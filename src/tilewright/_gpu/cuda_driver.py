@@ -95,11 +95,11 @@ class _TensorMap:
         padding = -ctypes.addressof(self._storage) % TENSOR_MAP_BYTES
         self.words = (c_uint64 * (TENSOR_MAP_BYTES // 8)).from_buffer(self._storage, padding)
         self._address = c_void_p()
-        shape, rank = descriptor.shape[::-1], len(descriptor.shape)
-        strides = [stride * ITEM_BYTES[descriptor.dtype] for stride in descriptor.strides[::-1]]
+        source = descriptor.im2col or descriptor
+        shape, rank = source.shape[::-1], len(source.shape)
+        strides = [stride * ITEM_BYTES[descriptor.dtype] for stride in source.strides[::-1]]
         self._is_small = sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) + 1 < 2**17
-        box = list(layout.box[::-1])
-        box[1] = descriptor.rows or box[1]
+        self._encoder = f"cuTensorMapEncode{'Im2col' if descriptor.im2col else 'Tiled'}"
         self._encoding = (
             self.words,
             TENSOR_MAP_TYPES["tf32" if descriptor.round_to_tf32 else descriptor.dtype],
@@ -107,8 +107,7 @@ class _TensorMap:
             self._address,
             (c_uint64 * rank)(*shape),
             (c_uint64 * rank)(*strides[1:]),
-            (c_uint32 * rank)(*box),
-            (c_uint32 * rank)(*[1] * rank),
+            *_box_arguments(descriptor, list(layout.box[::-1])),
             0,  # not interleaved
             layout.swizzle,
             L2_PROMOTION,
@@ -120,11 +119,20 @@ class _TensorMap:
         if self.address:
             _check(_driver().cuTensorMapReplaceAddress(self.words, self._address))
         else:
-            _check(_driver().cuTensorMapEncodeTiled(*self._encoding))
+            _check(getattr(_driver(), self._encoder)(*self._encoding))
             # Drivers up to CUDA 13.1 set a bit that can fault on tensors under 128 KiB.
             if self._is_small and _driver_version() <= 13010:
                 self.words[1] &= ~(1 << 21)
         self.address = address
+
+
+def _box_arguments(descriptor: Descriptor, box: list[int]) -> tuple[Any, ...]:
+    """What one load covers, and its steps. The innermost axis comes first."""
+    if walk := descriptor.im2col:
+        corners = ((c_int32 * 2)(*corner[::-1]) for corner in (walk.lower, walk.upper))
+        return *corners, box[0], box[1], (c_uint32 * 4)(1, *walk.steps[::-1], 1)
+    box[1] = descriptor.rows or box[1]
+    return (c_uint32 * len(box))(*box), (c_uint32 * len(box))(*[1] * len(box))
 
 
 class Parameters:

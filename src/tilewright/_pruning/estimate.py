@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from tilewright._core.device import Device
+from tilewright._core.model import Price
 from tilewright._gpu.probe import find_card
 from tilewright._pruning import gemm
 
@@ -34,7 +36,10 @@ def estimate_matmul_time(
     problem = gemm.problem_of(values, gemm.sizes_of(values), card)
     if not gemm.fits(config, problem, card):
         return math.inf
-    price = gemm.price([config], problem, card)
+    return in_milliseconds(gemm.price([config], problem, card), card, debug)
+
+
+def in_milliseconds(price: Price, card: Device, debug: bool) -> float:
     if debug:
         (parts,) = price.breakdowns()
         print(

@@ -96,13 +96,18 @@ def tensors_of(values: Mapping[str, Any]) -> list[Any]:
 def problem_of(values: Mapping[str, Any], sizes: Sequence[int], device: Device) -> Matmul:
     (m, n, k), (a, b, c) = sizes, tensors_of(values)
     dtype = type_name(a.dtype)
-    is_exact = find(values, "INPUT_PRECISION") == "ieee" or find(values, "ALLOW_TF32") is False
     return Matmul(
         _operand(a, dtype, m, k),
         _operand(b, dtype, n, k).transposed,
         Operand.dense(type_name(c.dtype), (1, m, n)),
-        tf32=dtype == "fp32" and device.has_tf32 and not is_exact,  # as tl.dot has it
+        tf32=uses_tf32(values, dtype, device),
     )
+
+
+def uses_tf32(values: Mapping[str, Any], dtype: str, device: Device) -> bool:
+    """As tl.dot has it."""
+    is_exact = find(values, "INPUT_PRECISION") == "ieee" or find(values, "ALLOW_TF32") is False
+    return dtype == "fp32" and device.has_tf32 and not is_exact
 
 
 def price(configs: Sequence[Config], problem: Matmul, device: Device) -> Price:

@@ -51,6 +51,9 @@ def compile_kernel(spec: KernelSpec) -> Any:
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
 
+        from tilewright._triton.im2col import install_rewriting
+
+        install_rewriting()
         source_type = GluonASTSource
     source = source_type(kernel, signature, constants, hints)
     options = {"enable_fp_fusion": True, **dict(spec.options)}  # Triton 3.10 turns it off

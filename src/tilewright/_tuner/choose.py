@@ -58,6 +58,8 @@ def choose(task: Task, where: torch.device) -> Choice:
     key = store_key(task)
     if choice := _stored(task, record := store.load(key), scope):
         return choice
+    if not task.times_sole_candidate and len(rank(task, scope)) == 1:
+        return predict(task, scope)
     if config.mode == "frozen":
         raise _not_tuned(task, store, record, scope)
     if config.mode == "predict" or capturing(where):

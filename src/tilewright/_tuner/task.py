@@ -26,6 +26,7 @@ class Task(Protocol):
     """One problem of one op on one device. `str` of it is for messages."""
 
     device: Device
+    times_sole_candidate: bool  # or else takes it, in any mode, and stores nothing
 
     def key(self) -> dict[str, Any]:
         """As JSON, all that the op needs to match before a choice is reused."""

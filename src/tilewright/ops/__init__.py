@@ -5,6 +5,7 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from tilewright.ops import grouped as grouped
+    from tilewright.ops._conv.functions import best_conv_layout, conv2d, conv_transpose2d
     from tilewright.ops._eight_bit.functions import int8_mm, scaled_mm
     from tilewright.ops._grouped.functions import grouped_mm
     from tilewright.ops._matmul.functions import addmm, bmm, linear, mm
@@ -12,7 +13,10 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "addmm",
+    "best_conv_layout",
     "bmm",
+    "conv2d",
+    "conv_transpose2d",
     "grouped_mm",
     "int8_mm",
     "linear",
@@ -27,6 +31,7 @@ _FOLDERS = {
     **dict.fromkeys(("int8_mm", "scaled_mm"), "_eight_bit"),
     **dict.fromkeys(("mixed_mm", "pack_int4"), "_mixed"),
     "grouped_mm": "_grouped",
+    **dict.fromkeys(("best_conv_layout", "conv2d", "conv_transpose2d"), "_conv"),
 }
 
 

@@ -16,6 +16,9 @@ from tilewright.ops._matmul.vendor import Route
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 FLOATS = (*SIXTEEN_BIT, torch.float32)
 
+# Makes the other call's values of this one's; and, unless they are the same, this result of that.
+Rewriting = tuple[Callable[..., Sequence[Any]], Callable[[Tensor], Tensor] | None]
+
 
 class Call(ABC):
     """`values` fill a plan's slots. Those that the op has no use for, and `out`, are None."""
@@ -60,6 +63,10 @@ class Call(ABC):
     @abstractmethod
     def plain_route(self) -> Route:
         """In PyTorch's ordinary operations, which work for any tensors on any device."""
+
+    def rewriting(self) -> Rewriting | None:
+        """For a call that is served by another one."""
+        return None
 
     def trivial_route(self) -> Route:
         return self.plain_route()

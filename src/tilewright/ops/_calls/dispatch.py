@@ -55,6 +55,9 @@ def _find_route(call: Call, key: Hashable, again: Route) -> Route:
         return _fall_back(call, f"these {first.dtype} tensors")
     if (device := probe(first.device)) is None:
         return _fall_back(call, f"tensors on {first.device}")
+    if rewriting := call.rewriting():
+        before, after = rewriting[0], rewriting[1] or (lambda result: result)
+        return lambda *values: after(again(*before(*values)))
     if call.is_trivial:
         route = call.trivial_route()
     else:
@@ -68,7 +71,7 @@ def _find_route(call: Call, key: Hashable, again: Route) -> Route:
 def _chosen_route(call: Call, task: SlotTask[Any], candidate: Candidate) -> Route:
     where, problem = call.values[0].device, task.as_given
     if candidate.backend == "torch":
-        return task.torch_route(candidate)
+        return task.torch_route(candidate, where)
     plan = task.make_plan(problem, task.config_type.of(candidate))
     launch = program.load(plan, task.device, where)
     allocate = program.allocator(call.result_shape, call.result_dtype, where, call.result_strides)

@@ -22,4 +22,10 @@ def task_of(
     if call.is_trivial:
         raise ArgumentError(f"{op}: a size is zero, so no kernel runs")
     device, where = card_for(call.values[0].device, card)
-    return call.task(device), where
+    return rewritten(call).task(device), where
+
+
+def rewritten(call: Call) -> Call:
+    while rewriting := call.rewriting():
+        call = type(call)(call.op, [*call.options.values()], rewriting[0](*call.values))
+    return call

@@ -12,8 +12,7 @@ from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.timer import Run
 from tilewright.ops._matmul.plan import OUT
-from tilewright.ops._matmul.problem import P
-from tilewright.ops._matmul.tiled_task import TiledTask
+from tilewright.ops._matmul.tiled_task import P, TiledTask
 from tilewright.ops._matmul.vendor import Route
 
 
@@ -23,7 +22,7 @@ class SlotTask(TiledTask[P]):
         """Random values for the slots, `out` among them."""
 
     @abstractmethod
-    def torch_route(self, candidate: Candidate) -> Route:
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
         """It makes a new result, unless the public function is given one."""
 
     @abstractmethod
@@ -41,7 +40,7 @@ class SlotRig:
     def bind(self, candidate: Candidate) -> Run:
         task = self._task
         if candidate.backend == "torch":
-            return partial(task.torch_route(candidate), *self.values)
+            return partial(task.torch_route(candidate, self._where), *self.values)
         return partial(program.load(task.plan(candidate), task.device, self._where), *self.values)
 
     def check(self, run: Run) -> str | None:

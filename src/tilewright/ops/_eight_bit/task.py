@@ -59,7 +59,7 @@ class EightBitTask(SlotTask[EightBit]):
             candidate or vendor.WIDENED: slowdown * vendor_estimate_us(self.problem, self.device)
         }
 
-    def torch_route(self, candidate: Candidate) -> Route:
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
         problem, dtype = self.problem, ELEMENT_TYPES[self.problem.out.dtype]
         if candidate == vendor.SCALED_MM:
             return partial(vendor.scaled_mm, dtype, not problem.promotes)

@@ -46,7 +46,7 @@ class GroupedTask(SlotTask[Grouped]):
             return {vendor.GROUPED_MM: time_us}
         return {} if has_rivals else {vendor.LOOP: time_us}
 
-    def torch_route(self, candidate: Candidate) -> Route:
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
         if self.problem.alignment:
             return partial(vendor.looped_contiguous, self.problem.gathered)
         return vendor.native if candidate == vendor.GROUPED_MM else vendor.looped

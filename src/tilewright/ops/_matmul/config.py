@@ -52,7 +52,7 @@ class Config(NamedTuple):
     def is_a(self, *families: str) -> Column:
         if isinstance(self.family, str):
             return self.family in families
-        return _by_family_number(families).take(self.family)
+        return _by_family_number(self.families(), families).take(self.family)
 
     @property
     def groups(self) -> Column:
@@ -159,14 +159,14 @@ _PARAMS = [
 
 
 @cache
-def _by_family_number(families: tuple[str, ...]) -> Column:
-    return np.array([family in families for family in Config.families()])
+def _by_family_number(known: tuple[str, ...], families: tuple[str, ...]) -> Column:
+    return np.array([family in families for family in known])
 
 
 def summary(candidate: Candidate) -> str:
     """Short enough for a table: the tile is M x N x K, then warps, stages and what is unusual."""
     if candidate.backend == "torch":
-        return candidate.family
+        return " ".join([candidate.family, *(f"in {value}" for _, value in candidate.params)])
     c = Config.of(candidate)
     words = [c.family, f"{c.block_m}x{c.block_n}x{c.block_k}", f"w{c.warps}", f"s{c.stages}"]
     words += [f"/{c.split}"] * (c.split > 1) + ["+tail"] * (c.tail > 0) + ["slid"] * c.slide

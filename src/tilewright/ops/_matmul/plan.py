@@ -52,6 +52,10 @@ class Planner:
         self.problem, self.config, self.device = problem, config, device
         self.launches: list[Launch] = []
         self.scratch: list[Scratch] = []
+        self._place_inputs()
+
+    def _place_inputs(self) -> None:
+        problem, config = self.problem, self.config
         a, b = zip(self.input_slots, (problem.a, problem.b.transposed), strict=True)
         self.a = self._pack(*a) if config.pack_a else a
         self.b = self._pack(*b) if config.pack_b else b

@@ -28,6 +28,7 @@ SMALL_OPERAND_BYTES = 16 * MIB
 
 class MatmulTask(TiledTask[Matmul]):
     op = "matmul"
+    times_sole_candidate = True
 
     def __init__(
         self, problem: Matmul, device: Device, inputs: Mapping[str, Tensor] | None = None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,20 +20,36 @@ from tilewright._core.space import Space, Table
 from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
 from tilewright.ops._matmul.config import POINTER_FAMILIES, Config, summary
-from tilewright.ops._matmul.problem import P
 
 OPS = Path(__file__).parents[1]
+OTHER_SOURCES = {
+    "matmul": ["_triton/gluon.py"],
+    "conv": ["_triton/im2col.py", "ops/_conv/packing.py"],
+}
 # Sources that compile to the same instructions as a released one keep its digest, and so its results.
-RELEASED_DIGESTS = {"ccc554517e940d1c": "fac87d743b5f0ece"}
+RELEASED_DIGESTS = {"98cd92fe30f66143": "fac87d743b5f0ece"}
+
+
+class Problem(Protocol):
+    """A frozen dataclass."""
+
+    def canonical(self) -> Any: ...
+
+
+P = TypeVar("P", bound=Problem)
 
 
 class TiledTask(ABC, Generic[P]):
     op: ClassVar[str]  # in the store's keys, and the name of its folder
-    config_type: ClassVar[type[Config]] = Config
+    times_sole_candidate = False
 
     def __init__(self, problem: P, device: Device) -> None:
-        self.as_given, self.problem = problem, problem.canonical()
-        self.device = device
+        self.as_given, self.device = problem, device
+        self.problem: P = problem.canonical()
+
+    @property
+    def config_type(self) -> type[Config]:
+        return Config
 
     @abstractmethod
     def space(self, effort: str) -> Space[Any]: ...
@@ -53,7 +69,7 @@ class TiledTask(ABC, Generic[P]):
         return str(self.problem)
 
     def key(self) -> dict[str, Any]:
-        problem = json.loads(json.dumps(asdict(self.problem)))
+        problem = json.loads(json.dumps(asdict(self.problem)))  # type: ignore[call-overload]
         source = "+".join(map(_source_digest, dict.fromkeys(("matmul", self.op))))
         return {"op": self.op, "problem": problem, "source": source}
 
@@ -108,6 +124,6 @@ def _source_digest(op: str) -> str:
     """Editing a kernel, a helper or the way they are launched makes stored times stale."""
     folder = OPS / f"_{op}"
     files = [*sorted(folder.glob("kernels/*.py")), folder / "plan.py", *folder.glob("config.py")]
-    files += [OPS.parent / "_triton" / "gluon.py"] * (op == "matmul")
+    files += [OPS.parent / name for name in OTHER_SOURCES.get(op, ())]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
     return RELEASED_DIGESTS.get(digest, digest)

@@ -28,7 +28,10 @@ WIDENING_PASSES = 3  # over the 16-bit weights, that PyTorch makes before it mul
 
 class MixedTask(SlotTask[Mixed]):
     op = "mixed"
-    config_type = MixedConfig
+
+    @property
+    def config_type(self) -> type[MixedConfig]:
+        return MixedConfig
 
     def space(self, effort: str) -> Space[Any]:
         return space(self.problem, self.device, effort)
@@ -51,7 +54,7 @@ class MixedTask(SlotTask[Mixed]):
     def count_helpers(self) -> int:
         return int(not self.problem.a.has_aligned_rows)
 
-    def torch_route(self, candidate: Candidate) -> Route:
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
         return vendor.widened
 
     def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:

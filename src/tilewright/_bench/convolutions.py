@@ -1,0 +1,49 @@
+"""The speed of our convolutions, against cuDNN with its own search on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright._bench.cases import shapes
+from tilewright._bench.conv_cases import ConvCase
+from tilewright._bench.kernels import Row, compare, task_here
+from tilewright._bench.race import race
+from tilewright._tuner.choose import start_early
+
+
+def layers(suite: str, **others: Any) -> list[ConvCase]:
+    return [
+        ConvCase(
+            (n, c, size, size, filters, taps, taps),
+            stride,
+            padding,
+            groups=c if suite == "depthwise" else 1,
+            **others,
+        )
+        for n, c, size, filters, taps, stride, padding in shapes(suite)
+    ]
+
+
+def convolutions(
+    where: torch.device, suite: str = "conv", with_inductor: bool = False, **others: Any
+) -> Iterator[Row]:
+    cases = layers(suite, **others)
+    for case in cases:
+        start_early(task_here(case, where))
+    for case in cases:
+        row = compare(case, where, with_inductor)
+        if with_inductor:
+            row["over_inductor_speed"] = row["triton_speed"] / row["inductor_speed"]
+        if case.layout == "nchw":
+            row["over_channels_last_speed"] = _over_channels_last(case, where)
+        yield row
+
+
+def _over_channels_last(case: ConvCase, where: torch.device) -> float:
+    """Against cuDNN on tensors that are in its better layout already."""
+    theirs = partial(case.eager(), *replace(case, layout="nhwc").arguments(where))
+    times = race({"theirs": theirs, "ours": partial(case.ours(), *case.arguments(where))}, where)
+    return times["theirs"] / times["ours"]

@@ -1,0 +1,75 @@
+"""TMA's im2col mode, which Triton 3.6 cannot emit.
+
+The kernel issues an ordinary 3-D load between two markers, with the six coordinates packed into
+its three. The PTX is then rewritten on its way to the assembler.
+"""
+
+import re
+from functools import cache
+from typing import Any
+
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright._triton.gluon import tma_load
+
+BEGIN = gl.constexpr("/* im2col begins */ mov.b32 $0, 0;")
+END = gl.constexpr("/* im2col ends */ mov.b32 $0, 0;")
+MARKED = re.compile(r"/\* im2col begins \*/.*?/\* im2col ends \*/", re.DOTALL)
+TILED_LOAD = re.compile(
+    r"(?P<guard>@!?%\w+\s+)?cp\.async\.bulk\.tensor\.3d\.(?P<to>shared::\w+)\.global\S*\s+"
+    r"(?P<tile>\[[^\]]+\]),\s*\[(?P<map>[^,]+),\s*\{(?P<x>[^,]+),(?P<y>[^,]+),(?P<z>[^}]+)\}\],"
+    r"\s*(?P<barrier>\[[^\]]+\]);"
+)
+IM2COL_LOAD = """{{
+    .reg .b32 c, w, h, n, taps; .reg .b16 dw, dh;
+    and.b32 c, {x}, 0xffff; shr.u32 taps, {x}, 16;
+    cvt.u16.u32 dw, taps; shr.u16 dh, dw, 8; and.b16 dw, dw, 0xff;
+    bfe.s32 w, {y}, 0, 16; shr.s32 h, {y}, 16; mov.b32 n, {z};
+    {guard}cp.async.bulk.tensor.4d.{to}.global.im2col.mbarrier::complete_tx::bytes
+        {tile}, [{map}, {{c, w, h, n}}], {barrier}, {{dw, dh}};
+}}"""
+
+
+@gluon.jit
+def pack_pixel(h: gl.tensor, w: gl.tensor) -> gl.tensor:
+    return (h << 16) | (w & 0xFFFF)
+
+
+@gluon.jit
+def pack_tap(dh: gl.tensor, dw: gl.tensor, channel: gl.tensor) -> gl.tensor:
+    return (dh << 24) | (dw << 16) | channel
+
+
+@gluon.jit
+def im2col_load(
+    descriptor: gl.tensor,
+    image: gl.tensor,
+    pixel: gl.tensor,
+    tap: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    """Loads a row of channels for each output pixel from the one whose window starts at `pixel`."""
+    gl.inline_asm_elementwise(BEGIN, "=r", [], gl.int32, False, 1)
+    tma_load(descriptor, [image, pixel, tap], barrier, tile)
+    gl.inline_asm_elementwise(END, "=r", [], gl.int32, False, 1)
+
+
+@cache
+def install_rewriting() -> None:
+    """PTX without the markers passes unchanged."""
+    stock = CUDABackend.make_ptx
+
+    def make_ptx(*args: Any, **kwargs: Any) -> str:
+        return MARKED.sub(_rewritten, stock(*args, **kwargs))
+
+    CUDABackend.make_ptx = make_ptx
+
+
+def _rewritten(marked: re.Match[str]) -> str:
+    ptx, count = TILED_LOAD.subn(lambda load: IM2COL_LOAD.format(**load.groupdict("")), marked[0])
+    if not count or ".tensor.3d" in ptx:
+        raise RuntimeError("this Triton emits TMA loads in a new way")
+    return ptx

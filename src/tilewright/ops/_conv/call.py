@@ -1,0 +1,218 @@
+"""The checks of the convolutions, and the problem that a call stands for."""
+
+from functools import cached_property, partial
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from tilewright._core.device import Device
+from tilewright._gpu.program import DTYPE_NAMES
+from tilewright.ops._calls.call import Call, Rewriting
+from tilewright.ops._conv import vendor
+from tilewright.ops._conv.problem import Conv, Images, Pair, dense_strides
+from tilewright.ops._conv.task import ConvTask
+from tilewright.ops._matmul.detours import autocasts_on
+from tilewright.ops._matmul.problem import ACTIVATIONS
+from tilewright.ops._matmul.vendor import Route, add_epilogue
+
+
+def tf32_allowed() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32")
+
+
+class ConvCall(Call):
+    slots = ("x", "weight", "bias", "residual", "out")
+    option_names = (
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "output_padding",
+        "activation",
+        "tf32",
+    )
+    required = ("x", "weight")
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.op == "conv_transpose2d"
+
+    @cached_property
+    def knobs(self) -> vendor.Knobs:
+        stride, dilation = self._pair("stride", 1), self._pair("dilation", 1)
+        padding, groups = self.options["padding"], self.options["groups"]
+        if not hasattr(groups, "__index__") or groups < 1:
+            self.refuse("groups", f"must be a positive integer, not {groups!r}")
+        if not isinstance(padding, str):
+            padding = self._pair("padding", 0)
+        elif self.is_transposed or padding not in ("same", "valid"):
+            named = "" if self.is_transposed else ', "same" or "valid"'
+            self.refuse("padding", f"must be one integer, or two{named}, not {padding!r}")
+        elif padding == "same" and stride != (1, 1):
+            self.refuse("padding", f'cannot be "same" with a stride of {stride}')
+        extra = self._pair("output_padding", 0) if self.is_transposed else None
+        return vendor.Knobs(
+            stride, (0, 0) if padding == "valid" else padding, dilation, index(groups), extra
+        )
+
+    @cached_property
+    def result_shape(self) -> tuple[int, ...]:
+        (x, weight), (stride, padding, _, groups, extra) = self.values[:2], self.knobs
+        sizes = x.shape[-2:]
+        if extra is not None:
+            axes = zip(sizes, self._reaches(), stride, padding, extra, strict=True)
+            sizes = [(size - 1) * s - 2 * p + reach + 1 + e for size, reach, s, p, e in axes]
+        elif padding != "same":
+            axes = zip(sizes, self._reaches(), stride, padding, strict=True)  # type: ignore[assignment]
+            sizes = [(size + 2 * p - reach - 1) // s + 1 for size, reach, s, p in axes]  # type: ignore[misc]
+        filters = weight.shape[1] * groups if self.is_transposed else len(weight)
+        return (*x.shape[:-3], filters, *sizes)
+
+    @property
+    def channels_last(self) -> bool:
+        return any(suggest_memory_format(t) is torch.channels_last for t in self.values[:2])
+
+    @property
+    def result_strides(self) -> tuple[int, ...]:
+        return dense_strides(self.result_shape, self.channels_last)
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.result_dtype in DTYPE_NAMES
+
+    def check_arguments(self) -> None:
+        x, activation = self.values[0], self.options["activation"]
+        self.check_rank("x", 3, 4)
+        self.check_rank("weight", 4)
+        for name, tensor in self.tensors.items():
+            if self._cast(tensor) is not self._cast(x):
+                self.refuse(name, f"has dtype {tensor.dtype}, but `x` has {x.dtype}")
+        if activation not in (None, *ACTIVATIONS):
+            self.refuse("activation", f"must be None or in {ACTIVATIONS}, not {activation!r}")
+        self._check_channels()
+        self._check_sizes()
+        shape = self.result_shape
+        self.check_shape("bias", (shape[-3],))
+        if (residual := self.tensors.get("residual")) is not None:
+            pairs = zip(reversed(residual.shape), reversed(shape), strict=False)
+            if residual.dim() > len(shape) or any(have not in (1, want) for have, want in pairs):
+                self.refuse(
+                    "residual", f"of shape {[*residual.shape]} does not broadcast to {[*shape]}"
+                )
+
+    def rewriting(self) -> Rewriting | None:
+        x, residual, shape = self.values[0], self.tensors.get("residual"), self.result_shape
+        if any(self._cast(tensor) is not tensor.dtype for tensor in self.tensors.values()):
+            return partial(_cast_to, self._cast(x)), None
+        if x.dim() == 3:
+            return lambda x, *rest: (x[None], *rest), lambda result: result[0]
+        if (
+            residual is not None
+            and residual.numel()
+            and _describe(residual.expand(shape)).by_pixel is None
+        ):
+            return lambda x, w, bias, addend, out: (
+                x,
+                w,
+                bias,
+                addend.expand(shape).contiguous(),
+                out,
+            ), None
+        return None
+
+    def plain_route(self) -> Route:
+        return partial(vendor.plain, self.knobs, self.options["activation"])
+
+    def trivial_route(self) -> Route:
+        shape, strides, activation = (
+            self.result_shape,
+            self.result_strides,
+            self.options["activation"],
+        )
+
+        def run(x: Tensor, weight: Tensor, bias: Any, residual: Any, _: None) -> Tensor:
+            result = x.new_empty_strided(shape, strides).zero_()
+            return add_epilogue(
+                result if bias is None else result.add_(bias[:, None, None]), activation, residual
+            )
+
+        return run
+
+    def task(self, device: Device) -> ConvTask:
+        (x, weight, bias, residual, _), knobs, shape = self.values, self.knobs, self.result_shape
+        down, across = (
+            [reach // 2 for reach in self._reaches()] if knobs.padding == "same" else knobs.padding
+        )
+        conv = Conv(
+            _describe(x),
+            _describe(weight),
+            Images.dense(DTYPE_NAMES[x.dtype], shape, self.channels_last),
+            None if bias is None else _describe(bias[None, :, None, None]),
+            None if residual is None else _describe(residual.expand(shape)),
+            self.options["activation"],
+            knobs.stride,
+            (down, across),
+            knobs.dilation,
+            knobs.groups,
+            self.is_transposed,
+            self.channels_last,
+            tf32=x.dtype is torch.float32 and device.has_tf32 and tf32_allowed(),
+        )
+        return ConvTask(conv, device)
+
+    def _cast(self, tensor: Tensor) -> torch.dtype:
+        """Its type under autocast."""
+        if tensor.dtype in DTYPE_NAMES and autocasts_on(tensor.device):
+            return torch.get_autocast_dtype(tensor.device.type)
+        return tensor.dtype
+
+    def _pair(self, name: str, least: int) -> Pair:
+        given = self.options[name]
+        members = given if isinstance(given, tuple | list) else (given,)
+        if len(members) not in (1, 2) or not all(hasattr(m, "__index__") for m in members):
+            self.refuse(name, f"must be one integer, or two, not {given!r}")
+        if not least <= min(members) <= max(members) < 2**31:
+            self.refuse(name, f"must be at least {least} and fit 32 bits, not {given!r}")
+        return index(members[0]), index(members[-1])
+
+    def _reaches(self) -> list[int]:
+        """From a window's first tap to its last."""
+        axes = zip(self.values[1].shape[2:], self.knobs.dilation, strict=True)
+        return [(taps - 1) * dilation for taps, dilation in axes]
+
+    def _check_channels(self) -> None:
+        (x, weight), groups = self.values[:2], self.knobs.groups
+        shape = f"of shape {list(weight.shape)}"
+        if len(weight) % groups or not len(weight):
+            self.refuse(
+                "weight", f"{shape} must begin with a positive multiple of `groups`, {groups}"
+            )
+        wanted = len(weight) if self.is_transposed else weight.shape[1] * groups
+        if x.shape[-3] != wanted:
+            found = f"has {x.shape[-3]} channels, but `weight` {shape}"
+            self.refuse("x", f"{found} with `groups` of {groups} takes {wanted}")
+
+    def _check_sizes(self) -> None:
+        (x, weight), knobs = self.values[:2], self.knobs
+        for name, tensor in (("x", x), ("weight", weight)):
+            if 0 in tensor.shape[-2:]:
+                self.refuse(name, f"of shape {list(tensor.shape)} has no pixels")
+        limits = zip(knobs.output_padding or (0, 0), knobs.stride, knobs.dilation, strict=True)
+        if any(extra >= max(stride, dilation) for extra, stride, dilation in limits):
+            self.refuse("output_padding", "must be smaller than either the stride or the dilation")
+        if min(self.result_shape[-2:]) < 1:
+            spans = [reach + 1 for reach in self._reaches()]
+            window = f"a kernel that spans {spans} and a padding of {knobs.padding}"
+            self.refuse("x", f"of shape {list(x.shape)} is too small for {window}")
+
+
+def _describe(tensor: Tensor) -> Images:
+    return Images.of(DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), tensor.data_ptr())
+
+
+def _cast_to(dtype: torch.dtype, *values: Any) -> list[Any]:
+    return [None if value is None else value.to(dtype) for value in values]

@@ -1,0 +1,72 @@
+"""The public functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.ops._calls.dispatch import run
+from tilewright.ops._conv.call import ConvCall, tf32_allowed
+from tilewright.ops._conv.layout import best_layout
+
+CALLS = {"conv2d": ConvCall, "conv_transpose2d": ConvCall}
+
+Sizes = int | Sequence[int]
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(torch.nn.functional.conv2d(x, weight, bias, ...)) + residual`
+
+    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu".
+    """
+    options = _options(x, stride, padding, dilation, groups, None, activation)
+    return run(ConvCall, "conv2d", options, x, weight, bias, residual, None)
+
+
+def conv_transpose2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """As PyTorch's, by cuDNN in whichever layout is faster."""
+    options = _options(x, stride, padding, dilation, groups, output_padding, None)
+    return run(ConvCall, "conv_transpose2d", options, x, weight, bias, None, None)
+
+
+def best_conv_layout(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> torch.memory_format:
+    """The format in which `conv2d` is faster, if the input and the weights are already in it.
+
+    Both are tuned, and the results are stored.
+    """
+    options = _options(x, stride, padding, dilation, groups, None, None)
+    return best_layout(ConvCall("best_conv_layout", options, (x, weight, bias, None, None)))
+
+
+def _options(x: Any, *options: Any) -> tuple[Any, ...]:
+    tf32 = getattr(x, "dtype", None) is torch.float32 and tf32_allowed()
+    return *[tuple(option) if isinstance(option, list) else option for option in options], tf32

@@ -1,0 +1,1 @@
+"""Convolution kernels. Like the dense ones, they import only Triton."""

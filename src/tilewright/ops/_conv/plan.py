@@ -1,0 +1,236 @@
+"""Turns a convolution and a config into launches."""
+
+from math import gcd, prod
+from typing import Any
+
+from tilewright._core.columns import cdiv
+from tilewright._core.device import Device
+from tilewright._core.launch import Descriptor, Im2col, Int, Launch, Plan, Pointer
+from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.kernels.arguments import Axis, Grid4
+from tilewright.ops._conv.packing import packing
+from tilewright.ops._conv.problem import Conv, Images, Implicit
+from tilewright.ops._matmul.config import POINTER_FAMILIES
+from tilewright.ops._matmul.kernels.arguments import Epilogue, Matrix, Sizes, Tiled, Tiling
+from tilewright.ops._matmul.plan import OUT, RESIDUAL, A, B, Planner, make_divisor
+from tilewright.ops._matmul.problem import VECTOR_BYTES, Operand
+
+KERNELS = "tilewright.ops._conv.kernels"
+PACKED_TILE = 4096
+
+
+def make_plan(conv: Conv, config: ConvConfig, device: Device) -> Plan:
+    if conv.plain_product is None:
+        return _ConvPlanner(conv.implicit, config, device).plan()
+    product, is_swapped = conv.plain_product
+    return (_SwappedPlanner if is_swapped else _PlainPlanner)(product, config, device).plan()
+
+
+class _PlainPlanner(Planner):
+    first_scratch = OUT + 1
+
+
+class _SwappedPlanner(_PlainPlanner):
+    input_slots = (B, A)
+
+
+class _ConvPlanner(_PlainPlanner):
+    """`conv`, and the slots of its input and weights, are those after any copies."""
+
+    problem: Implicit
+
+    def _place_inputs(self) -> None:
+        self.conv, self.x_slot, self.weight_slot = self.problem.source, A, B
+        if self.config.pack_a:
+            source, copies = self.conv, packing(self.conv)
+            self.conv = copies.conv
+            if copies.weight:
+                self.weight_slot = self._copy(B, source.weight, copies.weight, 0)
+            if copies.x:
+                self.x_slot = self._copy(A, source.x, copies.x, copies.margin)
+        self.a, self.b = (self.x_slot, self.problem.a), (self.weight_slot, self.problem.b)
+
+    def kernel(self) -> tuple[str, dict[str, Any]]:
+        if self.config.family == "depthwise":
+            return f"{KERNELS}.depthwise:conv_depthwise", self._depthwise_args()
+        if self.config.family in POINTER_FAMILIES:
+            return f"{KERNELS}.pointer:conv_pointer", self._pointer_args()
+        return f"{KERNELS}.hopper:conv_hopper", self._hopper_args()
+
+    def programs(self) -> int:
+        if self.config.family != "depthwise":
+            return super().programs()
+        config = self.config
+        return int(cdiv(self._strip_count(), config.block_m) * cdiv(self.problem.n, config.block_n))
+
+    def _pointer_args(self) -> dict[str, Any]:
+        conv, run = self.conv, gcd(self.conv.channels, 8)
+        return {
+            **self._inputs(),
+            "channel_runs": make_divisor(conv.channels // run),
+            "sizes": self._sizes()._replace(k=Int(conv.taps * conv.channels)),
+            "epilogue": self._epilogue(),
+            "exchange": self._exchange(),
+            "slices": self._slices(),
+            **self._blocks(),
+            "RUN": run,
+            "PRECISION": self._precision(),
+            "GATHER": self.config.partials_at_once(self.device),
+        }
+
+    def _hopper_args(self) -> dict[str, Any]:
+        config, tiling = self.config, self._tiling()
+        return {
+            "a": Tiled(self._im2col(tiling.rows), True, True),
+            "bs": tuple(Tiled(self._filters(width), True, True) for width in tiling.widths),
+            "out": self._out_descriptor(tiling.rows, tiling.chunk),
+            "sizes": self._sizes()._replace(k=Int(config.steps(self.problem) * config.block_k)),
+            "schedule": self._schedule(),
+            "scales": self._scales(),
+            "epilogue": self._epilogue(),
+            "exchange": self._exchange(),
+            "tiling": tiling,
+            "down": self._axis(0),
+            "across": self._axis(1),
+            "tap_steps": make_divisor(cdiv(self.conv.channels, config.block_k)),
+        }
+
+    def _depthwise_args(self) -> dict[str, Any]:
+        conv, config = self.conv, self.config
+        return {
+            **self._inputs(),
+            "strips": make_divisor(cdiv(conv.out.shape[2], config.block_k)),
+            "strip_count": Int(self._strip_count()),
+            "channel_tiles": make_divisor(cdiv(self.problem.n, config.block_n)),
+            "sizes": self._sizes()._replace(k=None),
+            "epilogue": self._epilogue(),
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "STRIP": config.block_k,
+            "TAPS": conv.weight.shape[2],
+            "STRIDE": conv.stride[0],
+            "DILATION": conv.dilation[0],
+            "MULTIPLIER": self.problem.n // conv.channels,
+            "CHANNELS_LAST": conv.x.strides[1] == 1,
+        }
+
+    def _strip_count(self) -> int:
+        n, _, height, width = self.conv.out.shape
+        return int(n * cdiv(height, self.config.block_k) * width)
+
+    def _inputs(self) -> dict[str, Any]:
+        x, weight = (
+            self._grid(self.x_slot, self.conv.x),
+            self._grid(self.weight_slot, self.conv.weight),
+        )
+        return {"x": x, "weight": weight, "down": self._axis(0), "across": self._axis(1)}
+
+    def _grid(self, slot: int, images: Images) -> Grid4:
+        pointer = Pointer(slot, images.dtype, gcd(images.misalignment_bytes, VECTOR_BYTES))
+        return Grid4(pointer, *map(self._stride, images.strides))
+
+    def _axis(self, axis: int) -> Axis:
+        conv = self.conv
+        outputs, taps = (make_divisor(images.shape[2 + axis]) for images in (conv.out, conv.weight))
+        knobs = (Int(pair[axis]) for pair in (conv.stride, conv.padding, conv.dilation))
+        return Axis(Int(conv.x.shape[2 + axis]), outputs, taps, *knobs)
+
+    def _sizes(self) -> Sizes:
+        return super()._sizes()._replace(m=Int(self.problem.m, self._run(self.conv.out)))
+
+    def _tiling(self) -> Tiling:
+        if self.problem.out.strides[1] != 1:
+            return super()._tiling()
+        vector = gcd(self._run(self.conv.out), VECTOR_BYTES // self.conv.out.item_bytes)
+        return super()._tiling()._replace(vector=vector, column_major=True)
+
+    def _epilogue(self) -> Epilogue:
+        epilogue, conv = super()._epilogue(), self.conv
+        if conv.out.as_matrix is None:
+            epilogue = epilogue._replace(out=self._by_image(OUT, conv.out))
+        if conv.residual and conv.residual.as_matrix is None:
+            epilogue = epilogue._replace(residual=self._by_image(RESIDUAL, conv.residual))
+        return epilogue
+
+    def _run(self, images: Images) -> int:
+        """Of pixels that are contiguous, and so can be accessed together."""
+        view = images.by_pixel
+        is_along = view is not None and view.strides[1] == 1 and self.config.family != "depthwise"
+        return gcd(prod(images.shape[2:]), 8) if is_along else 1
+
+    def _by_image(self, slot: int, images: Images) -> Matrix:
+        assert images.by_pixel is not None
+        between, run = images.by_pixel.strides[0], self._run(images)
+        return self._matrix(slot, images.by_pixel)._replace(
+            batch=self._stride(between),
+            run=run,
+            image_runs=make_divisor(prod(images.shape[2:]) // run),
+        )
+
+    def _im2col(self, rows: int) -> Descriptor:
+        conv, x = self.conv, self.conv.x
+        (n, c, h, w), (between, _, line, pixel) = x.shape, _with_pitches(x)
+        lower = tuple(-padding for padding in conv.padding)
+        # The last window's corner, from the last pixel.
+        spans = zip(lower, conv.out.shape[2:], conv.stride, (h, w), strict=True)
+        upper = tuple(
+            first + (count - 1) * stride - (size - 1) for first, count, stride, size in spans
+        )
+        walk = Im2col((n, h, w, c), (between, line, pixel, 1), lower, upper, conv.stride)
+        block = (1, rows, self.config.block_k)
+        return Descriptor(self.x_slot, x.dtype, block, (1, 1, 1), block, conv.tf32, im2col=walk)
+
+    def _filters(self, width: int) -> Descriptor:
+        """As [taps, filters, channels]."""
+        weight = self.conv.weight
+        (filters, channels, _, wide), (between, _, line, pixel) = (
+            weight.shape,
+            _with_pitches(weight),
+        )
+        shape, strides = (
+            (self.conv.taps, filters, channels),
+            (pixel if wide > 1 else line, between, 1),
+        )
+        block = (1, width, self.config.block_k)
+        return Descriptor(self.weight_slot, weight.dtype, shape, strides, block, self.conv.tf32)
+
+    def _copy(self, slot: int, source: Images, copy: Images, margin: int) -> int:
+        packed_slot = self._allocate(copy.dtype, prod(copy.shape))
+        if source.by_pixel and copy.by_pixel and not margin and copy.shape[3] == source.shape[3]:
+            source, copy = _as_one_line(source.by_pixel), _as_one_line(copy.by_pixel)
+        (n, channels, height, width), (_, packed_channels, _, packed_width) = (
+            source.shape,
+            copy.shape,
+        )
+        block_w = min(
+            1 << (packed_width - 1).bit_length(), max(64, PACKED_TILE // _cover(packed_channels))
+        )
+        block_c = min(_cover(packed_channels), PACKED_TILE // block_w)
+        sizes = {"height": height, "width": width, "channels": channels, "margin": margin}
+        sizes |= {"packed_width": packed_width, "packed_channels": packed_channels}
+        args = {
+            "source": self._grid(slot, source),
+            "packed": self._grid(packed_slot, copy),
+            **{name: Int(size, self._multiple(size)) for name, size in sizes.items()},
+            "BLOCK_W": block_w,
+            "BLOCK_C": block_c,
+        }
+        grid = n * height * cdiv(packed_width, block_w) * cdiv(packed_channels, block_c)
+        self.launches.append(Launch(f"{KERNELS}.pack:conv_pack", grid, args, {"num_warps": 4}))
+        return packed_slot
+
+
+def _cover(extent: int) -> int:
+    return 1 << (extent - 1).bit_length()
+
+
+def _as_one_line(view: Operand) -> Images:
+    (n, pixels, channels), (between, pixel, channel) = view.shape, view.strides
+    return Images(
+        view.dtype, (n, channels, 1, pixels), (between, channel, 0, pixel), view.misalignment_bytes
+    )
+
+
+def _with_pitches(images: Images) -> tuple[int, ...]:
+    """An axis that is one long still needs an aligned stride."""
+    return tuple(stride or VECTOR_BYTES for stride in images.strides)

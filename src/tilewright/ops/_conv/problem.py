@@ -1,0 +1,249 @@
+"""A convolution as plain data."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import gcd, prod
+from typing import Any
+
+from tilewright._core.columns import cdiv
+from tilewright._core.dtypes import ITEM_BYTES
+from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand
+
+Pair = tuple[int, int]
+Quad = tuple[int, int, int, int]
+
+MAX_FOLDED_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class Images:
+    """An [N, C, H, W] view, or weights. An axis that is broadcast, or one long, has stride 0."""
+
+    dtype: str
+    shape: Quad
+    strides: Quad
+    misalignment_bytes: int = 0
+
+    @classmethod
+    def of(cls, dtype: str, shape: Any, strides: Any, address: int = 0) -> "Images":
+        n, c, h, w = (s if extent > 1 else 0 for extent, s in zip(shape, strides, strict=True))
+        return cls(dtype, tuple(shape), (n, c, h, w), address % VECTOR_BYTES)
+
+    @classmethod
+    def dense(cls, dtype: str, shape: Any, channels_last: bool) -> "Images":
+        return cls.of(dtype, shape, dense_strides(shape, channels_last))
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def span(self) -> int:
+        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def distinct_bytes(self) -> int:
+        return self.item_bytes * min(prod(self.shape), self.span)
+
+    @cached_property
+    def is_aligned(self) -> bool:
+        """Each pixel's channels are contiguous, and start on a 16-byte boundary."""
+        n, c, h, w = self.strides
+        is_real = all(
+            s > 0 for extent, s in zip(self.shape, self.strides, strict=True) if extent > 1
+        )
+        pitch_bytes = gcd(n, h, w) * self.item_bytes
+        return c == 1 and is_real and gcd(pitch_bytes, self.misalignment_bytes) % VECTOR_BYTES == 0
+
+    @cached_property
+    def by_pixel(self) -> Operand | None:
+        """As [N, H * W, C], if one stride describes that."""
+        (n, c, h, w), (between, channel, line, pixel) = self.shape, self.strides
+        if h > 1 and w > 1 and line != w * pixel:
+            return None
+        strides = (between, pixel if w > 1 else line, channel)
+        return Operand.of(self.dtype, (n, h * w, c), strides, self.misalignment_bytes)
+
+    @cached_property
+    def as_matrix(self) -> Operand | None:
+        """As [1, N * H * W, C], if one stride describes that."""
+        if (view := self.by_pixel) is None:
+            return None
+        (n, pixels, c), (between, pixel, channel) = view.shape, view.strides
+        if n > 1 and pixels > 1 and between != pixels * pixel:
+            return None
+        strides = (0, pixel if pixels > 1 else between, channel)
+        return replace(view, shape=(1, n * pixels, c), strides=strides)
+
+
+def dense_strides(shape: Any, channels_last: bool) -> Quad:
+    _, c, h, w = (max(extent, 1) for extent in shape)
+    return (h * w * c, 1, w * c, c) if channels_last else (c * h * w, h * w, w, 1)
+
+
+@dataclass(frozen=True)
+class Conv:
+    """out = activation(convolution(x, weight) + bias) + residual"""
+
+    x: Images
+    weight: Images
+    out: Images
+    bias: Images | None = None  # [1, C, 1, 1]
+    residual: Images | None = None  # its lines follow one another, as one stride describes
+    activation: str | None = None
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)  # before the first line and column; what comes after follows from `out`
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    is_transposed: bool = False
+    channels_last: bool = False  # of `out`, whose strides may fit both formats
+    tf32: bool = False
+
+    @property
+    def operands(self) -> dict[str, Images]:
+        names = ("x", "weight", "out", "bias", "residual")
+        return {name: operand for name in names if (operand := getattr(self, name))}
+
+    @property
+    def channels(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[2] * self.weight.shape[3]
+
+    @property
+    def pixels(self) -> int:
+        """Of the output, in all its images."""
+        return self.out.shape[0] * self.out.shape[2] * self.out.shape[3]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.channels and not self.is_transposed
+
+    @property
+    def flops(self) -> int:
+        places = self.x if self.is_transposed else self.out
+        return 2 * prod(self.weight.shape) * places.shape[0] * prod(places.shape[2:])
+
+    @property
+    def dram_bytes(self) -> int:
+        return sum(operand.distinct_bytes for operand in self.operands.values())
+
+    @property
+    def precision(self) -> str:
+        return self.implicit.precision
+
+    @property
+    def needs_wide_index(self) -> bool:
+        # The margin covers padding, the channels that a packed copy adds, and the last tile.
+        reach = (self.padding[0] + self.weight.shape[2] * self.dilation[0]) * self.x.strides[2]
+        return any(2 * max(o.span, prod(o.shape)) + reach >= 2**31 for o in self.operands.values())
+
+    def canonical(self) -> "Conv":
+        return self
+
+    @cached_property
+    def implicit(self) -> "Implicit":
+        """The product of a row for each output pixel by a column for each filter."""
+        m, n, k, dtype = self.pixels, self.out.shape[1], prod(self.weight.shape[1:]), self.x.dtype
+        pitch = cdiv(k, VECTOR_BYTES) * VECTOR_BYTES
+
+        def as_matrix(images: Images) -> Operand:
+            """Where none describes it, one that is as unfit for TMA as it is."""
+            return images.as_matrix or Operand.dense(dtype, (1, m, n), column_major=True)
+
+        return Implicit(
+            Operand.of(dtype, (1, m, k), (0, pitch, 1)),
+            Operand.of(dtype, (1, k, n), (0, 1, pitch)),
+            as_matrix(self.out),
+            self.bias.as_matrix if self.bias else None,
+            as_matrix(self.residual) if self.residual else None,
+            self.activation,
+            tf32=self.tf32,
+            wide_index=self.needs_wide_index,
+            source=self,
+        )
+
+    @cached_property
+    def plain_product(self) -> tuple[Matmul, bool] | None:
+        """What a 1x1 convolution is, and whether the weights are then its left operand."""
+        is_pointwise = self.taps == 1 and self.x.shape[2:] == self.out.shape[2:]
+        is_pointwise &= self.padding == (0, 0) and self.stride == (1, 1)
+        if not is_pointwise or self.groups > 1 or self.is_transposed:
+            return None
+        named = self.operands
+        weight = named.pop("weight").as_matrix
+        assert weight is not None
+        views = {name: images.as_matrix for name, images in named.items()}
+        if None in views.values():
+            views = {name: images.by_pixel for name, images in named.items()}
+        if (x := views["x"]) is None or (out := views["out"]) is None:
+            return None
+        bias, residual = (_stretched(views.get(name), out) for name in ("bias", "residual"))
+        weight = replace(weight, shape=(out.shape[0], *weight.shape[1:]))
+        if self.channels_last or out.shape[1] == 1 or out.strides[2] == 1:
+            return Matmul(
+                x, weight.transposed, out, bias, residual, self.activation, tf32=self.tf32
+            ), False
+        bias, residual = bias and bias.transposed, residual and residual.transposed
+        return Matmul(
+            weight, x.transposed, out.transposed, bias, residual, self.activation, tf32=self.tf32
+        ), True
+
+    @property
+    def folds(self) -> bool:
+        """Few channels make poor loads, so a stem takes a window's whole width as its channels."""
+        is_narrow = self.channels <= MAX_FOLDED_CHANNELS and self.weight.shape[3] > 1
+        return is_narrow and self.dilation[1] == 1
+
+    def __str__(self) -> str:
+        name = "conv_transpose2d" if self.is_transposed else "conv2d"
+        extras = ["bias"] * bool(self.bias) + [self.activation or ""] * bool(self.activation)
+        name = "+".join([name, *extras, *["residual"] * bool(self.residual)])
+        words = [
+            name,
+            _joined(self.x.shape),
+            "to",
+            str(self.out.shape[1]),
+            f"k{_joined(self.weight.shape[2:])}",
+        ]
+        knobs = (("s", self.stride, 1), ("p", self.padding, 0), ("d", self.dilation, 1))
+        words += [
+            f"{letter}{_joined(dict.fromkeys(pair))}"
+            for letter, pair, usual in knobs
+            if pair != (usual, usual)
+        ]
+        words += [f"g{self.groups}"] * (self.groups > 1)
+        return " ".join(
+            [
+                *words,
+                "tf32" if self.tf32 else self.x.dtype,
+                "nhwc" if self.channels_last else "nchw",
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Implicit(Matmul):
+    """`a` is never in memory: it is the input, once for each tap."""
+
+    source: Conv = field(kw_only=True)
+
+    @cached_property
+    def dram_bytes(self) -> int:
+        unread = self.source.x.distinct_bytes - self.a.distinct_bytes / self.a_reuse
+        return int(self.source.dram_bytes - unread)
+
+    @property
+    def a_reuse(self) -> float:
+        """A stride that passes pixels by leaves them unread."""
+        return max(self.a.distinct_bytes / self.source.x.distinct_bytes, 1)
+
+
+def _stretched(addend: Operand | None, out: Operand) -> Operand | None:
+    return addend and replace(addend, shape=out.shape)
+
+
+def _joined(sizes: Any) -> str:
+    return "x".join(map(str, sizes))

@@ -1,0 +1,106 @@
+"""Which configs exist for a convolution."""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from tilewright._core.device import Device
+from tilewright._core.space import Space, Table
+from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.packing import packing
+from tilewright.ops._conv.problem import Conv
+from tilewright.ops._matmul import space as dense
+from tilewright.ops._matmul.tile_shapes import Outline, most_warps, persistent_tiles, shrunk
+
+MAX_ROWS = 2**30 - 1024  # that a Divisor can divide
+MAX_STRIP_LINES = 64  # of the input; the loop over them is unrolled
+# What TMA's im2col mode can encode, and what `_triton/im2col.py` can pack.
+MAX_CORNER = 127
+MAX_TAP_OFFSET = 120
+MAX_STRIDE = 8
+MAX_SIDE = 2**15 - 256
+
+
+@lru_cache(maxsize=16)
+def space(conv: Conv, device: Device, effort: str) -> Space[Any]:
+    if conv.plain_product:
+        return dense.space(conv.plain_product[0], device, effort)
+    problem, wide = conv.implicit, effort == "exhaustive"
+    configs: Table[Any] = Table.of(ConvConfig, ())
+    if (
+        conv.is_transposed
+        or max(problem.m, 8 * problem.k) > MAX_ROWS
+        or not dense.is_addressable(problem)
+    ):
+        return Space(configs, {})
+    if conv.is_depthwise:
+        return _depthwise(conv, device, wide)
+    if conv.groups == 1:
+        configs = _pointer(conv, device, wide)
+        if device.runs_hopper_kernel and problem.precision != "fp32" and _fits_im2col(conv):
+            configs += _hopper(conv, device, wide)
+    configs = dense.tile_orders(configs, problem, device, wide)
+    return Space(configs, dense.rules(configs.columns, problem, device))
+
+
+def _needs_copies(conv: Conv) -> bool:
+    return any(packing(conv)[:2])
+
+
+def _pointer(conv: Conv, device: Device, wide: bool) -> Table[Any]:
+    problem = conv.implicit
+    whole = Table(ConvConfig, dense.plain_configs(problem, device, wide).data)
+    if _needs_copies(conv):
+        copying = whole.having(pack_a=1)
+        whole = whole + copying if problem.flops >= dense.MIN_FLOPS_TO_PACK else whole
+    return whole + dense.split_k(whole, problem, device, residents=4 if wide else 2)
+
+
+def _fits_im2col(conv: Conv) -> bool:
+    packed = packing(conv).conv
+    offsets = [
+        (taps - 1) * d for taps, d in zip(packed.weight.shape[2:], packed.dilation, strict=True)
+    ]
+    fits = max(packed.padding) <= MAX_CORNER and max(offsets) <= MAX_TAP_OFFSET
+    return fits and max(packed.stride) <= MAX_STRIDE and max(packed.x.shape[1:]) <= MAX_SIDE
+
+
+def _hopper(conv: Conv, device: Device, wide: bool) -> Table[Any]:
+    problem, packed = conv.implicit, packing(conv).conv
+    one_tap = replace(packed.implicit, a=replace(problem.a, shape=(1, problem.m, packed.channels)))
+    tiles = Table(ConvConfig, persistent_tiles(Outline.of(one_tap, device, wide), True).data)
+    c = (tiles := tiles.having(pack_a=int(_needs_copies(conv)))).columns
+    stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(problem), problem, device)
+    takes_turns = ~c.is_a("ping_pong") | (c.tiles(problem) > device.sm_count)
+    whole = tiles.having(stages=stages).where(~c.is_a("tma") & (stages >= 3) & takes_turns)
+    return whole + dense.stream_k(whole.where(whole.columns.is_a("cooperative")), problem, device)
+
+
+def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
+    problem, is_last = conv.implicit, conv.x.strides[1] == 1
+    widths = shrunk((32, 64, 128) if is_last else (1, 4), problem.n, smallest=1)
+    areas = (512, 1024, 2048, 4096) if wide else (1024, 2048) if is_last else (256, 512)
+    strips = sorted(
+        {min(lines, conv.out.shape[2]) for lines in ((1, 2, 4, 7, 8) if wide else (1, 2, 4))}
+    )
+    tiles = (
+        ConvConfig(
+            "depthwise",
+            area // width,
+            width,
+            lines,
+            min(4, most_warps(4 * area, device.target.warp_size)),
+            1,
+            band=1,
+        )
+        for area, width, lines in product(areas, widths, strips)
+    )
+    c = (configs := Table.of(ConvConfig, tiles)).columns
+    lines = (c.block_k - 1) * conv.stride[0] + (conv.weight.shape[2] - 1) * conv.dilation[0] + 1
+    rules = {
+        "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
+        "a strip reads few lines": lines <= MAX_STRIP_LINES,
+        "the grid fits 32 bits": c.tiles(problem) < dense.MAX_TILES,
+    }
+    return Space(configs, rules)

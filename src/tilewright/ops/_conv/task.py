@@ -1,0 +1,108 @@
+"""A convolution, as the tuner sees it."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._core import model, settings
+from tilewright._core.launch import Plan
+from tilewright._core.space import Space
+from tilewright._core.trial import Candidate
+from tilewright._core.work import Work
+from tilewright._gpu.program import ELEMENT_TYPES, capturing
+from tilewright.ops._calls.task import SlotTask
+from tilewright.ops._conv import reference, vendor
+from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.packing import packing
+from tilewright.ops._conv.plan import make_plan
+from tilewright.ops._conv.problem import Conv, Images, dense_strides
+from tilewright.ops._conv.space import space
+from tilewright.ops._conv.work import describe
+from tilewright.ops._matmul.config import Config
+from tilewright.ops._matmul.reference import SUM_TOLERANCE, compare
+from tilewright.ops._matmul.tensors import memory_of
+from tilewright.ops._matmul.vendor import Route
+from tilewright.ops._matmul.work import VENDOR_START_US
+
+# cuDNN's time against the roofline, channels-last. Our kernels win a close call.
+VENDOR_SLOWDOWN = 1.6
+STEM_SLOWDOWN = 5
+CONVERSION_PASSES = 3  # over the input and the output, for the other layout
+TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that transforms its inputs
+
+
+class ConvTask(SlotTask[Conv]):
+    op = "conv"
+
+    @property
+    def config_type(self) -> type[Config]:
+        return Config if self.problem.plain_product else ConvConfig
+
+    def space(self, effort: str) -> Space[Any]:
+        return space(self.problem, self.device, effort)
+
+    def describe(self, configs: ConvConfig) -> Work:
+        return describe(configs, self.problem, self.device)
+
+    def make_plan(self, problem: Conv, config: ConvConfig) -> Plan:
+        return make_plan(problem, config, self.device)
+
+    def count_helpers(self) -> int:
+        if self.problem.plain_product or not self._packed():
+            return super().count_helpers()
+        return sum(copy is not None for copy in packing(self.problem)[:2])
+
+    def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
+        conv, device = self.problem, self.device
+        floor_us = model.roofline_us(conv.flops, conv.dram_bytes, conv.precision, device)
+        time_us = VENDOR_START_US + floor_us * (
+            STEM_SLOWDOWN if conv.channels % 8 else VENDOR_SLOWDOWN
+        )
+        passes = 2 * sum(map(bool, (conv.bias, conv.activation, conv.residual)))
+        time_us += passes * conv.out.distinct_bytes / device.dram_bytes_per_us
+        converting_us = CONVERSION_PASSES * conv.dram_bytes / device.dram_bytes_per_us
+        time_us += converting_us * (not conv.channels_last)
+        return {c: time_us + converting_us * len(c.params) for c in vendor.candidates(conv, device)}
+
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
+        searches = settings.current().mode == "tune" and not capturing(where)
+        return vendor.route(self.problem, candidate, searches)
+
+    def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+        conv = self.problem
+        made = {
+            name: _stand_in(o, conv.channels_last, where, generator)
+            for name, o in conv.operands.items()
+        }
+        memory_of(made["weight"]).mul_(prod(conv.weight.shape[1:]) ** -0.5)  # sums near 1
+        if "bias" in made:
+            made["bias"] = made["bias"][0, :, 0, 0]
+        return [*map(made.get, ("x", "weight", "bias", "residual", "out"))]
+
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+        conv, (x, weight, bias, residual, _) = self.problem, values
+        if not self.space("default").table:
+            return None  # all the candidates are PyTorch's own
+        tensors = {"out": result, "residual": residual}
+        tensors = {name: t.flatten(2).mT for name, t in tensors.items() if t is not None}
+        tensors |= {} if bias is None else {"bias": bias}
+        tolerance = TOLERANCE_FACTOR * SUM_TOLERANCE[conv.precision]
+        return compare(
+            tensors, partial(reference.sums, conv, x, weight), tolerance, conv.activation
+        )
+
+
+def _stand_in(
+    images: Images, channels_last: bool, where: torch.device, generator: torch.Generator
+) -> Tensor:
+    offset = images.misalignment_bytes // images.item_bytes
+    storage = torch.empty(offset + images.span, dtype=ELEMENT_TYPES[images.dtype], device=where)
+    # PyTorch reads the memory format from the strides of axes that are one long too.
+    usual = dense_strides(images.shape, channels_last)
+    strides = [
+        s if n > 1 else u for n, s, u in zip(images.shape, images.strides, usual, strict=True)
+    ]
+    return storage.normal_(generator=generator).as_strided(images.shape, strides, offset)
