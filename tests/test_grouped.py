@@ -69,9 +69,16 @@ def test_random_problems(ours, seed):
     rounded_once(product, dtype)(result)
 
 
-def test_operands_that_are_contiguous_along_the_split(ours):
-    a, b, offs, product = arguments("along k", [7, 0, 50], 24, 40)
-    rounded_once(product, BF16)(ops.grouped_mm(a.contiguous(), b.T.contiguous().T, offs))
+@pytest.mark.parametrize("split", SPLITS)
+def test_operands_that_wide_loads_cannot_read_are_copied(split):
+    a, b, offs, product = arguments(split, [7, 0, 250], 264, 136 if split == "along k" else 131)
+    if split == "along k":
+        a, b = a.contiguous(), b.T.contiguous().T
+    forced = Forced.of(ops.grouped_mm, a, b, offs)
+    copying = {config.family: config for config in forced.configs if config.pack_a}
+    assert copying
+    for config in copying.values():
+        rounded_once(product, BF16)(forced.run(config))
 
 
 @pytest.mark.parametrize("split", SPLITS)

@@ -49,16 +49,16 @@ def _folded(conv: Conv, vector: int) -> Packing:
     )
     x, weight = map(_copy, (conv.x, conv.weight), (channels, channels), widths)
 
-    def as_windows(copy: Images, count: int) -> Images:
+    def as_windows(copy: Images, count: int, width: int) -> Images:
         (n, _, h, _), (between, _, line, _) = copy.shape, copy.strides
         return Images.of(
-            copy.dtype, (n, taps * channels, h, count), (between, 1, line, stride * channels)
+            copy.dtype, (n, width * channels, h, count), (between, 1, line, stride * channels)
         )
 
     folded = replace(
         conv,
-        x=as_windows(x, outputs),
-        weight=as_windows(weight, 1),
+        x=as_windows(x, outputs, taps),
+        weight=as_windows(weight, 1, weight.shape[3]),  # its zeros are faster to read than to fill
         stride=(conv.stride[0], 1),
         padding=(conv.padding[0], 0),
     )

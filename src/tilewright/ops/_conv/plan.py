@@ -1,5 +1,6 @@
 """Turns a convolution and a config into launches."""
 
+from dataclasses import replace
 from math import gcd, prod
 from typing import Any
 
@@ -48,7 +49,17 @@ class _ConvPlanner(_PlainPlanner):
                 self.weight_slot = self._copy(B, source.weight, copies.weight, 0)
             if copies.x:
                 self.x_slot = self._copy(A, source.x, copies.x, copies.margin)
+        if self.config.pack_b:
+            self._gather_filters()
         self.a, self.b = (self.x_slot, self.problem.a), (self.weight_slot, self.problem.b)
+
+    def _gather_filters(self) -> None:
+        """Copies depthwise weights as one channels-last image."""
+        weight = self.conv.weight
+        source = weight.transposed
+        copy = Images.dense(weight.dtype, source.shape, channels_last=True)
+        self.weight_slot = self._copy(B, source, copy, 0)
+        self.conv = replace(self.conv, weight=copy.transposed)
 
     def kernel(self) -> tuple[str, dict[str, Any]]:
         if self.config.family == "depthwise":

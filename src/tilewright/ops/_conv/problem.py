@@ -45,6 +45,14 @@ class Images:
     def distinct_bytes(self) -> int:
         return self.item_bytes * min(prod(self.shape), self.span)
 
+    @property
+    def transposed(self) -> "Images":
+        """With N and C swapped."""
+        (n, c, *sizes), (between, channel, *steps) = self.shape, self.strides
+        return Images.of(
+            self.dtype, (c, n, *sizes), (channel, between, *steps), self.misalignment_bytes
+        )
+
     @cached_property
     def is_aligned(self) -> bool:
         """Each pixel's channels are contiguous, and start on a 16-byte boundary."""

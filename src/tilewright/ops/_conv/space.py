@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.space import Space, Table
 from tilewright.ops._conv.config import ConvConfig
@@ -80,9 +81,14 @@ def _hopper(conv: Conv, device: Device, wide: bool) -> Table[Any]:
 def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
     problem, is_last = conv.implicit, conv.x.strides[1] == 1
     widths = shrunk((32, 64, 128) if is_last else (1, 4), problem.n, smallest=1)
-    areas = (512, 1024, 2048, 4096) if wide else (1024, 2048) if is_last else (256, 512)
+    areas = (256, 512, 1024, 2048) if wide else (512,) if is_last else (256, 512)
+    height = conv.out.shape[2]
+    # The tallest strips that cover the lines as evenly as those of each size would.
     strips = sorted(
-        {min(lines, conv.out.shape[2]) for lines in ((1, 2, 4, 7, 8) if wide else (1, 2, 4))}
+        {
+            cdiv(height, cdiv(height, lines))
+            for lines in ((1, 2, 4, 8) if wide else (4, 8) if is_last else (2, 4, 8))
+        }
     )
     tiles = (
         ConvConfig(
@@ -96,7 +102,8 @@ def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
         )
         for area, width, lines in product(areas, widths, strips)
     )
-    c = (configs := Table.of(ConvConfig, tiles)).columns
+    # With the weights copied so that channels are contiguous, they too are loaded by vector.
+    c = (configs := Table.of(ConvConfig, tiles).each("pack_b", (0, int(is_last)))).columns
     lines = (c.block_k - 1) * conv.stride[0] + (conv.weight.shape[2] - 1) * conv.dilation[0] + 1
     rules = {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,

@@ -51,7 +51,7 @@ class ConvTask(SlotTask[Conv]):
         return make_plan(problem, config, self.device)
 
     def count_helpers(self) -> int:
-        if self.problem.plain_product or not self._packed():
+        if self.problem.plain_product or "a" not in self._packed():
             return super().count_helpers()
         return sum(copy is not None for copy in packing(self.problem)[:2])
 

@@ -13,7 +13,8 @@ from tilewright.ops._matmul.problem import VECTOR_BYTES
 from tilewright.ops._matmul.work import describe_work
 
 WINDOW_CLOCKS_PER_VECTOR = 0.1  # for a pointer kernel to place and mask 16 bytes of the input
-DEPTHWISE_CLOCKS_PER_LOAD = 1 / 40  # of an element, with its conversion
+CUT_ROW_BYTES = 100
+DEPTHWISE_CLOCKS_PER_LOAD = 0.07  # of an element, with its conversion
 DEPTHWISE_REGISTERS = 40  # beside the sums
 
 
@@ -29,7 +30,13 @@ def describe(c: ConvConfig, conv: Conv, device: Device, is_plain: bool = False) 
     # How many loads stand in for one of 16 bytes.
     loads = np.where(c.pack_a, _loads_per_vector(copies.conv), _loads_per_vector(conv))
     loads = np.where(by_pointer, loads, 1)
-    zero_bytes = ~by_pointer * a_bytes * _padded_share(copies.conv)
+    # TMA is as slow over a row that it has to finish with zeros as over one that is all zeros.
+    depth = copies.conv.channels
+    cut_share = (depth % c.block_k > 0) / np.ceil(depth / c.block_k)
+    cut_rows = c.block_m + c.block_n * (not conv.folds)
+    zero_bytes = ~by_pointer * (
+        a_bytes * _padded_share(copies.conv) + cut_rows * cut_share * CUT_ROW_BYTES
+    )
     return work._replace(
         stages=np.where(loads * 4 > VECTOR_BYTES, 1, work.stages),
         peeled_steps=0.0,

@@ -30,9 +30,9 @@ INT8_DEVIATION = 74  # of uniform values
 PROMOTED_TOLERANCE = 2**-8
 FAST_TOLERANCE = 2**-3
 # For which a warpgroup leaves the tensor cores after a block: a wait, then an addition a register.
-PROMOTION_CLOCKS = 100
-PROMOTION_COST = 1.08  # even if another warpgroup fills the gap
-UNSPECIALISED_PROMOTION_COST = 1.5
+PROMOTION_CLOCKS = 90
+PROMOTION_COST = 1.2  # even if another warpgroup fills the gap
+UNSPECIALISED_PROMOTION_COST = 2.2
 
 
 class EightBitTask(SlotTask[EightBit]):

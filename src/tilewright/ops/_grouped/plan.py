@@ -22,6 +22,22 @@ class GroupedPlanner(Planner):
     problem: Grouped
     first_scratch = GATHER + 1
 
+    def _place_inputs(self) -> None:
+        if not self.problem.along_k:
+            return super()._place_inputs()
+        problem, config = self.problem, self.config
+        self.a, self.b = (
+            self._pack_across(slot, operand) if is_packed else (slot, operand)
+            for slot, operand, is_packed in (
+                (A, problem.a, config.pack_a),
+                (B, problem.b.transposed, config.pack_b),
+            )
+        )
+
+    def _pack_across(self, slot: int, operand: Operand) -> tuple[int, Operand]:
+        slot, packed = self._pack(slot, operand.transposed)
+        return slot, packed.transposed
+
     def kernel(self) -> tuple[str, dict[str, Any]]:
         if self.config.family == "pointer":
             return f"{KERNELS}.pointer:grouped_pointer", self._pointer_args()
@@ -34,8 +50,8 @@ class GroupedPlanner(Planner):
 
     def _pointer_args(self) -> dict[str, Any]:
         return {
-            "a": self._matrix(A, self.problem.a),
-            "b": self._matrix(B, self.problem.b),
+            "a": self._matrix(*self.a),
+            "b": self._matrix(self.b[0], self.b[1].transposed),
             "sizes": self._sizes(),
             "routing": self._routing(),
             "epilogue": self._epilogue(),

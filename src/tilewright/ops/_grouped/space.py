@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from tilewright._core.columns import cdiv, least, pick
 from tilewright._core.device import Device
@@ -21,9 +22,9 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     roomy, wide = _roomy(problem), effort == "exhaustive"
     configs = Table.of(Config, ())
     if dense.is_addressable(problem):
-        configs = dense.plain_configs(roomy, device, wide)
+        configs = _pointer(roomy, problem, device, wide)
         if device.runs_hopper_kernel and _suits_tma(problem):
-            configs += _hopper(roomy, problem, device, wide)
+            configs += _hopper(roomy, problem, device, wide).having(**_packing(problem))
     if problem.along_k and problem.alignment:
         depth = least(configs.columns.block_k, problem.alignment & -problem.alignment)
         configs = configs.having(block_k=depth).distinct()
@@ -62,12 +63,25 @@ def _roomy(problem: Grouped) -> Matmul:
 
 
 def _suits_tma(problem: Grouped) -> bool:
-    if problem.gathered or problem.a.item_bytes != 2 or not problem.out.has_whole_vectors:
-        return False
-    if problem.along_k:  # a window slides along rows only
-        return problem.a.transposed.has_aligned_rows and problem.b.has_aligned_rows
-    b = problem.b
-    return problem.a.has_aligned_rows and (b.has_aligned_rows or b.transposed.has_aligned_rows)
+    return not problem.gathered and problem.a.item_bytes == 2 and problem.out.has_whole_vectors
+
+
+def _packing(problem: Grouped) -> dict[str, Any]:
+    """A group may start anywhere, so wide loads cannot run along the axis that is split."""
+    a, b = problem.a, problem.b
+    if problem.along_k:
+        fit = (a.transposed.has_aligned_rows, b.has_aligned_rows)
+    else:
+        fit = (a.has_aligned_rows, b.has_aligned_rows or b.transposed.has_aligned_rows)
+    return {"pack_a": int(not fit[0]), "pack_b": int(not fit[1])}
+
+
+def _pointer(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Table[Config]:
+    configs, packing = dense.plain_configs(roomy, device, wide), _packing(problem)
+    if not any(packing.values()) or problem.flops < dense.MIN_FLOPS_TO_PACK:
+        return configs
+    # Along K, the copies are small beside the output.
+    return configs.having(**packing) if problem.along_k else configs + configs.having(**packing)
 
 
 def _hopper(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Table[Config]:

@@ -26,13 +26,9 @@ def describe(c: Config, problem: Grouped, device: Device) -> Work:
         )
     tiles = np.ceil(typical.m / c.block_m)
     expected = tiles if problem.alignment else _pieces(typical.m, c.block_m)
-    # A warpgroup with no rows stands by. Those past a group's end are the next group's, not zeros.
-    can_skip = c.is_a("cooperative") & (problem.alignment is None)
-    busy_share = _pieces(typical.m, c.group_rows) * c.group_rows / (expected * c.block_m)
+    # The rows past a group's end are the next group's, not zeros.
     return work._replace(
         items=work.items * expected / tiles,
-        step_math_clocks=work.step_math_clocks * np.where(can_skip, busy_share, 1),
-        step_smem_bytes=work.step_smem_bytes * np.where(can_skip, busy_share, 1),
         step_load_bytes=np.where(c.is_a("pointer"), work.step_load_bytes, work.stage_bytes),
         peeled_steps=0.0,
         step_fill_bytes=0 * work.step_fill_bytes,

@@ -26,7 +26,7 @@ OTHER_SOURCES = {
     "matmul": ["_triton/gluon.py"],
     "conv": ["_triton/im2col.py", "ops/_conv/packing.py"],
 }
-# Sources that compile to the same instructions as a released one keep its digest, and so its results.
+# Sources that compile to the same instructions as a released one keep its digest and results.
 RELEASED_DIGESTS = {"98cd92fe30f66143": "fac87d743b5f0ece"}
 
 

@@ -30,6 +30,7 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
             configs += _hopper(swapped, device)
     c = (configs := dense.tile_orders(configs, swapped, device, wide)).columns
     rules = dense.rules(c, swapped, device)
+    rules["the tile feeds every warp"] |= ~c.is_a(*POINTER_FAMILIES)  # they have weights to widen
     if problem.group:
         span = c.span(swapped)
         is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)

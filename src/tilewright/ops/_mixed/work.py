@@ -10,10 +10,10 @@ from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.problem import Mixed
 
 # Weights that an SM widens in a clock when all its schedulers are kept busy.
-WIDENED_PER_CLOCK = 44
-WIDENED_PER_CLOCK_BY_TRITON = 12
+WIDENED_PER_CLOCK = 32
+WIDENED_PER_CLOCK_BY_TRITON = 10.5
 # ... and that one warpgroup does on its own, waiting for each load and each wgmma.
-WIDENED_PER_CLOCK_BY_GROUP = 18
+WIDENED_PER_CLOCK_BY_GROUP = 20
 
 
 def describe(c: MixedConfig, problem: Mixed, device: Device) -> Work:

@@ -58,21 +58,17 @@ def _produce(
     stage, phase, cursor = 0, 1, first_cursor()
     for tile in range(gl.program_id(0), sizes.tiles, gl.num_programs(0)):
         job, cursor = find_job(tile, cursor, sizes, routing, tiling.block_m, tiling.block_n)
-        busy = gl.minimum(gl.cdiv(job.bottom - job.top, tiling.rows), SHARERS)
         for start in range(job.k_start, job.k_end, tiling.block_k):
             batch, k = job.group, start
             if routing.along_k:
                 batch, k = _window(start, job.k_end, tiling.block_k)
             filled = ring.filled.index(stage)
             mbarrier.wait(ring.drained.index(stage), phase)
-            for count in gl.static_range(1, SHARERS + 1):
-                mbarrier.expect(
-                    filled, (count * tiling.rows + tiling.block_n) * ROW_BYTES, busy == count
-                )
+            mbarrier.expect(filled, (tiling.block_m + tiling.block_n) * ROW_BYTES)
             for piece in gl.static_range(len(bs)):
                 left = job.left + piece * tiling.widths[0]
                 fetch(bs[piece], batch, left, k, filled, ring.b[piece].index(stage))
-            for sharer in range(busy):
+            for sharer in gl.static_range(SHARERS):
                 top = job.top + sharer * tiling.rows
                 fetch(a, batch, top, k, filled, ring.a.index(stage * SHARERS + sharer))
             stage, phase = advance(stage, phase, tiling.stages)
@@ -101,29 +97,16 @@ def _consume(
             accs = initial_accumulators(a, epilogue, sizes, 0, job.left, True, tiling)
             if TURNS == 2:
                 mbarrier.wait(ring.turns.index(GROUP), (turn // 2 + 1 - GROUP) % 2)
-            if (steps > 0) & (top < job.bottom):
+            if steps > 0:
                 accs = multiply(GROUP, accs, ring, position, steps, a, bs, tiling)
-            else:
-                _stand_by(GROUP, ring, position, steps, tiling)
+            elif TURNS == 2:
+                tl.debug_barrier()  # one thread passes the turn on, so all must have seen it come
+                mbarrier.arrive(ring.turns.index(1 - GROUP))
             if top < job.bottom:
                 _store(GROUP, accs, ring, out, job, top, sizes, routing, epilogue, tiling)
         position += steps
         turn += 1
     tma.store_wait(0)
-
-
-@gluon.jit
-def _stand_by(
-    GROUP: gl.constexpr, ring: Ring, position: gl.tensor, steps: gl.tensor, tiling: Tiling
-) -> None:
-    """With nothing to multiply, a warpgroup leaves the tensor cores to the others."""
-    for step in range(position, position + steps):
-        mbarrier.wait(ring.filled.index(step % tiling.stages), step // tiling.stages % 2)
-        tl.debug_barrier()  # one thread signals for all, so all must have seen this phase
-        mbarrier.arrive(ring.drained.index(step % tiling.stages))
-    if tiling.groups * tiling.rows > tiling.block_m:
-        tl.debug_barrier()
-        mbarrier.arrive(ring.turns.index(1 - GROUP))
 
 
 @gluon.jit
