@@ -27,9 +27,10 @@ class Forced:
 
     @property
     def leaders(self):
-        """The model's first pick of each family."""
-        ranking = self.task.rank(("triton",), "default")
-        picks = {estimate.candidate.family: estimate.candidate for estimate in ranking[::-1]}
+        """The model's first pick of each family, the best first."""
+        picks = {}
+        for candidate, *_ in self.task.rank(("triton",), "default"):
+            picks.setdefault(candidate.family, candidate)
         return [self.task.config_type.of(candidate) for candidate in picks.values()]
 
     def plan(self, config):

@@ -14,7 +14,12 @@ def test_without_a_gpu_the_main_job_compiles_for_an_h100(store):
 
 @pytest.mark.parametrize(
     "problem",
-    ["mm 512x4096x4096 --dtype bfloat16", "bmm 4x64x64x64", "linear 8x512x512 --activation gelu"],
+    [
+        "mm 512x4096x4096 --dtype bfloat16",
+        "bmm 4x64x64x64",
+        "linear 8x512x512 --activation gelu",
+        "conv2d 8x64x56x56,128x3x3,s2,p1,bias --activation relu --layout nchw",
+    ],
 )
 def test_tune_one_problem_as_json(command, problem):
     status, out, _ = command(f"tune {problem} --device a100 --backends triton --json")
@@ -24,8 +29,9 @@ def test_tune_one_problem_as_json(command, problem):
     assert row["resources"]["registers"] > 0 and 0 < row["roofline_share"] < 1
 
 
-def test_explain_shows_the_ranking_and_its_breakdown(command):
-    status, out, _ = command("explain mm 512x4096x4096 --device h100 --top 3")
+@pytest.mark.parametrize("problem", ["mm 512x4096x4096", "conv2d 64x64x28x28,64x3x3,p1,g64"])
+def test_explain_shows_the_ranking_and_its_breakdown(command, problem):
+    status, out, _ = command(f"explain {problem} --device h100 --top 3")
     title, header, _, *rows, _ = out.splitlines()
     assert status == 0 and "H100" in title and "(predicted)" in title
     assert all(word in header for word in ("compute", "load", "store", "bound by", "GPU full"))
@@ -39,8 +45,9 @@ def test_explain_puts_measured_times_beside_predicted(command):
 
 
 @pytest.mark.gpu
-def test_tune_measures_once(command):
-    rows = [json.loads(command("tune mm 64x512x512 --json")[1])["problems"][0] for _ in range(2)]
+@pytest.mark.parametrize("problem", ["mm 64x512x512", "conv2d 2x64x14x14,64x3x3,p1"])
+def test_tune_measures_once(command, problem):
+    rows = [json.loads(command(f"tune {problem} --json")[1])["problems"][0] for _ in range(2)]
     assert [row["source"] for row in rows] == ["measured", "stored"]
     assert rows[0]["choice"] == rows[1]["choice"] and rows[0]["torch_us"] > 0
 
@@ -49,6 +56,15 @@ def test_tune_measures_once(command):
     ("line", "cause"),
     [
         ("tune mm", "needs sizes"),
+        ("tune conv2d", "64x64x56x56,128x3x3"),
+        ("tune conv2d 8x8x8", "NxCxHxW"),
+        ("tune conv2d 1x8x8x8,8x3x3,q2", "NxCxHxW"),
+        ("tune conv2d 1x8x8x8,8x3x3,s1,s2", "twice"),
+        ("tune conv2d 1x8x8x8,8x3x3,g3", "groups"),
+        ("tune conv2d 1x8x8x8,8x3x3,s0", "stride"),
+        ("tune conv2d 1x8x2x2,8x3x3", "too small"),
+        ("tune conv2d 1x8x8x8,8x3x3 --layout nt", "nhwc"),
+        ("tune conv2d 99999999999x99999999999x8x8,8x3x3", "too large"),
         ("tune mm 512x512", "MxNxK"),
         ("tune mm 0x8x8", "positive"),
         ("tune mm 8xbigx8", "8xbigx8"),

@@ -6,8 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from every_config import Forced
 from helpers import dense_problem, run_python
 
+from tilewright import ops
 from tilewright._core.device import DEVICES
 from tilewright._core.launch import KernelSpec
 from tilewright._core.trial import CandidateError, Status
@@ -25,6 +28,22 @@ PROBLEMS = {
     "fused": dense_problem(200, 4096, 8192, "fp16", bias=BIAS, residual=BIAS, activation="gelu"),
     "unaligned": dense_problem(1001, 1003, 1005, "fp16", "tn", batch=3),
     "fp32": dense_problem(512, 512, 512, "fp32", "nn"),
+}
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+FP8, OFFSETS = meta(512, 4096, dtype=torch.float8_e4m3fn), meta(8, dtype=torch.int32)
+CALLS = {
+    "fp8": (ops.scaled_mm, FP8, FP8.T, meta(512, 32).float(), meta(32, 4).float()),
+    "int8": (ops.int8_mm, FP8.view(torch.int8), FP8.view(torch.int8).T),
+    "int4": (ops.mixed_mm, meta(16, 4096), meta(1024, 4096, dtype=torch.int16), meta(32, 4096)),
+    "by rows": (ops.grouped_mm, meta(2048, 512), meta(8, 1024, 512).mT, OFFSETS),
+    "along k": (ops.grouped_mm, meta(2048, 512).T, meta(2048, 1024), OFFSETS),
+    "conv": (ops.conv2d, meta(8, 64, 28, 28), meta(64, 64, 3, 3)),
+    "depthwise": (ops.conv2d, meta(8, 64, 28, 28), meta(64, 1, 3, 3), None, 1, 1, 1, 64),
 }
 
 
@@ -47,6 +66,19 @@ def test_each_familys_first_pick_compiles_and_fits(card, name):
             assert binary.image.startswith(b"\x7fELF") and binary.resources.registers > 0
             if not device.is_amd:  # raises unless our layout of the arguments is the binary's
                 Parameters(launch, binary)
+
+
+@pytest.mark.parametrize("card", ["t4", "a100", "l4", "h100", "b200", "mi300x"])
+def test_the_other_ops_first_picks_compile_and_fit(card):
+    device, jobs = DEVICES[card], []
+    for name, call in CALLS.items():
+        forced = Forced.of(*call, device=device)
+        lacks_type = {"fp8": device.capability < 89, "int8": card == "t4"}.get(name, False)
+        assert bool(forced.configs) != lacks_type
+        jobs += forced.start_compiling(forced.leaders[: None if card == "h100" else 1])
+    for futures in jobs:
+        spill_bytes = wait_for_binaries(futures, device)[-1].resources.spill_bytes
+        assert spill_bytes < 256 or card == "t4"  # which multiplies in registers
 
 
 def test_the_compiler_has_the_last_word_on_shared_memory():

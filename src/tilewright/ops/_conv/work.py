@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewright._core.columns import Column
+from tilewright._core.columns import Column, cdiv
 from tilewright._core.device import Device
 from tilewright._core.work import Engine, Work, resident_programs
 from tilewright.ops._conv.config import ConvConfig
@@ -59,11 +59,10 @@ def _padded_share(conv: Conv) -> float:
     """Of all the taps of all the pixels."""
     inside = 1.0
     for axis in (0, 1):
-        starts = (
-            np.arange(conv.out.shape[2 + axis])[:, None] * conv.stride[axis] - conv.padding[axis]
-        )
-        places = starts + np.arange(conv.weight.shape[2 + axis]) * conv.dilation[axis]
-        inside *= float(((places >= 0) & (places < conv.x.shape[2 + axis])).mean())
+        size, outputs, stride = conv.x.shape[2 + axis], conv.out.shape[2 + axis], conv.stride[axis]
+        offsets = np.arange(conv.weight.shape[2 + axis]) * conv.dilation[axis] - conv.padding[axis]
+        first, past = (np.clip(cdiv(edge - offsets, stride), 0, outputs) for edge in (0, size))
+        inside *= float((past - first).mean()) / outputs
     return 1 - inside
 
 
