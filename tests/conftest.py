@@ -57,3 +57,12 @@ def command(monkeypatch, capsys):
         return caught.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def new_compiler():
+    """With no graphs from other tests, and with strict fp32 in convolutions as in products."""
+    torch.compiler.reset()
+    torch.backends.cudnn.allow_tf32 = False
+    yield
+    torch.backends.cudnn.allow_tf32 = True

@@ -1,6 +1,7 @@
 """What libraries rely on in triton.autotune."""
 
 import inspect
+import re
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from helpers import WHERE
+from torch._inductor.utils import run_and_get_code
 from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench as stock_do_bench
@@ -234,15 +236,33 @@ def test_warmup_launches_and_chooses_nothing():
     assert not x.any() and not kernel.cache
 
 
-@pytest.mark.gpu
-def test_it_traces_in_torch_compile():
-    kernel = tilewright.autotune(blocks(64, 128), ["n"])(add_one)
-
+def step_with(kernel):
     def step(x):
         kernel[lambda values: (triton.cdiv(500, values["BLOCK"]),)](x, 500)
         return x * 2
 
-    assert (torch.compile(step, fullgraph=True, backend="aot_eager")(zeros(500)) == 2).all()
+    return step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor", "tilewright"])
+def test_an_in_place_kernel_traces_in_torch_compile(backend, new_compiler):
+    step, x = step_with(tilewright.autotune(blocks(64, 128), ["n"])(add_one)), zeros(500)
+    assert (torch.compile(step, fullgraph=True, backend=backend)(x) == 2).all() and (x == 1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pruner", [None, lambda configs, *_, **__: configs[1:]])
+def test_inductor_is_handed_the_stored_winner(pruner, new_compiler):
+    def decorated():
+        pruning = {"early_config_prune": pruner}
+        return tilewright.autotune(blocks(32, 64, 128), ["n"], pruning)(triton.jit(add_one.fn))
+
+    step_with(tuned := decorated())(zeros(500))
+    compiled = torch.compile(step_with(decorated()), fullgraph=True, backend="tilewright")
+    result, (code,) = run_and_get_code(compiled, zeros(500))
+    assert (result == 2).all()
+    assert set(re.findall(r"'BLOCK': (\d+)", code)) == {str(tuned.best_config.kwargs["BLOCK"])}
 
 
 def test_space():

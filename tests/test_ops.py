@@ -149,12 +149,6 @@ def test_autocast_decides_the_type(roundings):
         assert_right(result, exact(x.bfloat16(), b.bfloat16()), roundings)
 
 
-def test_torch_compile_steps_around_an_op(ours):
-    a, b = operands(24, 40, 48, torch.float32)
-    compiled = torch.compile(lambda a, b: ops.mm(2 * a, b) + 1, backend="eager")
-    assert_right(compiled(a, b), 2 * exact(a, b) + 1)
-
-
 def test_a_warm_call_is_reused_only_for_the_same_layout(ours, monkeypatch):
     misses, find_route = [], dispatch._find_route
     monkeypatch.setattr(

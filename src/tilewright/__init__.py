@@ -1,10 +1,11 @@
-"""An autotuner for Triton GPU kernels, with tuned matrix multiplications built on it."""
+"""An autotuner for Triton GPU kernels, with tuned products and convolutions built on it."""
 
 import importlib as _importlib
 import typing as _typing
 
 from tilewright import ops
 from tilewright._autotune.install import install, uninstall
+from tilewright._compiler.registration import register as _register_backend
 from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.settings import settings
 
@@ -12,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from tilewright import perf_model
     from tilewright._autotune.decorator import autotune
     from tilewright._autotune.space import space
+    from tilewright._compiler.layout import choose_layout
     from tilewright._explain.explain import explain
 
 __version__ = "0.1.0"
@@ -20,6 +22,7 @@ __all__ = [
     "NoKernelError",
     "NotTunedError",
     "autotune",
+    "choose_layout",
     "explain",
     "install",
     "ops",
@@ -32,9 +35,12 @@ __all__ = [
 # Loaded on first use, since they import torch and Triton.
 _MODULES = {
     "autotune": "_autotune.decorator",
+    "choose_layout": "_compiler.layout",
     "explain": "_explain.explain",
     "space": "_autotune.space",
 }
+
+_register_backend()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from tilewright._autotune.miss import Guess, Miss
 from tilewright._autotune.options import Options
 from tilewright._autotune.shelf import Shelf
 from tilewright._core import settings
-from tilewright._gpu.program import capturing
+from tilewright._gpu.probe import capturing
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted
 from tilewright._tuner.choose import SEARCHING
@@ -24,11 +25,14 @@ logger = logging.getLogger("tilewright")
 
 Key = tuple[Any, ...]
 
+TUNERS: WeakSet[Any] = WeakSet()  # all that tune our way
+
 
 class State:
     """What we keep beside a Triton Autotuner's own attributes."""
 
     def __init__(self, tuner: Any, options: Options) -> None:
+        TUNERS.add(tuner)
         self.options = options
         self.configs = tuner.configs[:]  # as they were when the winners were chosen
         self.only = self.configs[0] if len(self.configs) == 1 else None
@@ -107,7 +111,7 @@ def _other_gpu(*values: Any) -> int | None:
 
 
 def _find_config(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
-    state = _current_state(tuner)
+    state = current_state(tuner)
     if state.only:
         return state.only
     try:
@@ -160,7 +164,7 @@ def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Confi
     return found.config
 
 
-def _current_state(tuner: Any) -> State:
+def current_state(tuner: Any) -> State:
     state: State | None = tuner.__dict__.get("_tilewright")
     if state is None:
         state = tuner.__dict__.setdefault("_tilewright", State(tuner, Options()))

@@ -48,6 +48,10 @@ def uninstall() -> None:
         _installed = None
 
 
+def is_installed() -> bool:
+    return _installed is not None
+
+
 def _launcher(installation: _Installation) -> Any:
     import torch
 

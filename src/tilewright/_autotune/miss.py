@@ -25,7 +25,7 @@ from tilewright._core.neighbour_guide import Limits, NeighbourGuide
 from tilewright._core.record import Record
 from tilewright._core.search import FINALS, Trials, all_failed, search, working
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
-from tilewright._gpu.program import capturing
+from tilewright._gpu.probe import capturing
 from tilewright._triton.compiler import describe_error
 from tilewright._triton.jit import in_background
 from tilewright._tuner.choose import SEARCHING, announce

@@ -6,9 +6,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+
+from tilewright._core.errors import ArgumentError
 
 CACHES = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -31,3 +34,8 @@ def wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool =
     if wait:
         torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def require(module: str, package: str) -> None:
+    if find_spec(module) is None:
+        raise ArgumentError(f"this suite needs `pip install {package}`")

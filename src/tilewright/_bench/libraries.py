@@ -1,9 +1,9 @@
 """fla and Liger under `tilewright run`, beside the same programs under stock Triton."""
 
 import json
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from tilewright._bench import programs
-from tilewright._bench.fresh import in_new_process
+from tilewright._bench.fresh import in_new_process, require
 from tilewright._bench.kernels import Row
-from tilewright._core.errors import ArgumentError
 
 TIMED = "chunk_gla"
 
 
 def first_step(where: torch.device) -> Iterator[Row]:
-    _require("fla", "fla-core")
+    require("fla", "fla-core")
     with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
         cold = _under_tilewright(TIMED, ours)
+        print(f"ours took {cold['first_s']:.1f} s; stock takes 4 to 7 minutes", file=sys.stderr)
         stock = in_new_process(programs.__name__, [TIMED, theirs], theirs)
         difference = _largest_difference(ours, theirs)
         before = _stored(ours)
@@ -43,8 +43,8 @@ def first_step(where: torch.device) -> Iterator[Row]:
 
 def same_results(where: torch.device) -> Iterator[Row]:
     """Nothing is timed, so the programs run side by side, and stock reuses what we compiled."""
-    _require("fla", "fla-core")
-    _require("liger_kernel", "liger-kernel")
+    require("fla", "fla-core")
+    require("liger_kernel", "liger-kernel")
 
     def compare(name: str) -> Row:
         with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
@@ -72,8 +72,3 @@ def _largest_difference(*folders: str) -> float:
     results = (torch.load(Path(folder, "results.pt")) for folder in folders)
     pairs = [(a.double(), b.double()) for a, b in zip(*results, strict=True)]
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
-
-
-def _require(module: str, package: str) -> None:
-    if find_spec(module) is None:
-        raise ArgumentError(f"this suite needs `pip install {package}`")

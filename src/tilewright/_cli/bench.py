@@ -21,6 +21,7 @@ from tilewright._cli.output import (
 from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 
+MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
 SUITES = (
     "dense",
     "fused",
@@ -39,6 +40,7 @@ SUITES = (
     "decorator",
     "fla",
     "libraries",
+    *MODELS,
 )
 
 
@@ -83,7 +85,10 @@ def bench(
 
 def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
     from tilewright._bench import convolutions, decorator, inference, kernels, libraries, tuning
+    from tilewright._bench.whole_models import against_inductor
 
+    if suite in MODELS:
+        return {f"{suite} bf16, compiled": partial(against_inductor, name=suite)}
     dense = partial(kernels.products, suite="dense")
     conv = convolutions.convolutions
     fused_conv = partial(conv, bias=True, activation="relu")

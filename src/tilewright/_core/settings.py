@@ -21,6 +21,7 @@ class Settings:
     backends: tuple[str, ...]
     effort: str
     store: Path
+    varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
 
 
 _overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("tilewright", default=())
@@ -44,7 +45,18 @@ def settings(
     """
     given = {"mode": mode, "backends": backends, "effort": effort, "store": store}
     parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
-    token = _overrides.set(tuple((dict(_overrides.get()) | parsed).items()))
+    with overriding(**parsed):
+        yield
+
+
+def overrides() -> dict[str, Any]:
+    """For `overriding` in another thread, such as the one in which autograd runs on a GPU."""
+    return dict(_overrides.get())
+
+
+@contextmanager
+def overriding(**values: Any) -> Iterator[None]:
+    token = _overrides.set(tuple((overrides() | values).items()))
     try:
         yield
     finally:
@@ -59,12 +71,12 @@ def current() -> Settings:
         "effort": "default",
         "store": Path(cache, "tilewright"),
     }
-    overrides = dict(_overrides.get())
-    for name in values.keys() - overrides.keys():
+    given = overrides()
+    for name in values.keys() - given.keys():
         variable = f"TILEWRIGHT_{name.upper()}"
         if text := os.environ.get(variable):
             values[name] = _parse(name, text, variable)
-    return Settings(**values | overrides)
+    return Settings(**values | given)
 
 
 # os.environ.get takes a microsecond for an unset name: too slow for every call of an op.

@@ -1,7 +1,6 @@
 """`tilewright.explain`"""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,8 +17,7 @@ from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._explain.explanation import Explanation, Option, Rejection
 from tilewright._tuner.choose import choose, rank, store_at, store_key
 from tilewright._tuner.task import Task
-from tilewright.ops._calls import inspection
-from tilewright.ops._matmul import inspection as dense_inspection
+from tilewright.ops._inspection import task_of
 
 
 def explain(
@@ -41,11 +39,7 @@ def explain(
     except TypeError as error:
         raise ArgumentError(f"{name}: {error}") from None
     given.apply_defaults()
-    if (calls := getattr(sys.modules[function.__module__], "CALLS", None)) is None:
-        return explain_task(*dense_inspection.task_of(name, given.arguments, device))
-    if name not in calls:
-        raise ArgumentError(f"{name} chooses no kernel, so there is nothing to explain")
-    return explain_task(*inspection.task_of(calls[name], name, given.arguments, device))
+    return explain_task(*task_of(function, given.arguments, device))
 
 
 def explain_task(task: Task, where: torch.device | None) -> Explanation:

@@ -72,6 +72,14 @@ def _driver_version() -> int:
     return version.value
 
 
+def capture_id(stream: int) -> int:
+    """Of the graph that `stream` is being captured into; no two in a process have the same."""
+    status, found = c_int32(), c_uint64()
+    query = _driver().cuStreamGetCaptureInfo_v2
+    _check(query(c_void_p(stream), byref(status), byref(found), None, None, None))
+    return found.value
+
+
 @cache
 def _load(binary: Binary, device_index: int) -> c_void_p:
     driver, module, function = _driver(), c_void_p(), c_void_p()

@@ -33,14 +33,25 @@ def current_gpu() -> torch.device | None:
     return where if probe(where) else None
 
 
+def capturing(where: torch.device) -> bool:
+    if where.type != "cuda":
+        return False
+    if where.index == torch._C._cuda_getDevice():
+        return torch._C._cuda_isCurrentStreamCapturing()
+    with torch.cuda.device(where):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def find_card(name: str | None) -> tuple[Device, torch.device | None]:
     """The built-in card of that name; else the current GPU, with its place; else a stand-in."""
     where = current_gpu() if name is None else None
     return (where and probe(where)) or named(STAND_IN_CARD if name is None else name), where
 
 
-def card_for(where: torch.device, name: str | None) -> tuple[Device, torch.device | None]:
+def card_for(where: torch.device, name: str | Device | None) -> tuple[Device, torch.device | None]:
     """As `find_card`, for tensors that are at `where`."""
+    if isinstance(name, Device):
+        return name, None
     here = None if name is not None else probe(where)
     return here or named(STAND_IN_CARD if name is None else name), where if here else None
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 
 from tilewright._core.device import Device
-from tilewright._core.launch import COUNTER_COUNT, Binary, Launch, Plan
+from tilewright._core.launch import Binary, Launch, Plan
 from tilewright._core.trial import CandidateError, Status
+from tilewright._gpu import counters
 from tilewright._gpu.cuda_driver import DriverLauncher
 from tilewright._gpu.pool import POOL
 
@@ -67,8 +68,7 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
         for allocate in scratch:
             values += (allocate(),)
         if uses_counters:
-            shareable = not device.interpreted and not capturing(where)
-            values += (_stream_counters(where, stream) if shareable else _new_counters(where),)
+            values += (counters.new(where) if device.interpreted else counters.of(where, stream),)
         for launcher in launchers:
             launcher(values, stream)
 
@@ -91,28 +91,9 @@ def allocator(
     return lambda: direct(shape, strides, dtype) if current_index() == index else general()
 
 
-def capturing(where: torch.device) -> bool:
-    if where.type != "cuda":
-        return False
-    if where.index == torch._C._cuda_getDevice():
-        return torch._C._cuda_isCurrentStreamCapturing()
-    with torch.cuda.device(where):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def _through_triton(launch: Launch, device: Device, where: torch.device) -> Any:
     from tilewright._triton import launcher  # on NVIDIA, only the workers need to import Triton
 
     if device.interpreted:
         return launcher.interpreted(launch)
     return launcher.compiled(launch, device.target, where.index)
-
-
-def _new_counters(where: torch.device) -> torch.Tensor:
-    return torch.zeros(COUNTER_COUNT, dtype=torch.int32, device=where)
-
-
-@cache
-def _stream_counters(where: torch.device, stream: int) -> torch.Tensor:
-    """A stream's launches never overlap, so they can share; a graph may be replayed on any."""
-    return _new_counters(where)

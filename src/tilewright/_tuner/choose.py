@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from tilewright._core import settings
+from tilewright._core import buckets, settings
 from tilewright._core.calibration import constants_for
 from tilewright._core.device import Device
 from tilewright._core.difference import not_tuned
@@ -24,7 +24,8 @@ from tilewright._core.record import Record, Scope, candidate_to_json
 from tilewright._core.search import FINALS, all_failed, search, working
 from tilewright._core.store import Store
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
-from tilewright._gpu.program import capturing, is_compiled, start_compiling, wait_for_binaries
+from tilewright._gpu.probe import capturing
+from tilewright._gpu.program import is_compiled, start_compiling, wait_for_binaries
 from tilewright._triton.build import triton_build
 from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.task import Task
@@ -60,6 +61,8 @@ def choose(task: Task, where: torch.device) -> Choice:
         return choice
     if not task.times_sole_candidate and len(rank(task, scope)) == 1:
         return predict(task, scope)
+    if (bucket := task.bucket(config.varying)) is not task:
+        return _from_bucket(task, bucket, where, scope, store)
     if config.mode == "frozen":
         raise _not_tuned(task, store, record, scope)
     if config.mode == "predict" or capturing(where):
@@ -82,7 +85,7 @@ def choose(task: Task, where: torch.device) -> Choice:
 def start_early(task: Task) -> None:
     """Starts compiling what `choose` is going to need."""
     config = settings.current()
-    scope = Scope(config.backends, config.effort)
+    scope, task = Scope(config.backends, config.effort), task.bucket(config.varying)
     if not _stored(task, store_at(config.store).load(store_key(task)), scope):
         ranking = rank(task, scope)
         predicts = config.mode == "predict"
@@ -96,6 +99,26 @@ def predict(task: Task, scope: Scope, ours_first: bool = False) -> Choice:
     ranking = rank(task, scope)
     if ours_first:  # cuBLAS cannot start up while a CUDA graph is being captured
         ranking = sorted(ranking, key=lambda estimate: estimate.candidate.backend != "triton")
+    return _first_that_fits(task, ranking)
+
+
+def _from_bucket(
+    task: Task, bucket: Task, where: torch.device, scope: Scope, store: Store
+) -> Choice:
+    """One search serves a bucket. Its times correct the model, which ranks for each size."""
+    with settings.overriding(varying=""):
+        chosen = choose(bucket, where)
+    times_us = {chosen.candidate: chosen.time_us}
+    if chosen.source != "predicted":
+        trials = store.load(store_key(bucket)).trials
+        # The winner beat the others in a longer race than the one that gave their times.
+        floor_us = chosen.time_us * buckets.WINNERS_LEAD
+        times_us = {c: max(trials[c].time_us, floor_us) for c in working(trials, trials)} | times_us
+    ranking = buckets.fill_in(rank(task, scope), rank(bucket, scope), times_us)
+    return replace(_first_that_fits(task, ranking), is_due=chosen.is_due)
+
+
+def _first_that_fits(task: Task, ranking: Sequence[Estimate]) -> Choice:
     failures = []
     for candidate, time_us, *_ in ranking:
         try:

@@ -31,6 +31,9 @@ class Task(Protocol):
     def key(self) -> dict[str, Any]:
         """As JSON, all that the op needs to match before a choice is reused."""
 
+    def bucket(self, varying: str) -> "Task":
+        """What is tuned in its stead if the sizes of those axes vary; or the task itself."""
+
     def rank(self, backends: tuple[str, ...], effort: str) -> Sequence[Estimate]:
         """Every candidate that can run the problem, the likeliest winner first."""
 

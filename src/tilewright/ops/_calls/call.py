@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -11,6 +12,8 @@ from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._calls.gradient import differentiated_as
 from tilewright.ops._calls.task import SlotTask
+from tilewright.ops._custom_ops import cast, varying_axes
+from tilewright.ops._matmul.detours import autocasts_on
 from tilewright.ops._matmul.vendor import Route
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
@@ -26,6 +29,7 @@ class Call(ABC):
     slots: ClassVar[tuple[str, ...]]  # the parameter in each
     option_names: ClassVar[tuple[str, ...]] = ()
     required: ClassVar[tuple[str, ...]] = ("a", "b")
+    cast_by_autocast: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, op: str, options: Sequence[Any], values: Sequence[Any]) -> None:
         self.op, self.values = op, values
@@ -40,6 +44,29 @@ class Call(ABC):
     def of(cls, op: str, arguments: Mapping[str, Any]) -> "Call":
         return cls(op, [*map(arguments.get, cls.option_names)], [*map(arguments.get, cls.slots)])
 
+    @classmethod
+    def record(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
+        """Calls the operator. Dynamo traces this."""
+        pairs = zip(cls.slots + cls.option_names, values + options, strict=True)
+        given = {name: value for name, value in pairs if value is not None and name != "tf32"}
+        varying = cls.varying_axes(*values[:2])
+        return getattr(torch.ops.tilewright, op)(**given, varying=varying)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def varying_axes(a: Tensor, b: Tensor) -> str:
+        """Those that are symbolic in a trace, of the ones that the op's problem has buckets for."""
+        return varying_axes("m.", a.shape)
+
+    @classmethod
+    def autocast(cls, values: Sequence[Any]) -> list[Any]:
+        named = zip(cls.slots, values, strict=True)
+        kind = values[0].device.type
+        return [cast(v, kind) if name in cls.cast_by_autocast else v for name, v in named]
+
+    @classmethod
+    def is_autocast(cls, first: Any) -> bool:
+        return bool(cls.cast_by_autocast) and torch.is_tensor(first) and autocasts_on(first.device)
+
     @property
     @abstractmethod
     def result_shape(self) -> tuple[int, ...]: ...
@@ -52,6 +79,10 @@ class Call(ABC):
     def result_strides(self) -> tuple[int, ...] | None:
         """None if the result is contiguous."""
         return None
+
+    def empty_result(self) -> Tensor:
+        """Its sizes may be symbolic."""
+        return self.values[0].new_empty(self.result_shape, dtype=self.result_dtype)  # type: ignore[no-any-return]
 
     @abstractmethod
     def check_arguments(self) -> None:
@@ -71,8 +102,14 @@ class Call(ABC):
     def trivial_route(self) -> Route:
         return self.plain_route()
 
-    def differentiable(self, route: Route) -> Route:
-        return differentiated_as(self.plain_route(), route)
+    def differentiable(self, again: Route) -> Route:
+        """`again` makes another call of this op, from its options and then its values."""
+        return differentiated_as(self.plain_route(), partial(again, (*self.options.values(),)))
+
+    @property
+    def in_forward(self) -> "Call":
+        """What runs in one piece when a gradient is needed."""
+        return self
 
     @property
     def is_trivial(self) -> bool:

@@ -11,11 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from tilewright._core.settings import fingerprint
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
-from tilewright._gpu.probe import probe
+from tilewright._gpu.probe import capturing, probe
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
 from tilewright.ops._calls.call import Call
 from tilewright.ops._calls.task import SlotTask
+from tilewright.ops._custom_ops import STAND_INS, can_record
 from tilewright.ops._matmul import detours
 from tilewright.ops._matmul.plan import OUT
 from tilewright.ops._matmul.vendor import Route
@@ -24,8 +25,11 @@ _memo: Memo[Route] = Memo()
 
 
 def run(kind: type[Call], op: str, options: tuple[Any, ...], *values: Any) -> Tensor:
-    if is_dynamo_compiling():
-        return _untraced(kind, op, options, *values)
+    if is_dynamo_compiling() or type(values[0]) in STAND_INS:
+        if values[0] is not None and values[1] is not None and can_record(*values):
+            return kind.record(op, options, values)
+        if is_dynamo_compiling():
+            return _untraced(kind, op, options, *values)
     key: Hashable
     try:
         alignments = [None if value is None else value.data_ptr() & 15 for value in values]
@@ -34,21 +38,26 @@ def run(kind: type[Call], op: str, options: tuple[Any, ...], *values: Any) -> Te
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
         key = route = None
     if route is None:
+        if kind.is_autocast(values[0]):
+            cast = kind.autocast(values)
+            with torch.autocast(values[0].device.type, enabled=False):
+                return run(kind, op, options, *cast)
         call = kind(op, options, values)
         call.check()
-        route = _find_route(call, key, partial(run, kind, op, options))
+        route = _find_route(call, key, options)
         # What is chosen during a capture is a guess, which a later call should replace.
-        if key is not None and not program.capturing(values[0].device):
+        if key is not None and not capturing(values[0].device):
             _memo.add(key, values, route)
     return route(*values)
 
 
-# torch.compile cannot follow a search or a launch, so it breaks its graph here instead.
+# Where no operator stands for a call, torch.compile breaks its graph.
 _untraced: Callable[..., Tensor] = torch._disable_dynamo(run)  # type: ignore[attr-defined]
 
 
-def _find_route(call: Call, key: Hashable, again: Route) -> Route:
+def _find_route(call: Call, key: Hashable, options: tuple[Any, ...]) -> Route:
     first, tensors = call.values[0], call.tensors.values()
+    again = partial(run, type(call), call.op, options)
     if key is None or not all(detours.is_plain(t) and not t.is_neg() for t in tensors):
         return _fall_back(call, "tensors without plain strided memory")
     if not call.has_kernels:
@@ -58,14 +67,15 @@ def _find_route(call: Call, key: Hashable, again: Route) -> Route:
     if rewriting := call.rewriting():
         before, after = rewriting[0], rewriting[1] or (lambda result: result)
         return lambda *values: after(again(*before(*values)))
+    if call.needs_gradient:
+        return call.differentiable(partial(run, type(call), call.op))
     if call.is_trivial:
-        route = call.trivial_route()
-    else:
-        choice = choose(task := call.task(device), first.device)
-        route = _chosen_route(call, task, choice.candidate)
-        if choice.is_due:
-            route = detours.until(choice.is_due, route, partial(_memo.forget, key), again)
-    return call.differentiable(route) if call.needs_gradient else route
+        return call.trivial_route()
+    choice = choose(task := call.task(device), first.device)
+    route = _chosen_route(call, task, choice.candidate)
+    if choice.is_due:
+        return detours.until(choice.is_due, route, partial(_memo.forget, key), again)
+    return route
 
 
 def _chosen_route(call: Call, task: SlotTask[Any], candidate: Candidate) -> Route:

@@ -1,5 +1,6 @@
 """The checks of the convolutions, and the problem that a call stands for."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from operator import index
 from typing import Any
@@ -11,17 +12,18 @@ from torch._prims_common import suggest_memory_format
 from tilewright._core.device import Device
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright.ops._calls.call import Call, Rewriting
-from tilewright.ops._conv import vendor
+from tilewright.ops._conv import gradient, vendor
 from tilewright.ops._conv.problem import Conv, Images, Pair, dense_strides
 from tilewright.ops._conv.task import ConvTask
-from tilewright.ops._matmul.detours import autocasts_on
-from tilewright.ops._matmul.problem import ACTIVATIONS
+from tilewright.ops._custom_ops import fixed, varying_axes
+from tilewright.ops._matmul.problem import ACTIVATIONS, ADD_RELU
 from tilewright.ops._matmul.vendor import Route, add_epilogue
 
 
 def tf32_allowed() -> bool:
+    """A trace cannot read the setting, and need not: the operator does, on every call."""
     cudnn: Any = torch.backends.cudnn
-    return bool(cudnn.conv.fp32_precision == "tf32")
+    return not torch.compiler.is_dynamo_compiling() and bool(cudnn.conv.fp32_precision == "tf32")
 
 
 class ConvCall(Call):
@@ -36,6 +38,31 @@ class ConvCall(Call):
         "tf32",
     )
     required = ("x", "weight")
+    cast_by_autocast = slots[:4]
+
+    @classmethod
+    def of(cls, op: str, arguments: Mapping[str, Any]) -> Call:
+        """An operator's padding cannot be a word, so it has `same`."""
+        padding = "same" if arguments.get("same") else arguments.get("padding")
+        given = {**arguments, "padding": padding}
+        return super().of(op, {n: tuple(v) if type(v) is list else v for n, v in given.items()})
+
+    @classmethod
+    def record(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
+        (x, weight, bias, residual, _), operators = values, torch.ops.tilewright
+        stride, padding, dilation, groups, extra, activation, _ = fixed(options)
+        named: dict[str, Any] = {"varying": cls.varying_axes(x, weight)}
+        if op == "conv_transpose2d":
+            knobs = (stride, padding, extra, groups, dilation)
+            return operators.conv_transpose2d(x, weight, bias, *knobs, **named)  # type: ignore[no-any-return]
+        if isinstance(padding, str) and padding in ("same", "valid"):
+            named, padding = named | {"same": padding == "same"}, 0
+        named |= {"activation": activation, "residual": residual}
+        return operators.conv2d(x, weight, bias, stride, padding, dilation, groups, **named)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def varying_axes(a: Tensor, b: Tensor) -> str:
+        return varying_axes("b.hw", a.shape)
 
     @property
     def is_transposed(self) -> bool:
@@ -69,12 +96,28 @@ class ConvCall(Call):
         elif padding != "same":
             axes = zip(sizes, self._reaches(), stride, padding, strict=True)  # type: ignore[assignment]
             sizes = [(size + 2 * p - reach - 1) // s + 1 for size, reach, s, p in axes]  # type: ignore[misc]
-        filters = weight.shape[1] * groups if self.is_transposed else len(weight)
+        filters = weight.shape[1] * groups if self.is_transposed else weight.shape[0]
         return (*x.shape[:-3], filters, *sizes)
 
     @property
     def channels_last(self) -> bool:
-        return any(suggest_memory_format(t) is torch.channels_last for t in self.values[:2])
+        return any(suggest_memory_format(t) is torch.channels_last for t in self._batched)
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return vendor.FORMATS["nhwc" if self.channels_last else "nchw"]
+
+    @property
+    def _batched(self) -> tuple[Tensor, Tensor]:
+        x, weight = self.values[:2]
+        return x if x.dim() == 4 else x[None], weight
+
+    def empty_result(self) -> Tensor:
+        x, shape = self.values[0], (1, *self.result_shape)[-4:]
+        images = torch.empty(
+            shape, dtype=x.dtype, device=x.device, memory_format=self.memory_format
+        )
+        return images if x.dim() == 4 else images[0]
 
     @property
     def result_strides(self) -> tuple[int, ...]:
@@ -89,10 +132,10 @@ class ConvCall(Call):
         self.check_rank("x", 3, 4)
         self.check_rank("weight", 4)
         for name, tensor in self.tensors.items():
-            if self._cast(tensor) is not self._cast(x):
+            if tensor.dtype is not x.dtype:
                 self.refuse(name, f"has dtype {tensor.dtype}, but `x` has {x.dtype}")
-        if activation not in (None, *ACTIVATIONS):
-            self.refuse("activation", f"must be None or in {ACTIVATIONS}, not {activation!r}")
+        if activation not in (None, *(known := (*ACTIVATIONS, ADD_RELU))):
+            self.refuse("activation", f"must be None or in {known}, not {activation!r}")
         self._check_channels()
         self._check_sizes()
         shape = self.result_shape
@@ -106,8 +149,6 @@ class ConvCall(Call):
 
     def rewriting(self) -> Rewriting | None:
         x, residual, shape = self.values[0], self.tensors.get("residual"), self.result_shape
-        if any(self._cast(tensor) is not tensor.dtype for tensor in self.tensors.values()):
-            return partial(_cast_to, self._cast(x)), None
         if x.dim() == 3:
             return lambda x, *rest: (x[None], *rest), lambda result: result[0]
         if (
@@ -125,7 +166,22 @@ class ConvCall(Call):
         return None
 
     def plain_route(self) -> Route:
-        return partial(vendor.plain, self.knobs, self.options["activation"])
+        return partial(vendor.plain, self.knobs, self.memory_format, self.options["activation"])
+
+    def differentiable(self, again: Route) -> Route:
+        knobs, reaches = self.knobs, self._reaches()
+        if knobs.padding == "same" and not any(reach % 2 for reach in reaches):
+            knobs = knobs._replace(padding=tuple(reach // 2 for reach in reaches))
+        if knobs.padding == "same" or self.is_trivial:
+            return super().differentiable(again)
+        convolve = partial(again, (*self.in_forward.options.values(),))
+        activation = self.options["activation"]
+        return partial(gradient.differentiable, convolve, knobs, self.memory_format, activation)
+
+    @property
+    def in_forward(self) -> Call:
+        options = self.options | {"activation": None}
+        return ConvCall(self.op, [*options.values()], (*self.values[:3], None, None))
 
     def trivial_route(self) -> Route:
         shape, strides, activation = (
@@ -164,12 +220,6 @@ class ConvCall(Call):
         )
         return ConvTask(conv, device)
 
-    def _cast(self, tensor: Tensor) -> torch.dtype:
-        """Its type under autocast."""
-        if tensor.dtype in DTYPE_NAMES and autocasts_on(tensor.device):
-            return torch.get_autocast_dtype(tensor.device.type)
-        return tensor.dtype
-
     def _pair(self, name: str, least: int) -> Pair:
         given = self.options[name]
         members = given if isinstance(given, tuple | list) else (given,)
@@ -187,11 +237,11 @@ class ConvCall(Call):
     def _check_channels(self) -> None:
         (x, weight), groups = self.values[:2], self.knobs.groups
         shape = f"of shape {list(weight.shape)}"
-        if len(weight) % groups or not len(weight):
+        if weight.shape[0] % groups or not weight.shape[0]:
             self.refuse(
                 "weight", f"{shape} must begin with a positive multiple of `groups`, {groups}"
             )
-        wanted = len(weight) if self.is_transposed else weight.shape[1] * groups
+        wanted = weight.shape[0] if self.is_transposed else weight.shape[1] * groups
         if x.shape[-3] != wanted:
             found = f"has {x.shape[-3]} channels, but `weight` {shape}"
             self.refuse("x", f"{found} with `groups` of {groups} takes {wanted}")
@@ -212,7 +262,3 @@ class ConvCall(Call):
 
 def _describe(tensor: Tensor) -> Images:
     return Images.of(DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), tensor.data_ptr())
-
-
-def _cast_to(dtype: torch.dtype, *values: Any) -> list[Any]:
-    return [None if value is None else value.to(dtype) for value in values]

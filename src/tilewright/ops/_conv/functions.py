@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ops._calls.custom_ops import define
 from tilewright.ops._calls.dispatch import run
 from tilewright.ops._conv.call import ConvCall, tf32_allowed
 from tilewright.ops._conv.layout import best_layout
@@ -29,7 +30,8 @@ def conv2d(
 ) -> Tensor:
     """`activation(torch.nn.functional.conv2d(x, weight, bias, ...)) + residual`
 
-    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu".
+    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu"; or "add_relu", which is a ReLU
+    after the residual has been added.
     """
     options = _options(x, stride, padding, dilation, groups, None, activation)
     return run(ConvCall, "conv2d", options, x, weight, bias, residual, None)
@@ -70,3 +72,27 @@ def best_conv_layout(
 def _options(x: Any, *options: Any) -> tuple[Any, ...]:
     tf32 = getattr(x, "dtype", None) is torch.float32 and tf32_allowed()
     return *[tuple(option) if isinstance(option, list) else option for option in options], tf32
+
+
+def _conv2d_operator(*args: Any, same: bool = False, **kwargs: Any) -> Tensor:
+    if not same:
+        return conv2d(*args, **kwargs)
+    names = ("x", "weight", "bias", "stride", "padding", "dilation", "groups")
+    kwargs |= dict(zip(names, args, strict=False)) | {"padding": "same"}
+    return conv2d(**kwargs)
+
+
+_LEADING = "Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0"
+define(
+    ConvCall,
+    "conv2d",
+    _conv2d_operator,
+    f"{_LEADING}, int[2] dilation=1, int groups=1, *, str? activation=None, "
+    "Tensor? residual=None, bool same=False",
+)
+define(
+    ConvCall,
+    "conv_transpose2d",
+    conv_transpose2d,
+    f"{_LEADING}, int[2] output_padding=0, int groups=1, int[2] dilation=1, *",
+)

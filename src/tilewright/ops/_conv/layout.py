@@ -6,7 +6,7 @@ import torch
 
 from tilewright._gpu.probe import probe
 from tilewright._tuner.choose import choose, start_early
-from tilewright.ops._calls.inspection import rewritten
+from tilewright.ops._calls.inspection import checked, rewritten
 from tilewright.ops._conv.call import ConvCall
 from tilewright.ops._conv.problem import Conv, Images
 from tilewright.ops._conv.task import ConvTask
@@ -14,12 +14,12 @@ from tilewright.ops._conv.task import ConvTask
 FORMATS = {False: torch.contiguous_format, True: torch.channels_last}
 
 
-def best_layout(call: ConvCall) -> torch.memory_format:
-    call.check()
+def best_layout(given: ConvCall) -> torch.memory_format:
+    call = checked(given)
     where = call.values[0].device
     device = probe(where)
     if device is None or not call.has_kernels or call.is_trivial:
-        return FORMATS[call.channels_last]
+        return given.memory_format
     conv = rewritten(call).task(device).problem
     # The two are compared, so each needs a time even if it has only one candidate.
     tasks = {is_last: ConvTask(_laid_out(conv, is_last), device) for is_last in FORMATS}

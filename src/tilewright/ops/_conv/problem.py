@@ -5,9 +5,10 @@ from functools import cached_property
 from math import gcd, prod
 from typing import Any
 
+from tilewright._core import buckets
 from tilewright._core.columns import cdiv
 from tilewright._core.dtypes import ITEM_BYTES
-from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand
+from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand, strides_like
 
 Pair = tuple[int, int]
 Quad = tuple[int, int, int, int]
@@ -32,6 +33,9 @@ class Images:
     @classmethod
     def dense(cls, dtype: str, shape: Any, channels_last: bool) -> "Images":
         return cls.of(dtype, shape, dense_strides(shape, channels_last))
+
+    def resized(self, shape: Any) -> "Images":
+        return Images.of(self.dtype, shape, strides_like(self.strides, shape))
 
     @property
     def item_bytes(self) -> int:
@@ -150,6 +154,24 @@ class Conv:
 
     def canonical(self) -> "Conv":
         return self
+
+    def bucketed(self, varying: str) -> "Conv":
+        """The problem that is tuned for all like it. `varying` holds any of b, h and w."""
+        axes = zip("b.hw", self.x.shape, self.out.shape, strict=True)
+        # An axis that is one long has no stride to keep.
+        x = [buckets.power_of_two(i) if axis in varying and o > 1 else i for axis, i, o in axes]
+        out = [x[0], self.out.shape[1], *(self._out_side(axis, x[2 + axis]) for axis in (0, 1))]
+        resized = {"x": x, "out": out} | ({"residual": out} if self.residual else {})
+        images: dict[str, Any] = {n: self.operands[n].resized(s) for n, s in resized.items()}
+        return replace(self, **images)
+
+    def _out_side(self, axis: int, side: int) -> int:
+        """If the input had that side."""
+        stride, gain = self.stride[axis], side - self.x.shape[2 + axis]
+        if self.is_transposed or stride == 1:
+            return self.out.shape[2 + axis] + gain * stride
+        reach = (self.weight.shape[2 + axis] - 1) * self.dilation[axis]
+        return (side + 2 * self.padding[axis] - reach - 1) // stride + 1
 
     @cached_property
     def implicit(self) -> "Implicit":

@@ -12,7 +12,8 @@ from tilewright._core.launch import Plan
 from tilewright._core.space import Space
 from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
-from tilewright._gpu.program import ELEMENT_TYPES, capturing
+from tilewright._gpu.probe import capturing
+from tilewright._gpu.program import ELEMENT_TYPES
 from tilewright.ops._calls.task import SlotTask
 from tilewright.ops._conv import reference, vendor
 from tilewright.ops._conv.config import ConvConfig

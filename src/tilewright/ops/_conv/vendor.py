@@ -53,15 +53,12 @@ def candidates(conv: Conv, device: Device) -> list[Candidate]:
 
 
 def plain(
-    knobs: Knobs,
-    activation: str | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    residual: Any,
-    _: Any,
+    knobs: Knobs, layout: torch.memory_format, activation: str | None, *values: Any
 ) -> Tensor:
-    return add_epilogue(_convolve(knobs, x, weight, bias), activation, residual)
+    x, weight, bias, residual, _ = values
+    result = _convolve(knobs, x if x.dim() == 4 else x[None], weight, bias)
+    result = result.contiguous(memory_format=layout)  # a trace has been promised it
+    return add_epilogue(result if x.dim() == 4 else result[0], activation, residual)
 
 
 def route(conv: Conv, candidate: Candidate, searches: bool) -> Route:

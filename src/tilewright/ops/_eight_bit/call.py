@@ -24,7 +24,7 @@ class _EightBitCall(Call):
 
     @property
     def result_shape(self) -> tuple[int, int]:
-        return len(self.tensors["a"]), self.tensors["b"].shape[1]
+        return self.tensors["a"].shape[0], self.tensors["b"].shape[1]
 
     @property
     def by_block(self) -> bool:
@@ -62,7 +62,7 @@ class _EightBitCall(Call):
         for name in ("a", "b"):
             self.check_dtype(name, dtypes)
             self.check_rank(name, 2)
-        if self.tensors["a"].shape[1] != len(self.tensors["b"]):
+        if self.tensors["a"].shape[1] != self.tensors["b"].shape[0]:
             self.refuse_product()
         self.check_shape("bias", self.result_shape[1:], (1, self.result_shape[1]))
 
@@ -111,7 +111,7 @@ class Fp8Call(_EightBitCall):
             self._check_scales(blocks)
 
     def _block_shapes(self) -> dict[str, tuple[int, int]]:
-        (m, n), depth = self.result_shape, cdiv(len(self.tensors["b"]), SCALE_BLOCK)
+        (m, n), depth = self.result_shape, cdiv(self.tensors["b"].shape[0], SCALE_BLOCK)
         return {"scale_a": (m, depth), "scale_b": (depth, cdiv(n, SCALE_BLOCK))}
 
 

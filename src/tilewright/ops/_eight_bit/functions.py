@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tilewright.ops._calls.custom_ops import define
 from tilewright.ops._calls.dispatch import run
 from tilewright.ops._eight_bit.call import Fp8Call, Int8Call
 
@@ -44,3 +45,19 @@ def int8_mm(
     By default the result is exact int32 if there are no scales, and bf16 if there are.
     """
     return run(Int8Call, "int8_mm", (out_dtype,), a, b, bias, None, None, scale_a, scale_b)
+
+
+define(
+    Fp8Call,
+    "scaled_mm",
+    scaled_mm,
+    "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, *, Tensor? bias=None, "
+    "ScalarType? out_dtype=None, bool fast_accum=False",
+)
+define(
+    Int8Call,
+    "int8_mm",
+    int8_mm,
+    "Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, *, Tensor? bias=None, "
+    "ScalarType? out_dtype=None",
+)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright.ops._calls.call import Call
 from tilewright.ops._calls.dispatch import run
+from tilewright.ops._custom_ops import varying_axes
 from tilewright.ops._grouped import vendor
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
@@ -30,6 +32,11 @@ class GroupedCall(Call):
     slots = ("a", "b", "bias", "residual", "out", "offs", "starts", "gather")
     option_names = ("tf32",)
     required = ("a", "b", "offs")
+    cast_by_autocast = ("a", "b")
+
+    @staticmethod
+    def varying_axes(a: Tensor, b: Tensor) -> str:
+        return varying_axes(".k" if b.dim() == 2 else "m.", a.shape)
 
     @property
     def along_k(self) -> bool:
@@ -37,8 +44,8 @@ class GroupedCall(Call):
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        matrix = len(self.tensors["a"]), self.tensors["b"].shape[-1]
-        return (len(self.tensors["offs"]), *matrix) if self.along_k else matrix
+        matrix = self.tensors["a"].shape[0], self.tensors["b"].shape[-1]
+        return (self.tensors["offs"].shape[0], *matrix) if self.along_k else matrix
 
     @property
     def has_kernels(self) -> bool:
@@ -57,7 +64,7 @@ class GroupedCall(Call):
         self.check_dtype("offs", (torch.int32,))
         self.check_rank("offs", 1)
         if not self.along_k:
-            self.check_shape("offs", (len(b),))
+            self.check_shape("offs", b.shape[:1])
 
     def plain_route(self) -> Route:
         return vendor.looped
@@ -66,8 +73,8 @@ class GroupedCall(Call):
         shape = self.result_shape
         return lambda a, *_: a.new_zeros(shape)
 
-    def differentiable(self, route: Route) -> Route:
-        return partial(_Product.apply, route)
+    def differentiable(self, again: Route) -> Route:
+        return partial(_Product.apply, partial(again, (*self.options.values(),)))
 
     def task(self, device: Device) -> GroupedTask:
         a, b = map(describe, self.values[:2])
@@ -80,6 +87,7 @@ class GroupedCall(Call):
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Route, *values: Any) -> Tensor:
+        ctx.settings = settings.overrides()
         ctx.save_for_backward(*(value for value in values if value is not None))
         return route(*values)
 
@@ -88,12 +96,13 @@ class _Product(torch.autograd.Function):
         a, b, offs = ctx.saved_tensors
         _, needs_a, needs_b, *others = ctx.needs_input_grad
         grad = grad if 1 in grad.stride() else grad.contiguous()  # as the gradient of a sum is not
-        if b.dim() == 2:
-            grad_a = multiply(b, grad.mT, offs).T if needs_a else None
-            grad_b = multiply(a.T, grad, offs) if needs_b else None
-        else:
-            grad_a = multiply(grad, b.mT, offs) if needs_a else None
-            grad_b = _weight_gradient(a, b, grad, offs) if needs_b else None
+        with settings.overriding(**ctx.settings):
+            if b.dim() == 2:
+                grad_a = multiply(b, grad.mT, offs).T if needs_a else None
+                grad_b = multiply(a.T, grad, offs) if needs_b else None
+            else:
+                grad_a = multiply(grad, b.mT, offs) if needs_a else None
+                grad_b = _weight_gradient(a, b, grad, offs) if needs_b else None
         return None, grad_a, grad_b, *(None for _ in others)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._calls.call import SIXTEEN_BIT, Call
+from tilewright.ops._calls.dispatch import run
+from tilewright.ops._custom_ops import define, varying_axes
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
 from tilewright.ops._grouped.vendor import looped_contiguous
@@ -57,6 +59,18 @@ class _ContiguousCall(Call):
     """It sees `a` and `b` as [M, K] and [K, N], however they were given."""
 
     option_names = ("alignment", "gathered")
+
+    @classmethod
+    def record(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
+        a, b, _, residual, d, *tables = values
+        varying = varying_axes("m.", d.shape)
+        if cls is _AlongK:
+            varying = "k" if varying_axes(".k", a.shape) + varying_axes("k.", b.shape) else ""
+        accumulates = residual is not None
+        torch.ops.tilewright._contiguous_mm(
+            d, a, b, *tables, op, *options, accumulates, varying=varying
+        )
+        return d  # type: ignore[no-any-return]
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -131,3 +145,18 @@ class _AlongK(_ContiguousCall):
         self.check_shape("k_indices", (len(b) if self.options["gathered"] == "a" else a.shape[1],))
         self.check_shape("k_end", (groups,))
         self.check_shape("d", (groups, len(a), b.shape[1]))
+
+
+def _operator(d: Tensor, a: Tensor, b: Tensor, *others: Any) -> None:
+    *tables, op, alignment, gathered, accumulates = others
+    kind = _AlongK if "_k_grouped_" in op else _ByRows
+    run(kind, op, (alignment, gathered), a, b, None, d if accumulates else None, d, *tables)
+
+
+define(
+    "_contiguous_mm(Tensor(a!) d, Tensor a, Tensor b, Tensor? table, Tensor? starts, "
+    "Tensor? gather, str op, int alignment, str? gathered, bool accumulates, *, "
+    "str varying='') -> ()",
+    _operator,
+    lambda _: None,
+)

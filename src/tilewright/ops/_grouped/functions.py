@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tilewright.ops._calls.custom_ops import define
 from tilewright.ops._grouped.call import GroupedCall, multiply
 
 CALLS = {"grouped_mm": GroupedCall}
@@ -14,3 +15,6 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     group are zero. [M, K] x [K, N] gives [G, M, N]: each group sums over its own part of K.
     """
     return multiply(a, b, offs)
+
+
+define(GroupedCall, "grouped_mm", grouped_mm, "Tensor a, Tensor b, Tensor offs, *")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tilewright._core import buckets
 from tilewright._core.columns import cdiv
 from tilewright.ops._matmul.problem import Matmul, Operand
 
@@ -46,6 +47,11 @@ class Grouped(Matmul):
 
         a, b, out = batched(self.a, m, k), batched(self.b, k, self.n), batched(self.out, m, self.n)
         return Matmul(a, b, out, residual=self.residual and out, tf32=self.tf32)
+
+    def bucket(self, axis: str, size: int) -> int:
+        """A group has only its share of the rows, so the buckets do not widen as they grow."""
+        unit = self.alignment or buckets.SIDES[0]
+        return size if size == 1 else unit * buckets.power_of_two(cdiv(size, unit))
 
     def __str__(self) -> str:
         how = ["along K" if self.along_k else "by rows"]

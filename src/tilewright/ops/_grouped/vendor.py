@@ -47,13 +47,12 @@ def native(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *res
 
 def looped(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *rest: None) -> Tensor:
     """Reads the offsets on the host."""
-    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-        if b.dim() == 2:
-            parts = [a[:, span] @ b[span] for span in spans(None, offs, len(b))]
-            return torch.stack(parts) if parts else a.new_zeros(0, len(a), b.shape[1])
-        ends = [*accumulate((min(end, len(a)) for end in offs.tolist()), max, initial=0)]
-        parts = [a[start:end] @ w for w, (start, end) in zip(b, pairwise(ends), strict=True)]
-        return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2])])
+    if b.dim() == 2:
+        parts = [a[:, span] @ b[span] for span in spans(None, offs, len(b))]
+        return torch.stack(parts) if parts else a.new_zeros(0, len(a), b.shape[1])
+    ends = [*accumulate((min(end, len(a)) for end in offs.tolist()), max, initial=0)]
+    parts = [a[start:end] @ w for w, (start, end) in zip(b, pairwise(ends), strict=True)]
+    return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2])])
 
 
 def looped_contiguous(gathered: str | None, a: Tensor, b: Tensor, *values: Any) -> Tensor:

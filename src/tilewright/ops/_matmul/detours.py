@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tilewright._core import settings
 from tilewright._core.errors import NoKernelError
-from tilewright._gpu.program import DTYPE_NAMES, capturing
+from tilewright._gpu.probe import capturing
+from tilewright.ops._custom_ops import cast
 from tilewright.ops._matmul.plan import BIAS, OUT, A, B
 from tilewright.ops._matmul.problem import Matmul
 from tilewright.ops._matmul.request import ROLES, Multiply, Request
@@ -50,19 +51,14 @@ def autocasts_on(where: torch.device) -> bool:
 
 def autocast(multiply: Multiply, request: Request) -> Tensor:
     """Casts first, so that the result's type does not depend on which backend won."""
-    cast = cast_request(request)
+    request = cast_request(request)
     with torch.autocast(request.a.device.type, enabled=False):
-        return multiply(*cast)
+        return multiply(*request)
 
 
 def cast_request(request: Request) -> Request:
-    dtype = torch.get_autocast_dtype(request.a.device.type)
-    cast: dict[str, Any] = {
-        role: value.to(dtype)
-        for role in ROLES
-        if isinstance(value := getattr(request, role), Tensor) and value.dtype in DTYPE_NAMES
-    }
-    return request._replace(**cast)
+    kind = request.a.device.type
+    return request._replace(**{role: cast(getattr(request, role), kind) for role in ROLES})
 
 
 def guard_overlap(route: Route, problem: Matmul) -> Route:

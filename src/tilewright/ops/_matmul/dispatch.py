@@ -12,10 +12,11 @@ from tilewright._core.device import Device
 from tilewright._core.settings import fingerprint
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
-from tilewright._gpu.probe import probe
+from tilewright._gpu.probe import capturing, probe
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
-from tilewright.ops._matmul import detours, vendor
+from tilewright.ops._custom_ops import STAND_INS
+from tilewright.ops._matmul import custom_ops, detours, vendor
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.gradient import differentiable
 from tilewright.ops._matmul.plan import make_plan
@@ -40,8 +41,12 @@ def multiply(
     alpha: float = 1,
     beta: float = 1,
 ) -> Tensor:
-    if is_dynamo_compiling():
-        return _untraced(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
+    if is_dynamo_compiling() or type(a) in STAND_INS:
+        request = Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
+        if (recorded := custom_ops.record(request)) is not None:
+            return recorded
+        if is_dynamo_compiling():
+            return _untraced(*request)
     key: Hashable
     tensors = (a, b, bias, residual, out)
     try:
@@ -74,17 +79,18 @@ def multiply(
             return multiply(*request)
         route = _find_route(request, key)
         # What is chosen during a capture is a guess, which a later call should replace.
-        if key is not None and not program.capturing(a.device):
+        if key is not None and not capturing(a.device):
             _memo.add(key, tensors, route)
     return route(a, b, bias, residual, out, alpha, beta)
 
 
-# torch.compile cannot follow a search or a launch, so it breaks its graph here instead.
+# Where no operator stands for a call, torch.compile breaks its graph.
 _untraced: Multiply = torch._disable_dynamo(multiply)  # type: ignore[attr-defined]
 
 
 def tf32_allowed() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    """A trace cannot read the setting, and need not: the operator does, on every call."""
+    return not is_dynamo_compiling() and bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _scale(factor: float) -> tuple[type, bool, bool]:

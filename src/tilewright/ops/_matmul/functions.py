@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tilewright.ops._matmul import custom_ops
 from tilewright.ops._matmul.dispatch import multiply
 
 
@@ -46,3 +47,7 @@ def linear(
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu".
     """
     return multiply("linear", activation, None, x, weight, bias, residual)
+
+
+for function in (mm, bmm, addmm, linear):
+    custom_ops.define(function, multiply)

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
+from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import card_for
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright.ops._matmul import detours
 from tilewright.ops._matmul.dispatch import task_for
-from tilewright.ops._matmul.request import PARAMETER_NAMES, Request
+from tilewright.ops._matmul.request import Request
 from tilewright.ops._matmul.task import MatmulTask
 
 
 def task_of(
-    op: str, arguments: Mapping[str, Any], card: str | None
+    op: str, arguments: Mapping[str, Any], card: str | Device | None
 ) -> tuple[MatmulTask, torch.device | None]:
     """And where it would run; None if the card is only described."""
     request = _request(op, arguments)
@@ -26,9 +27,7 @@ def task_of(
 
 
 def _request(op: str, given: Mapping[str, Any]) -> Request:
-    roles = {name: role for role, name in PARAMETER_NAMES.get(op, {}).items()}
-    fields: dict[str, Any] = dict.fromkeys(Request._fields) | {"op": op, "alpha": 1, "beta": 1}
-    request = Request(**fields | {roles.get(name, name): value for name, value in given.items()})
+    request = Request.of(op, given)
     if (
         request.out is None
         and torch.is_tensor(request.a)

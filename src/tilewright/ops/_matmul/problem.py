@@ -1,17 +1,32 @@
 """A matrix multiplication as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import gcd
 from typing import TypeVar
 
+from tilewright._core import buckets
 from tilewright._core.dtypes import ITEM_BYTES
 
 VECTOR_BYTES = 16
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ADD_RELU = "add_relu"  # for convolutions: a ReLU that comes after the residual
+
+AXES = {"a": "bmk", "b": "bkn", "scale_a": ".m."} | dict.fromkeys(
+    ("out", "bias", "residual"), "bmn"
+)
 
 Triple = tuple[int, int, int]
 P = TypeVar("P", bound="Matmul")
+
+
+def strides_like(strides: Sequence[int], shape: Sequence[int]) -> list[int]:
+    """Dense for `shape`, in the order of `strides`. An axis of stride 0 keeps it."""
+    dense, covered = [0] * len(shape), 1
+    for _, axis in sorted((stride, axis) for axis, stride in enumerate(strides) if stride):
+        dense[axis], covered = covered, covered * shape[axis]
+    return dense
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,10 @@ class Operand:
     @cached_property
     def has_whole_vectors(self) -> bool:
         return self.vector * self.item_bytes == VECTOR_BYTES
+
+    def resized(self, shape: Sequence[int]) -> "Operand":
+        """Dense and aligned, with the axes in the same order."""
+        return Operand.of(self.dtype, tuple(shape), strides_like(self.strides, shape))  # type: ignore[arg-type]
 
     def compact(self) -> "Operand":
         """Closes the gaps, keeping the order of the strides and what each is a multiple of."""
@@ -164,6 +183,18 @@ class Matmul:
         """The same for all problems that compile alike and can share a choice."""
         compacted = {name: operand.compact() for name, operand in self.operands.items()}
         return replace(self, wide_index=self.needs_wide_index, **compacted)  # type: ignore[arg-type]
+
+    def bucketed(self: "P", varying: str) -> "P":
+        """The problem that is tuned for all like it. `varying` holds any of b, m, n and k."""
+        resized = {}
+        for name, operand in self.operands.items():
+            axes = zip(AXES.get(name, "..."), operand.shape, strict=True)
+            shape = [self.bucket(axis, size) if axis in varying else size for axis, size in axes]
+            resized[name] = operand.resized(shape)
+        return replace(self, wide_index=False, **resized)  # type: ignore[arg-type]
+
+    def bucket(self, axis: str, size: int) -> int:
+        return buckets.power_of_two(size) if axis == "b" else buckets.of_side(size)
 
     def __str__(self) -> str:
         sizes = (self.batch,) * (self.batch > 1) + (self.m, self.n, self.k)

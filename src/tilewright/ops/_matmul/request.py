@@ -1,8 +1,8 @@
 """One call of a public function: its checks, and its operands in a common form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Complex, Real
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,6 +28,13 @@ class Request(NamedTuple):
     out: Tensor | None
     alpha: float
     beta: float
+
+    @classmethod
+    def of(cls, op: str, arguments: Mapping[str, Any]) -> "Request":
+        """From the public function's arguments, by name."""
+        roles = {name: role for role, name in PARAMETER_NAMES.get(op, {}).items()}
+        fields: dict[str, Any] = dict.fromkeys(cls._fields) | {"op": op, "alpha": 1, "beta": 1}
+        return cls(**fields | {roles.get(name, name): value for name, value in arguments.items()})
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -97,7 +104,7 @@ class Request(NamedTuple):
             self._refuse("a", f"must have {wanted}, but has shape {list(a.shape)}")
         if b.dim() != rank:
             self._refuse("b", f"must have {rank} dimensions, but has shape {list(b.shape)}")
-        if a.shape[-1] != b.shape[-1 if linear else -2] or (rank == 3 and len(a) != len(b)):
+        if a.shape[-1] != b.shape[-1 if linear else -2] or (rank == 3 and a.shape[0] != b.shape[0]):
             other = f"`{self._name('a')}` of shape {list(a.shape)}"
             self._refuse("b", f"of shape {list(b.shape)} cannot multiply {other}")
         shape = self.result_shape

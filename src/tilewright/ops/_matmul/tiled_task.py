@@ -27,7 +27,7 @@ OTHER_SOURCES = {
     "conv": ["_triton/im2col.py", "ops/_conv/packing.py"],
 }
 # Sources that compile to the same instructions as a released one keep its digest and results.
-RELEASED_DIGESTS = {"98cd92fe30f66143": "fac87d743b5f0ece"}
+RELEASED_DIGESTS = {"f1957b19e187b593": "fac87d743b5f0ece"}
 
 
 class Problem(Protocol):
@@ -35,8 +35,11 @@ class Problem(Protocol):
 
     def canonical(self) -> Any: ...
 
+    def bucketed(self, varying: str) -> Any: ...
+
 
 P = TypeVar("P", bound=Problem)
+T = TypeVar("T", bound="TiledTask[Any]")
 
 
 class TiledTask(ABC, Generic[P]):
@@ -72,6 +75,10 @@ class TiledTask(ABC, Generic[P]):
         problem = json.loads(json.dumps(asdict(self.problem)))  # type: ignore[call-overload]
         source = "+".join(map(_source_digest, dict.fromkeys(("matmul", self.op))))
         return {"op": self.op, "problem": problem, "source": source}
+
+    def bucket(self: T, varying: str) -> T:
+        task = type(self)(self.problem.bucketed(varying), self.device) if varying else self
+        return self if task.problem == self.problem else task
 
     def rank(self, backends: tuple[str, ...], effort: str) -> Ranking:
         configs, times_us = Table.of(self.config_type, ()), np.empty(0)

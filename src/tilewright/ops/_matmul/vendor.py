@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
-from tilewright.ops._matmul.problem import Matmul
+from tilewright.ops._matmul.problem import ADD_RELU, Matmul
 
 CUBLAS = Candidate("torch", "cublas")
 CUBLASLT = Candidate("torch", "cublaslt")
@@ -85,6 +85,8 @@ def linear_route(candidate: Candidate, activation: str | None, out_dtype: torch.
 
 def add_epilogue(result: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
     """In place, as far as autograd allows."""
+    if activation == ADD_RELU:
+        return add_epilogue(result, None, residual).relu_()
     if activation is not None:
         IN_PLACE[activation](result)
     if residual is None:

@@ -8,7 +8,7 @@ from tilewright._core.device import Device
 from tilewright._core.traffic import Grid
 from tilewright._core.work import Engine, Work, resident_programs
 from tilewright.ops._matmul.config import HOPPER_FAMILIES, PARTIAL_BYTES, POINTER_FAMILIES, Config
-from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand
+from tilewright.ops._matmul.problem import ADD_RELU, VECTOR_BYTES, Matmul, Operand
 
 MIN_ASYNC_BYTES = 4  # a narrower load is not pipelined
 BASE_REGISTERS = 22
@@ -106,7 +106,7 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
         * fill_row_bytes,
         row_bytes=row_bytes,
         tile_bytes=real_height * width * problem.out.item_bytes,
-        tile_activations=area if problem.activation not in (None, "relu") else 0.0,
+        tile_activations=area if problem.activation not in (None, "relu", ADD_RELU) else 0.0,
         stores_by_pointer=by_pointer | ~c.stores_by_tma(problem),
         hides_epilogue=c.is_a("ping_pong"),
         partial_bytes=np.where(by_pointer, real_height, height) * width * PARTIAL_BYTES,

@@ -15,10 +15,11 @@ from tilewright.ops._mixed.vendor import widened
 
 class MixedCall(Call):
     slots = ("a", "b", "bias", "residual", "out", "scale")
+    cast_by_autocast = ("a",)
 
     @property
     def result_shape(self) -> tuple[int, int]:
-        return len(self.tensors["a"]), self.tensors["b"].shape[1]
+        return self.tensors["a"].shape[0], self.tensors["b"].shape[1]
 
     def check_arguments(self) -> None:
         a, b = self.values[:2]
@@ -28,10 +29,10 @@ class MixedCall(Call):
         for name in ("a", "b"):
             self.check_rank(name, 2)
         k, n = a.shape[1], b.shape[1]
-        if b.dtype is PACKED and len(b) != packed_rows(k):
+        if b.dtype is PACKED and b.shape[0] != packed_rows(k):
             wanted = f"`a` of shape {list(a.shape)} needs {packed_rows(k)}"
             self.refuse("b", f"has {len(b)} rows of packed weights, but {wanted}")
-        if b.dtype is not PACKED and len(b) != k:
+        if b.dtype is not PACKED and b.shape[0] != k:
             self.refuse_product()
         for name in ("scale", "bias"):
             self.check_dtype(name, FLOATS)

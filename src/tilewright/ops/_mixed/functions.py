@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewright._core.errors import ArgumentError
+from tilewright.ops import _custom_ops
+from tilewright.ops._calls.custom_ops import define
 from tilewright.ops._calls.dispatch import run
 from tilewright.ops._mixed import packing
 from tilewright.ops._mixed.call import MixedCall
@@ -32,8 +35,21 @@ def pack_int4(b: Tensor) -> Tensor:
     if b.dtype is not torch.int8 or b.dim() != 2:
         found = f"has dtype {b.dtype} and shape {list(b.shape)}"
         raise ArgumentError(f"pack_int4: `b` must be a matrix of dtype torch.int8, but {found}")
+    if is_dynamo_compiling() or type(b) in _custom_ops.STAND_INS:
+        return torch.ops.tilewright.pack_int4(b)  # type: ignore[no-any-return]
     if b.numel() and not b.is_meta:
         least, most = map(int, b.aminmax())
         if least < -8 or most > 7:
             raise ArgumentError(f"pack_int4: `b` must hold -8 to 7, but holds {least} to {most}")
     return packing.pack(b)
+
+
+def _empty_packing(arguments: _custom_ops.Arguments) -> Tensor:
+    b: Tensor = arguments["b"]
+    return b.new_empty((packing.packed_rows(b.shape[0]), b.shape[1]), dtype=packing.PACKED)
+
+
+define(
+    MixedCall, "mixed_mm", mixed_mm, "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None"
+)
+_custom_ops.define("pack_int4(Tensor b) -> Tensor", pack_int4, _empty_packing)

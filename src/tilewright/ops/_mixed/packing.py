@@ -10,7 +10,7 @@ PACKED = torch.int16
 
 
 def packed_rows(depth: int) -> int:
-    return int(cdiv(depth, RUN)) * (RUN // PLANES)
+    return (depth + RUN - 1) // RUN * (RUN // PLANES)
 
 
 def pack(weights: Tensor) -> Tensor:

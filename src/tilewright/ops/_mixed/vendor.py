@@ -13,8 +13,7 @@ WIDENED = Candidate("torch", "widened")
 
 def widened(a: Tensor, b: Tensor, bias: Any, residual: None, out: Any, scale: Any) -> Tensor:
     weights = widen(b, scale, a.shape[1], a.dtype)
-    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-        return a @ weights if bias is None else torch.addmm(bias.to(a.dtype), a, weights)
+    return a @ weights if bias is None else torch.addmm(bias.to(a.dtype), a, weights)
 
 
 def widen(b: Tensor, scale: Tensor | None, depth: int, dtype: torch.dtype) -> Tensor:
@@ -22,5 +21,5 @@ def widen(b: Tensor, scale: Tensor | None, depth: int, dtype: torch.dtype) -> Te
     if scale is None or not weights.numel():
         return weights
     scale = scale.reshape(-1, 1, scale.shape[-1] if scale.dim() else 1)
-    grouped: Tensor = weights.unflatten(0, (len(scale), -1))
+    grouped: Tensor = weights.unflatten(0, (scale.shape[0], -1))
     return (grouped * scale).to(dtype).flatten(0, 1)

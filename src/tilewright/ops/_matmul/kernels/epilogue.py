@@ -43,6 +43,8 @@ def finish(
             acc = _gelu_for_16_bits(acc)
     if epilogue.residual.ptr is not None:
         acc += load_addend(epilogue.residual, sizes, batch, rows, cols)
+    if epilogue.activation == "add_relu":
+        acc = _relu(acc)
     return acc.to(OUT_TYPE)
 
 

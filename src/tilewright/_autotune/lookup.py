@@ -1,0 +1,45 @@
+"""Finds a kernel's winner for a call that is only being traced."""
+
+import logging
+from itertools import takewhile
+from typing import Any
+
+from tilewright._autotune import install
+from tilewright._autotune.call import Call, Config
+from tilewright._autotune.dispatch import TUNERS, current_state
+from tilewright._autotune.shelf import Shelf
+from tilewright._core import settings
+from tilewright._triton.jit import innermost
+
+logger = logging.getLogger("tilewright")
+
+
+def known_winner(traced: Any, arguments: dict[str, Any]) -> Config | None:
+    """`traced` may be a tracer's copy of the tuner. Nothing is launched, compiled or timed."""
+    jit = innermost(traced)
+    if hasattr(traced, "_tilewright") or (install.is_installed() and traced.keys):
+        tuners = [traced]
+    else:
+        tuners = [tuner for tuner in TUNERS if innermost(tuner) is jit]
+    if len(tuners) != 1:
+        return None
+    try:
+        return _winner(tuners[0], arguments)
+    except Exception as error:  # a pruner may want the tensors' contents
+        logger.info("%s: no winner can be looked up in a trace: %r", jit.__name__, error)
+        return None
+
+
+def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
+    options, config = current_state(tuner).options, settings.current()
+    names = takewhile(arguments.__contains__, tuner.arg_names)
+    positional = {name: arguments[name] for name in names}
+    keywords = {name: value for name, value in arguments.items() if name not in positional}
+    call = Call(tuner, (*positional.values(),), keywords)
+    if winner := tuner.cache.get(call.key()):
+        return winner
+    shelf, offer = Shelf(call, options, config.store), call.offer()
+    found = shelf.winner(
+        shelf.load(shelf.key(call)), shelf.scope(call, offer, config.effort), offer
+    )
+    return found and offer[found]

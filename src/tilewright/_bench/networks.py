@@ -1,0 +1,93 @@
+"""The models that are benchmarked, with random weights. Each gives a function and its arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Network = tuple[torch.nn.Module, Callable[..., Tensor], tuple[Tensor, ...]]
+
+LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+DECODE_CONTEXT = 1024
+
+
+def resnet50() -> Network:
+    from torchvision import models
+
+    model = models.resnet50().to(memory_format=torch.channels_last).eval()
+    return model, model, (torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last),)
+
+
+def vit() -> Network:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    model = ViTForImageClassification(ViTConfig(num_labels=1000)).eval()
+    return model, lambda images: model(images).logits, (torch.randn(64, 3, 224, 224),)
+
+
+def bert() -> Network:
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(), add_pooling_layer=False).eval()
+    words = torch.randint(model.config.vocab_size, (32, 512))
+    return model, lambda words: model(words).last_hidden_state, (words,)
+
+
+def llama_prefill() -> Network:
+    return _llama_layers(batch=1, tokens=2048, context=0)
+
+
+def llama_decode() -> Network:
+    return _llama_layers(batch=16, tokens=1, context=DECODE_CONTEXT)
+
+
+def gpt2_training() -> Network:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    # Without dropout, so that the gradients can be compared.
+    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    model, words = GPT2LMHeadModel(config).train(), torch.randint(config.vocab_size, (8, 1025))
+
+    def loss(words: Tensor) -> Tensor:
+        logits = model(words[:, :-1]).logits.flatten(0, 1).float()
+        return torch.nn.functional.cross_entropy(logits, words[:, 1:].flatten())
+
+    return model, loss, (words,)
+
+
+class _FullCache(torch.nn.Module):
+    """Keys and values of a fixed length, of which each step writes the last."""
+
+    def __init__(self, layers: int, *shape: int) -> None:
+        super().__init__()
+        for index in range(2 * layers):
+            self.register_buffer(f"entries_{index}", torch.randn(shape))
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> list[Tensor]:
+        kept = [getattr(self, f"entries_{2 * layer + index}") for index in (0, 1)]
+        kept[0][:, :, -1:], kept[1][:, :, -1:] = keys, values
+        return kept
+
+
+def _llama_layers(batch: int, tokens: int, context: int) -> Network:
+    from transformers import LlamaConfig, LlamaModel
+
+    config = LlamaConfig(**LLAMA_3_8B, num_hidden_layers=2, vocab_size=8)
+    model = LlamaModel(config).eval()
+    heads = (batch, config.num_key_value_heads, context, config.head_dim)
+    model.cache = _FullCache(len(model.layers), *heads) if context else None
+
+    def forward(x: Tensor, positions: Tensor) -> Tensor:
+        angles = model.rotary_emb(x, positions)
+        for layer in model.layers:
+            x = layer(x, position_embeddings=angles, past_key_values=model.cache)
+        return x
+
+    positions = context + torch.arange(tokens)[None]
+    return model, forward, (torch.randn(batch, tokens, config.hidden_size), positions)

@@ -1,0 +1,1 @@
+"""Whole models. The only user of Dynamo and Inductor."""

@@ -1,0 +1,59 @@
+"""Recognises an activation by what it computes, however it was written or decomposed."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilewright._compiler.nodes import CONVERT, aten, is_call, value
+from tilewright.ops._matmul.vendor import IN_PLACE
+
+# None has a threshold, so expressions in them that agree on a dense sample agree everywhere.
+OPERATORS = (
+    *(getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")),
+    *(getattr(aten, n).default for n in ("neg", "exp", "erf", "tanh", "sigmoid", "reciprocal")),
+    aten.pow.Tensor_Scalar,
+    CONVERT,
+)
+MAX_NODES = 16
+TOLERANCE = 2e-6  # of constants written to six digits; GELU's two forms differ by 5e-4
+
+
+def find_activation(source: Node) -> tuple[str, Node] | None:
+    """Its name and its last node, if nothing else reads `source` or any step on the way."""
+    if len(source.users) == 1 and is_call(user := next(iter(source.users)), aten.relu.default):
+        return "relu", user
+    with _disable_current_modes():
+        samples, expected = _samples()
+        values, unread = {source: samples}, set(source.users)
+        while unread and len(values) <= MAX_NODES:
+            node = min(unread)
+            if not is_call(node, *OPERATORS) or not values.keys() >= set(node.all_input_nodes):
+                return None
+            values[node], unread = _evaluate(node, values), unread - {node}
+            for name, wanted in expected.items() if not unread else ():
+                if torch.allclose(values[node], wanted, rtol=TOLERANCE, atol=TOLERANCE):
+                    return name, node
+            unread |= node.users.keys()
+    return None
+
+
+def _evaluate(node: Node, values: dict[Node, Tensor]) -> Any:
+    if is_call(node, CONVERT):  # a narrower type would change the result, and a wider one not
+        is_wide = value(node).is_floating_point() and value(node).element_size() > 1
+        return values[node.all_input_nodes[0]] * (1 if is_wide else torch.nan)
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+@cache
+def _samples() -> tuple[Tensor, dict[str, Tensor]]:
+    sizes = torch.logspace(-3, 4, 200, dtype=torch.float64, device="cpu")
+    samples, expected = torch.cat([-sizes, sizes]), dict[str, Tensor]()
+    for name in ("gelu", "gelu_tanh", "silu"):
+        IN_PLACE[name](expected.setdefault(name, samples.clone()))
+    return samples, expected

@@ -1,0 +1,65 @@
+"""`torch.compile(model, backend="tilewright")`: Inductor, with the products sent to our ops."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from tilewright._compiler.rewrite import rewrite
+from tilewright._compiler.user_kernels import hand_over_winners
+from tilewright._core import settings
+from tilewright._gpu.pool import POOL
+from tilewright._gpu.probe import interpreting
+
+HOOK = "post_grad_custom_post_pass"
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's, as `torch.compile` takes them."""
+    if not interpreting() and any(getattr(value, "is_cuda", False) for value in example_inputs):
+        POOL.start()
+    patches = dict(torch._inductor.list_mode_options(mode or "default"))
+    patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    patches[HOOK] = _Rewrite(patches.get(HOOK, getattr(inductor_config, HOOK)))
+    hand_over_winners(module)
+    return compile_fx(module, example_inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+class _Rewrite(CustomGraphPass):
+    """It follows Inductor's own patterns, so that attention and the like have been fused."""
+
+    def __init__(self, users_pass: Any) -> None:
+        # A backward graph is compiled later, in autograd's thread.
+        self._users_pass, self._settings = users_pass, settings.overrides()
+        self._backends = settings.current().backends
+
+    def __call__(self, graph: Graph) -> None:
+        if self._users_pass:
+            self._users_pass(graph)
+        with settings.overriding(**self._settings):
+            rewrite(graph)
+
+    def uuid(self) -> Any:
+        """For the key of Inductor's cache. With None, it caches nothing."""
+        theirs = getattr(self._users_pass, "uuid", lambda: None)() if self._users_pass else ""
+        ours = (_source_digest(), self._backends, interpreting())
+        return None if theirs is None else (*ours, theirs)
+
+
+@cache
+def _source_digest() -> str:
+    """Of all the package: what is folded depends on the model, and a cached graph on schemas."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,143 @@
+"""Follows a product's result through the steps that its kernel could take over."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from tilewright._compiler.activations import find_activation
+from tilewright._compiler.nodes import (
+    CONVERT,
+    RESHAPES,
+    VIEWS,
+    aten,
+    is_call,
+    is_pointwise,
+    is_tensor,
+    same,
+    sole_user,
+    value,
+)
+from tilewright._gpu.program import DTYPE_NAMES
+from tilewright.ops._matmul.problem import ADD_RELU
+
+ARITHMETIC = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul"}
+# Marks the copy that gives a convolution's result the strides that the graph expects of it.
+RELAID = "tilewright_relaid"
+
+
+@dataclass(frozen=True)
+class Step:
+    """With an operand that varies along one axis of the result, or along none."""
+
+    operation: str
+    operand: Node
+    axis: int | None
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`last` is `activation(the product, after the steps) + residual`."""
+
+    last: Node
+    steps: tuple[Step, ...] = ()
+    activation: str | None = None
+    residual: Node | None = None
+
+
+def epilogues(product: Node) -> list[Epilogue]:
+    """Every place at which a kernel could stop, the farthest first."""
+    found = list(_affine(product))
+    is_matrix = value(product).dim() == 2
+    reached = found[-1]
+    if activation := find_activation(reached.last):
+        name, last = activation
+        while (user := sole_user(last)) and _converts(user):
+            last = user
+        reached = replace(reached, activation=name, last=last)
+        # Where pointwise work follows, as a gate's does, Inductor's kernel has it for nothing.
+        found += [reached] * (not _feeds_only_pointwise(reached.last))
+    last = _past_reshapes(reached.last) if is_matrix else reached.last
+    if (user := sole_user(last)) and (residual := _residual(user, last)):
+        found.append(reached := replace(reached, last=user, residual=residual))
+        if reached.activation is None and is_call(relu := sole_user(user), aten.relu.default):
+            found.append(replace(reached, last=relu, activation=ADD_RELU))  # type: ignore[arg-type]
+    return found[::-1]
+
+
+def unrelaid(node: Node) -> Node:
+    return node.all_input_nodes[0] if node.meta.get(RELAID) else node
+
+
+def _affine(product: Node) -> Iterator[Epilogue]:
+    yield (reached := Epilogue(product))
+    while user := sole_user(reached.last):
+        is_reshape = value(product).dim() == 2 and _keeps_columns(user, reached.last)
+        if is_reshape or _converts(user):
+            reached = replace(reached, last=user)
+        elif step := _step(user, reached.last, product):
+            reached = replace(reached, last=user, steps=(*reached.steps, step))
+        else:
+            return
+        yield reached
+
+
+def _converts(node: Node) -> bool:
+    return is_call(node, CONVERT) and value(node).dtype in DTYPE_NAMES
+
+
+def _keeps_columns(user: Node, source: Node) -> bool:
+    """A reshape of only the leading axes, which `linear` has around its product."""
+    return is_call(user, *RESHAPES) and same(value(user).shape[-1:], value(source).shape[-1:])
+
+
+def _past_reshapes(node: Node) -> Node:
+    while (user := sole_user(node)) and _keeps_columns(user, node):
+        node = user
+    return node
+
+
+def _other_operand(user: Node, source: Node, operations: Collection[str]) -> Node | None:
+    """If `user` combines `source` with it, element by element, and keeps the shape."""
+    operation = ARITHMETIC.get(user.target) if user.op == "call_function" else None
+    if operation not in operations or user.kwargs or len(user.args) != 2:
+        return None
+    first, second = user.args
+    other: Any = second if first is source else first if operation != "sub" else None
+    if other is source or not is_tensor(other) or value(other).device != value(source).device:
+        return None
+    is_float = value(other).dtype in DTYPE_NAMES and value(user).dtype in DTYPE_NAMES
+    return other if is_float and same(value(user).shape, value(source).shape) else None
+
+
+def _step(user: Node, source: Node, product: Node) -> Step | None:
+    if (operand := _other_operand(user, source, ARITHMETIC.values())) is None:
+        return None
+    shape = value(operand).shape
+    axes = [axis - len(shape) for axis, size in enumerate(shape) if not same([size], [1])]
+    is_by_row = axes not in ([], [-1]) and value(product).dim() == 2
+    if is_by_row and same(shape, (*value(source).shape[:-1], 1)):
+        axes = [-2]
+    elif is_by_row or len(axes) > 1:
+        return None
+    return Step(ARITHMETIC[user.target], operand, axes[0] if axes else None)
+
+
+def _residual(user: Node, source: Node) -> Node | None:
+    """Only one that is in memory anyway: Inductor computes any other where it is read."""
+    addend = _other_operand(user, source, ["add"])
+    if addend is None or not same(value(addend).shape, value(source).shape):
+        return None
+    origin = addend
+    while is_call(origin, *VIEWS) and len(origin.users) == 1:
+        origin = origin.all_input_nodes[0]
+    is_stored = len(origin.users) > 1 or not is_pointwise(unrelaid(origin))
+    return addend if is_stored and value(addend).dtype is value(source).dtype else None
+
+
+def _feeds_only_pointwise(node: Node) -> bool:
+    return all(
+        _feeds_only_pointwise(user) if is_call(user, *VIEWS) else is_pointwise(user)
+        for user in node.users
+    )

@@ -1,0 +1,92 @@
+"""Reads and adds the nodes of a graph whose tensors are fake."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
+
+aten: Any = torch.ops.aten
+CONVERT: Any = torch.ops.prims.convert_element_type.default
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+VIEWS = (*RESHAPES, aten.permute.default, aten.unsqueeze.default, aten.expand.default)
+# For a size that depends on the data: large enough to fill a GPU, as most such sizes are.
+UNKNOWN_SIZE = 1024
+
+
+def value(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def is_call(node: Any, *targets: Any) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_call(node, CONVERT)
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """For all values of the symbols, and without a guard on any."""
+    return len(ours) == len(theirs) and statically_known_true(sym_eq(tuple(ours), tuple(theirs)))
+
+
+def same_strides(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    axes = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
+    return all(same([size], [1]) or same([a], [b]) for size, a, b in axes)
+
+
+def hint(size: Any) -> int:
+    """What a size is in the call that is being compiled."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    known, expression = size.node.shape_env.backed_var_to_val, size.node.expr
+    return int(expression.subs({s: known.get(s, UNKNOWN_SIZE) for s in expression.free_symbols}))
+
+
+class Builder:
+    """Adds nodes ahead of `place`, and can take them back."""
+
+    def __init__(self, place: Node) -> None:
+        self._place, self._added = place, list[Node]()
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        fake_args, fake_kwargs = map_arg((args, kwargs), value)
+        with value(self._place).fake_mode:
+            result = target(*fake_args, **fake_kwargs)
+        with self._place.graph.inserting_before(self._place):
+            node = self._place.graph.call_function(target, args, kwargs)
+        # With the values that it was traced on, Inductor keeps an operator's exact strides.
+        node.meta |= {"val": result, "eager_input_vals": (fake_args, fake_kwargs)}
+        self._added.append(node)
+        return node
+
+    def converted(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value(node).dtype is dtype else self(CONVERT, node, dtype)
+
+    def transposed(self, node: Node) -> Node:
+        return self(aten.permute.default, node, [1, 0])
+
+    def reshaped(self, node: Node, *shape: Any) -> Node:
+        return self(aten.reshape.default, node, list(shape))
+
+    def rows_of(self, node: Node) -> Node:
+        return self.reshaped(node, -1, self._size(node, -1))
+
+    def _size(self, node: Node, axis: int) -> Node | int:
+        size = value(node).shape[axis]
+        return size if isinstance(size, int) else self(aten.sym_size.int, node, axis)
+
+    def take_back(self) -> None:
+        for node in reversed(self._added):
+            node.graph.erase_node(node)

@@ -1,0 +1,159 @@
+"""States a matrix product and an epilogue as one call of ours, where one can stand for them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._prims_common import is_contiguous_or_false
+from torch.fx import Node
+
+from tilewright._compiler.epilogue import Epilogue, Step
+from tilewright._compiler.nodes import CONVERT, Builder, aten, is_call, same, value
+from tilewright.ops._matmul.problem import ADD_RELU
+
+Arguments = dict[str, Any]
+# An op's name and its arguments. None is for an epilogue that it cannot take.
+Statement = tuple[str, Arguments] | None
+
+ROW, COLUMN = -2, -1
+ROLES = {("mul", ROW): "rows", ("mul", COLUMN): "columns", ("add", COLUMN): "bias"}
+
+
+def mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    a, b = given["self"], given["mat2"]
+    if value(a).element_size() == 2 and (quantised := _quantised(b)):
+        return _weight_only(build, epilogue, a, *quantised)
+    return _linear(build, epilogue, a, b)
+
+
+def addmm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    addend, a, b = given["self"], given["mat1"], given["mat2"]
+    factors = {name: given[name] for name in ("alpha", "beta")}
+    if set(factors.values()) == {1} and same(value(addend).shape, value(b).shape[1:]):
+        steps = (Step("add", addend, COLUMN), *epilogue.steps)
+        with_bias = Epilogue(epilogue.last, steps, epilogue.activation, epilogue.residual)
+        return mm(build, with_bias, {"self": a, "mat2": b})
+    is_fixed = not any(isinstance(factor, Node) for factor in factors.values())
+    arguments = {"input": addend, "a": a, "b": b} | factors
+    return ("addmm", arguments) if is_fixed and _is_bare(epilogue) else None
+
+
+def bmm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    return ("bmm", {"a": given["self"], "b": given["mat2"]}) if _is_bare(epilogue) else None
+
+
+def with_dtype(op: str) -> Callable[..., Statement]:
+    def state(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+        arguments = {"a": given["self"], "b": given["mat2"], "out_dtype": given["out_dtype"]}
+        return (op, arguments) if _is_bare(epilogue) else None
+
+    return state
+
+
+def int_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    if (found := _by_role(build, epilogue, ROLES.values())) is None:
+        return None
+    scales = {"scale_a": found.get("rows"), "scale_b": found.get("columns")}
+    result = {"bias": found.get("bias"), "out_dtype": value(epilogue.last).dtype}
+    return "int8_mm", {"a": given["self"], "b": given["mat2"]} | scales | result
+
+
+def scaled_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    found = _by_role(build, epilogue, [] if given["bias"] else ["bias"])
+    if found is None or given["scale_result"] is not None:
+        return None
+    return "scaled_mm", {
+        "a": given["self"],
+        "b": given["mat2"],
+        "scale_a": given["scale_a"],
+        "scale_b": given["scale_b"],
+        "bias": found.get("bias", given["bias"]),
+        "out_dtype": value(epilogue.last).dtype,
+        "fast_accum": given["use_fast_accum"],
+    }
+
+
+def grouped_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    is_plain = given["offs"] is not None and given["bias"] is None and _is_bare(epilogue)
+    arguments = {"a": given["self"], "b": given["mat2"], "offs": given["offs"]}
+    return ("grouped_mm", arguments) if is_plain else None
+
+
+def _linear(build: Builder, epilogue: Epilogue, a: Node, b: Node) -> Statement:
+    if _is_bare(epilogue):
+        return "mm", {"a": a, "b": b}
+    steps, residual = epilogue.steps, epilogue.residual
+    if [(step.operation, step.axis) for step in steps] not in ([], [("add", COLUMN)]):
+        return None
+    if epilogue.activation == ADD_RELU or (residual and not _is_contiguous(residual)):
+        return None
+    return "linear", {
+        "x": a,
+        "weight": build.transposed(b),
+        "bias": build.reshaped(steps[0].operand, -1) if steps else None,
+        "activation": epilogue.activation,
+        "residual": residual and build.rows_of(residual),
+    }
+
+
+def _quantised(b: Node) -> tuple[Node, Node | None, bool] | None:
+    """The int8 weights that the graph widens for `b`, their scale, and whether it transposes."""
+    is_transposed = is_call(b, aten.permute.default) and b.args[1] in ([1, 0], (1, 0))
+    widened: Any = b.args[0] if is_transposed else b
+    scale: Any = None
+    if is_call(widened, aten.mul.Tensor):
+        widened, scale = widened.args
+        columns = value(b).shape[1]
+        shapes = [(columns, 1)] if is_transposed else [(columns,), (1, columns)]
+        if not any(same(getattr(value(scale), "shape", ()), shape) for shape in shapes):
+            return None
+    if not is_call(widened, CONVERT) or value(weights := widened.args[0]).dtype is not torch.int8:
+        return None
+    is_whole = same(value(weights).shape[:: -1 if is_transposed else 1], value(b).shape)
+    return (weights, scale, is_transposed) if is_whole else None
+
+
+def _weight_only(
+    build: Builder, epilogue: Epilogue, a: Node, weights: Node, scale: Any, is_transposed: bool
+) -> Statement:
+    found = _by_role(build, epilogue, ["bias"] if scale else ["columns", "bias"])
+    if found is None:
+        return None
+    return "mixed_mm", {
+        "a": a,
+        "b": build.transposed(weights) if is_transposed else weights,
+        "scale": build.reshaped(scale, -1) if scale else found.get("columns"),
+        "bias": found.get("bias"),
+    }
+
+
+def _by_role(build: Builder, epilogue: Epilogue, roles: Iterable[str]) -> dict[str, Node] | None:
+    """The steps' operands as vectors, if each has a role of its own and the bias comes last."""
+    found: dict[str, Node] = {}
+    for step in epilogue.steps:
+        unvarying = ROW if "rows" in roles and "rows" not in found else COLUMN
+        role = ROLES.get((step.operation, step.axis or (step.operation == "mul" and unvarying)))
+        if role is None or role not in roles or role in found or "bias" in found:
+            return None
+        found[role] = build.reshaped(step.operand, -1)
+    return None if epilogue.activation or epilogue.residual else found
+
+
+def _is_bare(epilogue: Epilogue) -> bool:
+    return not (epilogue.steps or epilogue.activation or epilogue.residual)
+
+
+def _is_contiguous(node: Node) -> bool:
+    return bool(is_contiguous_or_false(value(node)))
+
+
+STATEMENTS: dict[Any, Callable[..., Statement]] = {
+    aten.mm.default: mm,
+    aten.mm.dtype: with_dtype("mm"),
+    aten.addmm.default: addmm,
+    aten.bmm.default: bmm,
+    aten.bmm.dtype: with_dtype("bmm"),
+    aten._int_mm.default: int_mm,
+    aten._scaled_mm.default: scaled_mm,
+    aten._grouped_mm.default: grouped_mm,
+}

@@ -1,0 +1,112 @@
+"""Replaces each product in a graph, and as much of its epilogue as pays, by one of our ops."""
+
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+from torch.fx import Graph, Node
+
+from tilewright import ops
+from tilewright._compiler import products
+from tilewright._compiler.convolutions import convolution
+from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
+from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
+from tilewright._compiler.problems import task_for
+from tilewright._core import settings
+from tilewright._core.device import Device
+from tilewright._core.errors import ArgumentError
+from tilewright._gpu.probe import probe
+from tilewright._tuner.choose import start_early
+from tilewright._tuner.task import Task
+
+STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
+
+
+def rewrite(graph: Graph) -> None:
+    """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
+    started = set()
+    for node in [node for node in graph.nodes if is_call(node, *STATEMENTS)]:
+        device = probe(value(node).device)
+        for epilogue in epilogues(node) if device else ():
+            assert device is not None
+            if task := _replace(node, epilogue, device):
+                if (key := repr(task.key())) not in started:
+                    start_early(task)
+                started.add(key)
+                break
+    _erase_unused(list(graph.nodes))
+
+
+def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task | None:
+    """Gives what will be tuned, or None and the graph as it was."""
+    last, build = epilogue.last, Builder(epilogue.last)
+    try:
+        if statement := STATEMENTS[product.target](build, epilogue, _arguments(product)):
+            op, arguments = statement
+            task, varying = task_for(op, arguments, device)
+            if _pays(task, product, epilogue):
+                call = _call(build, op, arguments, varying)
+                replaced = _between(product, last)
+                if result := _in_place_of(replaced, call, build):
+                    last.replace_all_uses_with(result)
+                    _erase_unused(replaced)
+                    return task.bucket(varying)
+    except ArgumentError:
+        pass
+    build.take_back()
+    return None
+
+
+def _pays(task: Task, product: Node, epilogue: Epilogue) -> bool:
+    """PyTorch's call takes a pass for each step of an epilogue, where Inductor takes one in all."""
+    config = settings.current()
+    ranking = task.rank(config.backends, config.effort)
+    if not any(estimate.candidate.backend == "triton" for estimate in ranking):
+        return False
+    has_bias = is_call(product, aten.convolution.default) and product.args[2] is not None
+    has_passes = has_bias or epilogue.steps or epilogue.activation or epilogue.residual
+    return not has_passes or task.device.interpreted or ranking[0].candidate.backend == "triton"
+
+
+def _arguments(node: Node) -> products.Arguments:
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _call(build: Builder, op: str, arguments: products.Arguments, varying: str) -> Node:
+    getattr(ops, op)  # defines the operator
+    operator = getattr(torch.ops.tilewright, op).default
+    parameters = [p for p in operator._schema.arguments if p.name in arguments]
+    args = [arguments[p.name] for p in parameters if not p.kwarg_only]
+    kwargs = {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
+    return build(operator, *args, **kwargs, varying=varying)
+
+
+def _in_place_of(replaced: list[Node], call: Node, build: Builder) -> Node | None:
+    """`call` with the shape and the strides that the graph knows the last of `replaced` by."""
+    wanted, result = value(replaced[-1]), call
+    if value(call).dtype is not wanted.dtype:
+        return None
+    for reshape in [node for node in replaced if is_call(node, *RESHAPES)][-1:]:
+        result = build(aten.reshape.default, call, reshape.args[1])
+    if not same_strides(value(result), wanted):
+        # Inductor copies nothing for this unless a reader needs those strides.
+        result = build(aten.clone.default, result, memory_format=suggest_memory_format(wanted))
+        result.meta[RELAID] = True
+    return result if same_strides(value(result), wanted) else None
+
+
+def _between(first: Node, last: Node) -> list[Node]:
+    found = {first}
+    for node in (queue := [first]):
+        if node is not last:
+            queue += node.users.keys() - found
+            found |= node.users.keys()
+    return sorted(found)
+
+
+def _erase_unused(nodes: list[Any]) -> None:
+    for node in reversed(nodes):
+        if node.op == "call_function" and not node.users and not node.is_impure():
+            node.graph.erase_node(node)

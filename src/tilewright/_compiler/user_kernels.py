@@ -1,0 +1,45 @@
+"""Narrows each autotuned kernel in a graph to its stored winner, which Inductor then just takes."""
+
+import copy
+from typing import Any
+
+import torch
+from torch._higher_order_ops import triton_kernel_wrap
+from torch.fx import GraphModule, Node
+
+from tilewright._compiler.nodes import hint, is_call
+
+
+def hand_over_winners(module: GraphModule) -> None:
+    for part in module.modules():  # an autograd function's two halves have graphs of their own
+        if isinstance(part, GraphModule):
+            launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
+            if any([_narrow(node) for node in part.graph.nodes if is_call(node, launch)]):  # noqa: C419
+                part.recompile()
+
+
+def _narrow(node: Node) -> bool:
+    from tilewright._autotune.lookup import known_winner  # imports Triton
+
+    table, launch = triton_kernel_wrap.kernel_side_table, dict[str, Any](node.kwargs)
+    kernel = table.get_kernel(launch["kernel_idx"])
+    if len(configs := getattr(kernel, "configs", ())) < 2:
+        return False
+    arguments = {name: _example(argument) for name, argument in launch["kwargs"].items()}
+    winner = known_winner(kernel, arguments | table.get_constant_args(launch["constant_args_idx"]))
+    # Dynamo copies the configs if it prunes them, and adds what heuristics give.
+    wanted = winner.all_kwargs().items() if winner else None
+    matches = [i for i, c in enumerate(configs) if wanted and wanted <= c.all_kwargs().items()]
+    if not matches:
+        return False
+    narrowed = copy.copy(kernel)
+    narrowed.configs = [configs[matches[0]]]
+    node.update_kwarg("kernel_idx", table.add_kernel(narrowed))
+    if len(launch["grid"]) == len(configs):
+        node.update_kwarg("grid", [launch["grid"][matches[0]]])
+    return True
+
+
+def _example(argument: Any) -> Any:
+    example = argument.meta["example_value"] if isinstance(argument, Node) else argument
+    return hint(example) if isinstance(example, torch.SymInt) else example

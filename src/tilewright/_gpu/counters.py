@@ -1,0 +1,49 @@
+"""The counters by which a kernel's programs hand over partial sums.
+
+A kernel leaves them at zero, so launches that never overlap can share: those of one stream, and
+those that one stream adds to one graph.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from tilewright._core.launch import COUNTER_COUNT
+from tilewright._gpu.cuda_driver import capture_id
+from tilewright._gpu.probe import capturing
+
+SETS_AT_ONCE = 64
+
+_owned: dict[tuple[int, int, int], Tensor] = {}  # by device, stream and graph
+_spare: dict[int, list[Tensor]] = {}  # by device
+
+
+def new(where: torch.device) -> Tensor:
+    return torch.zeros(COUNTER_COUNT, dtype=torch.int32, device=where)
+
+
+def of(where: torch.device, stream: int) -> Tensor:
+    """A graph that finds none spare gets its own, and fills them on every replay."""
+    is_captured = capturing(where)
+    if is_captured and torch.version.hip:
+        return new(where)
+    spare = _spare.setdefault(where.index, [])
+    if len(spare) < SETS_AT_ONCE // 2 and not is_captured:
+        with ThreadPoolExecutor(1) as thread:
+            spare += thread.submit(_zeroed, where).result()
+    owner = (where.index, stream, capture_id(stream) if is_captured else -1)
+    if owner not in _owned:
+        try:
+            _owned[owner] = spare.pop()
+        except IndexError:
+            return new(where)
+    return _owned[owner]
+
+
+def _zeroed(where: torch.device) -> tuple[Tensor, ...]:
+    """In a thread of its own: the caller's may be allocating from a graph's pool, to warm it up."""
+    with torch.cuda.stream(stream := torch.cuda.Stream(where)):
+        sets = torch.zeros(SETS_AT_ONCE, COUNTER_COUNT, dtype=torch.int32, device=where)
+    stream.synchronize()
+    return sets.unbind()

@@ -1,0 +1,156 @@
+"""Whole models through `torch.compile(backend="tilewright")`, and `choose_layout`."""
+
+import copy
+import time
+
+import pytest
+import torch
+from helpers import WHERE, randn, run_python
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+
+import tilewright
+from tilewright import ArgumentError
+
+FP32, LAST = torch.float32, torch.channels_last
+pytestmark = pytest.mark.usefixtures("new_compiler")
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        self.block = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
+        self.head = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+        for norm in (self.stem[1], self.block[1]):
+            norm.running_mean.normal_()
+
+    def forward(self, x):
+        x = self.stem(x)
+        features = (self.block(x) + x).relu()
+        pooled = features.mean((2, 3))
+        return features, self.head(pooled) + pooled
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="tilewright", fullgraph=True, **options)
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, check_stride=True)
+
+
+@torch.no_grad()
+def test_inference_runs_our_kernels_for_any_batch(ours):
+    model, graphs = Network().to(WHERE).eval(), counters["stats"]["unique_graphs"]
+    ours, x = compiled(model), randn(3, 3, 7, 6, dtype=FP32)
+    torch._dynamo.mark_dynamic(x, 0)
+    result, (code,) = run_and_get_code(ours, x)
+    assert_same(result, model(x))
+    assert "extern_kernels." not in code and "add_relu" in code
+    model.stem[1].running_var += 1  # nothing of the weights is baked in
+    assert_same(ours(x := randn(5, 3, 7, 6, dtype=FP32)), model(x))
+    assert counters["stats"]["unique_graphs"] == graphs + 1
+
+
+def test_a_training_step_matches_eager(ours):
+    model = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 7)).to(WHERE)
+    x = randn(2, 5, 16, dtype=FP32)
+
+    def step(forward):
+        loss = forward(x).square().mean()
+        return loss, torch.autograd.grad(loss, [*model.parameters()])
+
+    result, codes = run_and_get_code(step, compiled(model))
+    assert_same(result, step(model))
+    assert len(codes) == 2 and all("extern_kernels." not in code for code in codes)
+
+
+@torch.no_grad()
+def test_a_size_that_depends_on_the_data(ours):
+    def routed(x, weight, bias, chosen):
+        return nn.functional.linear(x[chosen], weight, bias).relu()
+
+    tensors = [randn(*shape, dtype=FP32) for shape in ((9, 16), (8, 16), (8,))]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for count in (4, 0, 1):
+            chosen = torch.arange(9, device=WHERE) < count
+            result, codes = run_and_get_code(compiled(routed), *tensors, chosen)
+            assert_same(result, routed(*tensors, chosen))
+            assert all("tilewright.linear" in code for code in codes)
+
+
+@torch.no_grad()
+def test_200_lengths_take_a_few_searches(store):
+    layer = nn.Linear(16, 16, device=WHERE, dtype=torch.half)
+    ours = compiled(layer, dynamic=True)
+    with tilewright.settings(backends="triton", effort="quick"):
+        for length in range(2, 202):
+            x = randn(1, length, 16)
+            torch.testing.assert_close(ours(x), layer(x), rtol=2e-3, atol=2e-3)
+    assert len(list(store.glob("*.json"))) == 5  # 16, 32, 64, 128 and 256 rows
+    with tilewright.settings(backends="triton", effort="quick", mode="frozen"):
+        assert ours(randn(1, 255, 16)).shape == (1, 255, 16)
+        with pytest.raises(tilewright.NotTunedError, match="512x16x16"):
+            ours(randn(1, 257, 16))
+
+
+@pytest.mark.parametrize("first", ["import tilewright", "import torch._dynamo, tilewright"])
+def test_on_a_cpu_it_is_inductor(first):
+    script = f"""{first}
+import torch
+x, w = torch.randn(5, 8), torch.randn(8, 8)
+torch.testing.assert_close(torch.compile(torch.mm, backend="tilewright")(x, w), x @ w)
+"""
+    script = script if "dynamo" in first else script.rpartition("x, w = ")[0]
+    done = run_python(
+        "-c", script + 'assert "tilewright" in torch.compiler.list_backends()', TRITON_INTERPRET="0"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_cuda_graphs_with_a_search_in_their_warm_up():
+    model = nn.Sequential(nn.Linear(8192, 256), nn.ReLU(), nn.Linear(256, 64)).to(WHERE).half()
+    ours = compiled(model, mode="reduce-overhead")
+    with tilewright.settings(backends="triton"):
+        for _ in range(4):
+            torch.testing.assert_close(ours(x := randn(64, 8192)), model(x), rtol=1e-2, atol=1e-2)
+
+
+class Fussy(nn.Module):
+    """Slow unless its weights have one format."""
+
+    def __init__(self, likes):
+        super().__init__()
+        self.likes = likes
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout())
+
+    def forward(self, x):
+        time.sleep(0 if self.layers[0].weight.is_contiguous(memory_format=self.likes) else 0.05)
+        return {"images": self.layers(x)}
+
+
+@pytest.mark.parametrize("likes", [torch.contiguous_format, LAST], ids=str)
+def test_choose_layout_measures_and_changes_nothing(likes):
+    model, x = Fussy(likes).to(WHERE), randn(2, 3, 5, 5, dtype=FP32)
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert tilewright.choose_layout(model, x) is likes
+    torch.testing.assert_close(model.state_dict(), before, check_stride=True)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_choose_layout_passes_over_a_format_that_fails():
+    class Viewing(Fussy):
+        def forward(self, x):
+            return super().forward(x)["images"].view(2, -1)
+
+    x = randn(2, 3, 5, 5, dtype=FP32)
+    assert tilewright.choose_layout(Viewing(LAST).to(WHERE), x) is torch.contiguous_format
+    with pytest.raises(RuntimeError, match="channels"):
+        tilewright.choose_layout(Viewing(LAST).to(WHERE), x[:, :2])
+    with pytest.raises(ArgumentError, match="`model` must be a Module"):
+        tilewright.choose_layout(torch.relu, x)

@@ -1,0 +1,163 @@
+"""What the backend makes of a graph. The graph is run as it is, so that no C++ is compiled."""
+
+import math
+
+import pytest
+import torch
+from helpers import WHERE, randn
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as f
+
+from tilewright._compiler.rewrite import rewrite
+
+FP32, FP8 = torch.float32, torch.float8_e4m3fn
+pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
+
+
+def rewritten(function, *args, expected=None, atol=2e-2):
+    """Our calls, each with what was folded into it. The graph must still give eager's result."""
+    module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*args)
+    view_to_reshape(module)
+    rewrite(module.graph)
+    module.graph.lint()
+    module.recompile()
+    expected = function(*args) if expected is None else expected
+    torch.testing.assert_close(module(*args), expected, rtol=1e-2, atol=atol, check_stride=True)
+    calls = []
+    for node in module.graph.nodes:
+        if getattr(node.target, "namespace", "") == "tilewright":
+            names = [parameter.name for parameter in node.target._schema.arguments]
+            given = dict(zip(names, node.args, strict=False)) | node.kwargs
+            folded = ["scale_a", "scale_b", "scale", "bias", "residual"]
+            words = [node.target._opname, *filter(given.get, folded), given.get("activation")]
+            calls.append("+".join(filter(None, words)))
+    return calls
+
+
+def layer():
+    return randn(2, 5, 16), randn(24, 16, scale=0.25), randn(24), randn(2, 5, 24)
+
+
+def spelled_out_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize(
+    ("after", "folded"),
+    [
+        (lambda y, r: y, ""),
+        (lambda y, r: f.relu(y), "+relu"),
+        (lambda y, r: f.gelu(y), "+gelu"),
+        (lambda y, r: f.gelu(y, approximate="tanh"), "+gelu_tanh"),
+        (lambda y, r: spelled_out_gelu(y), "+gelu_tanh"),
+        (lambda y, r: y * y.sigmoid(), "+silu"),
+        (lambda y, r: r + y, "+residual"),
+        (lambda y, r: f.silu(y) + r, "+residual+silu"),
+        (lambda y, r: f.relu(y + r), "+residual"),
+        # Each of these is nearly one of those above.
+        (lambda y, r: y * (1.702 * y).sigmoid(), ""),
+        (lambda y, r: f.relu6(y), ""),
+        (lambda y, r: r - y, ""),
+        (lambda y, r: torch.add(y, r, alpha=2), ""),
+        (lambda y, r: y + r.float(), ""),
+        (lambda y, r: y + y, ""),
+        (lambda y, r: (y, f.gelu(y)), ""),
+        (lambda y, r: y.reshape(2, 10, 12) + r[0, 0, :12], ""),
+        # Inductor has a kernel to run here in any case.
+        (lambda y, r: f.silu(y) * r, ""),
+        (lambda y, r: y + r.sin(), ""),
+    ],
+)
+def test_what_is_folded_into_a_linear_layer(after, folded):
+    calls = rewritten(lambda x, w, bias, r: after(f.linear(x, w, bias), r), *layer())
+    assert calls == [f"linear+bias{folded}"]
+
+
+def test_other_dense_products():
+    def products(x, w, _, r):
+        a, c = x[0], r[0]
+        return a @ w.T + c[:, :16] @ w.T, x.mT @ r, torch.addmm(c, a, w.T, beta=2, alpha=0.5)
+
+    assert sorted(rewritten(products, *layer())) == ["addmm", "bmm", "linear+residual", "mm"]
+
+
+def test_other_types_and_empty_tensors_are_left_alone():
+    x, w, *_ = layer()
+    assert rewritten(lambda x, w: (x.double() @ w.double().T, x[0, :0] @ w.T), x, w) == []
+
+
+def test_without_triton_among_the_backends_nothing_changes(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
+    assert rewritten(f.linear, *layer()[:3]) == []
+
+
+def test_quantised_products():
+    a, b = (torch.randint(-8, 8, (n, 32), dtype=torch.int8, device=WHERE) for n in (24, 16))
+    rows, columns, bias = (
+        randn(*shape, dtype=FP32, scale=0.1) for shape in ((24, 1), (16,), (16,))
+    )
+
+    def int8(a, b, rows, columns, bias):
+        return (torch._int_mm(a, b.T) * rows * columns + bias).bfloat16()
+
+    assert rewritten(int8, a, b, rows, columns, bias) == ["int8_mm+scale_a+scale_b+bias"]
+    assert rewritten(lambda a, b: torch._int_mm(a, b.T), a, b, atol=0) == ["int8_mm"]
+    late_scale = rewritten(lambda a, b, c, d: (torch._int_mm(a, b.T) + d) * c, a, b, columns, bias)
+    assert late_scale == ["int8_mm+bias"]
+    x, scale = randn(5, 32), columns.half()
+    for widening in (
+        lambda x, b, scale: f.linear(x, b.to(x.dtype)) * scale,
+        lambda x, b, scale: f.linear(x, b.to(x.dtype) * scale[:, None]),
+    ):
+        assert rewritten(widening, x, b, scale) == ["mixed_mm+scale"]
+
+
+def test_fp8_and_grouped_products():
+    a, b, scale = (
+        randn(16, 32, dtype=FP8),
+        randn(16, 32, dtype=FP8),
+        torch.tensor(0.5, device=WHERE),
+    )
+
+    def fp8(a, b, scale):
+        return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
+
+    exact = (a.double() @ b.double().T / 4).bfloat16()
+    assert rewritten(fp8, a, b, scale, expected=exact) == ["scaled_mm+scale_a+scale_b"]
+    x, w = randn(12, 16, dtype=torch.bfloat16), randn(2, 8, 16, dtype=torch.bfloat16).mT
+    offs = torch.tensor([5, 12], dtype=torch.int32, device=WHERE)
+    exact = torch.cat([x[:5].double() @ w[0].double(), x[5:].double() @ w[1].double()]).bfloat16()
+    assert rewritten(torch._grouped_mm, x, w, offs, expected=exact) == ["grouped_mm"]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_residual_block_becomes_its_convolutions(layout):
+    def normed(x, weight, statistics):
+        mean, variance, gain, shift = statistics
+        y = f.conv2d(x, weight, shift, padding=weight.shape[2] // 2)
+        return f.batch_norm(y, mean, variance, gain, shift)
+
+    def block(x, w1, w2, w3, statistics):
+        y = normed(f.relu(normed(x, w1, statistics)), w2, statistics)
+        return f.relu(y + normed(x, w3, statistics))
+
+    weights = [randn(8, 8, taps, taps, scale=0.3 / taps) for taps in (3, 1, 1)]
+    x, *weights = (t.to(memory_format=layout) for t in (randn(2, 8, 6, 6), *weights))
+    assert rewritten(block, x, *weights, list(randn(4, 8, scale=0.3).abs() + 0.5)) == [
+        "conv2d+bias+relu",
+        "conv2d+bias",
+        "conv2d+bias+residual+add_relu",
+    ]
+
+
+def test_convolutions_without_a_kernel_of_ours_are_left_alone():
+    def others(x, w):
+        return (
+            f.conv2d(x, w[:, :4], groups=2),
+            f.conv_transpose2d(x, w),
+            f.conv1d(x[0, None, :, 0], w[..., 0]),
+        )
+
+    assert rewritten(others, randn(2, 8, 6, 6), randn(8, 8, 3, 3)) == []
