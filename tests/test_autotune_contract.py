@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from helpers import WHERE
+from torch._dynamo.testing import CompileCounter
 from torch._inductor.utils import run_and_get_code
 from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources
@@ -242,6 +243,13 @@ def step_with(kernel):
         return x * 2
 
     return step
+
+
+def test_dynamo_steps_around_a_launch_that_it_cannot_record(new_compiler):
+    kernel = tilewright.autotune(blocks(64, 128), ["n"], pre_hook=lambda *_, **__: None)(add_one)
+    counter, x = CompileCounter(), zeros(500)
+    assert (torch.compile(step_with(kernel), backend=counter)(x) == 2).all() and (x == 1).all()
+    assert counter.op_count == 1 and len(kernel.cache) == 1
 
 
 @pytest.mark.gpu

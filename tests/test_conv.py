@@ -69,6 +69,18 @@ def test_each_family(kind, layout):
         check(forced.run(forced.leaders[0]._replace(pack_a=1)))
 
 
+@pytest.mark.parametrize("kind", ["3x3", "1x1", "depthwise"])
+def test_add_relu_comes_after_the_residual(kind):
+    *sizes, knobs = KINDS[kind]
+    x, weight = tensors(*sizes, groups=knobs.get("groups", 1))
+    sums = exact(x, weight, **knobs)
+    knobs = knobs | {"activation": "add_relu", "residual": torch.randn_like(sums).to(BF16)}
+    expected = (sums + knobs["residual"]).clamp(min=0)
+    check_configs([(Forced.of(ops.conv2d, x, weight, **knobs), rounded_once(expected, BF16))])
+    with tilewright.settings(backends="torch"):
+        rounded_once(expected, BF16, 0.03)(ops.conv2d(x, weight, **knobs))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_convolutions(ours, seed):
     draw = random.Random(seed)

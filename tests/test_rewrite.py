@@ -88,6 +88,10 @@ def test_other_types_and_empty_tensors_are_left_alone():
     assert rewritten(lambda x, w: (x.double() @ w.double().T, x[0, :0] @ w.T), x, w) == []
 
 
+def test_an_outer_product_is_left_to_be_fused():
+    assert rewritten(lambda a, b: (a @ b).cos(), randn(2, 5, 1), randn(2, 1, 7)) == []
+
+
 def test_without_triton_among_the_backends_nothing_changes(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
     assert rewritten(f.linear, *layer()[:3]) == []

@@ -104,7 +104,7 @@ class Call:
 
     def jit_values(self, config: Config) -> dict[str, Any]:
         """By name, with heuristics and defaults filled in."""
-        args, kwargs = self.jit_arguments(config) or (self.args, self.kwargs)
+        args, kwargs = self.jit_arguments(config) or (self.args, self.kwargs | config.all_kwargs())
         defaults = {p.name: p.default for p in getattr(self.jit, "params", ()) if p.has_default}
         given = defaults | dict(zip(self.tuner.arg_names, args, strict=False)) | kwargs
         return {name: given[name] for name in self.tuner.arg_names if name in given}

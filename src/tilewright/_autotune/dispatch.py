@@ -3,19 +3,20 @@
 import logging
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from triton import Config as StockConfig
 
+from tilewright._autotune import transcript
 from tilewright._autotune.call import Call, Config
 from tilewright._autotune.miss import Guess, Miss
 from tilewright._autotune.options import Options
 from tilewright._autotune.shelf import Shelf
-from tilewright._core import settings
+from tilewright._core import recorder, settings
 from tilewright._gpu.probe import capturing
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted
@@ -41,7 +42,7 @@ class State:
         self.keys: dict[Hashable, Key] = {}  # from a quick key to the key of `.cache`
         self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
         self.guesses: dict[Key, Guess] = {}
-        self.shelves: dict[Path, Shelf] = {}
+        self.shelves: dict[Hashable, Shelf] = {}
         self.has_warned = False
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
@@ -57,6 +58,8 @@ class State:
 
 def launch(tuner: Any, grid: Any, warmup: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Written for the case of no keywords, in which no dict is built until the kernel's own."""
+    if is_dynamo_compiling():
+        return _untraced(tuner, grid, warmup, *args, **kwargs)
     try:
         state = tuner._tilewright
         config = state.only or tuner.cache[state.keys[state.quick_key(*args, **kwargs)]]
@@ -91,6 +94,10 @@ def launch(tuner: Any, grid: Any, warmup: bool, /, *args: Any, **kwargs: Any) ->
         with SEARCHING:  # the interpreter patches Triton's modules, so threads must take turns
             return _run(tuner, config, args, kwargs)
     return _run(tuner, config, args, kwargs)
+
+
+# Dynamo gets here only for a launch that it could not record, and must not trace a search.
+_untraced: Callable[..., Any] = torch._disable_dynamo(launch)  # type: ignore[attr-defined]
 
 
 def _run(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,16 +142,19 @@ def _find_config(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
 
 
 def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
-    tuner, root = call.tuner, settings.current().store
+    tuner, config = call.tuner, settings.current()
+    place = (config.store, config.bundle, config.bundle and config.mode)
+    if recorder.is_recording() and not call.kwargs.get("warmup"):
+        transcript.note(call)
 
     def keep(config: Config) -> Config:
         state.guesses.pop(key, None)
         tuner.cache[key] = state.winners[key] = config
         return config
 
-    if root not in state.shelves:
-        state.shelves[root] = Shelf(call, state.options, root)
-    miss = Miss(call, state.options, state.shelves[root], earlier)
+    if place not in state.shelves:
+        state.shelves[place] = Shelf(call, state.options, config)
+    miss = Miss(call, state.options, state.shelves[place], earlier)
     found = miss.resolve(keep, lambda: tuner.cache.get(key))
     if miss.contested and not state.has_warned:
         state.has_warned = True

@@ -38,7 +38,7 @@ def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
     call = Call(tuner, (*positional.values(),), keywords)
     if winner := tuner.cache.get(call.key()):
         return winner
-    shelf, offer = Shelf(call, options, config.store), call.offer()
+    shelf, offer = Shelf(call, options, config), call.offer()
     found = shelf.winner(
         shelf.load(shelf.key(call)), shelf.scope(call, offer, config.effort), offer
     )

@@ -1,11 +1,9 @@
 """One kernel's part of the store: its keys, its winners and its precedents."""
 
 import hashlib
-import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from triton.runtime.autotuner import Heuristics
@@ -14,27 +12,27 @@ from tilewright._autotune.call import Call, Config, user_hook
 from tilewright._autotune.options import Options
 from tilewright._autotune.stopwatch import judge_of
 from tilewright._core import difference
+from tilewright._core.bundle import open_store
 from tilewright._core.neighbour_guide import Precedent
 from tilewright._core.record import Record, Scope
-from tilewright._core.settings import EFFORTS
-from tilewright._core.store import KERNELS_FOLDER, Store
+from tilewright._core.settings import EFFORTS, Settings
+from tilewright._core.store import Store
 from tilewright._core.trial import Candidate
 from tilewright._triton.source import describe, source_digest
-from tilewright._tuner.choose import platform_key, store_at
+from tilewright._tuner.choose import platform_key
 
 # A new key is compared with this many earlier ones, however many there are.
 MAX_PRECEDENTS = 256
 
 
 class Shelf:
-    def __init__(self, call: Call, options: Options, root: Path) -> None:
+    def __init__(self, call: Call, options: Options, config: Settings) -> None:
         tuner, name = call.tuner, call.jit.__name__
         hooked = user_hook(tuner, "pre_hook") or user_hook(tuner, "post_hook")
         persists = options.cache_results
         if persists is None:
             persists = not hooked or tuner.cache_results  # hooks expect to see the trials
-        folder = root / KERNELS_FOLDER / re.sub(r"\W", "_", name, flags=re.ASCII)[:150]
-        self.store = store_at(folder) if persists else Store(folder, persists=False)
+        self.store = open_store(config, name) if persists else Store(config.store, persists=False)
         self._options = options
         self._identity = {
             "op": "kernel",

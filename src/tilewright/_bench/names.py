@@ -12,6 +12,7 @@ from tilewright.ops._matmul.problem import ACTIVATIONS
 
 DTYPES = ("bf16", "fp16", "fp32", "tf32")
 DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+DTYPE_ALIASES |= {"float": "fp32", "f32": "fp32", "f16": "fp16"}
 
 EAGER_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,

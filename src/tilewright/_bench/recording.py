@@ -7,18 +7,16 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright._bench.plain_csv import read_table
-from tilewright._core.device import DEVICES, Device, closest, named
+from tilewright._core.device import DEVICES, Device, described_by, named
 from tilewright._core.errors import ArgumentError
-from tilewright._core.launch import Target
 from tilewright._core.record import Record
 from tilewright._core.search import Trials, working
 from tilewright._core.settings import BACKENDS
@@ -26,12 +24,13 @@ from tilewright._core.space import Table
 from tilewright._core.store import UNREADABLE
 from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
-from tilewright.ops._conv.problem import Conv, Images
+from tilewright.ops._conv.problem import Conv
 from tilewright.ops._conv.task import ConvTask
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.problem import Matmul, Operand
 from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.work import describe_work
+from tilewright.ops._problems import problem_of
 
 GZIP_MAGIC = b"\x1f\x8b"
 
@@ -108,19 +107,9 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
 
 
 def from_record(record: Record) -> Sweep:
-    fields, card = dict(record.key["problem"]), record.key["device"]
-    kind, operand = (Conv, Images) if record.key.get("op") == "conv" else (Matmul, Operand)
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            tuples: dict[str, Any] = {axes: tuple(value[axes]) for axes in ("shape", "strides")}
-            fields[name] = operand(**value | tuples)
-        elif isinstance(value, list):
-            fields[name] = tuple(value)
-    target = Target("cuda" if isinstance(card["arch"], int) else "hip", card["arch"], 0)
-    like = closest(card["name"], target)
-    target = target._replace(warp_size=like.target.warp_size)
-    device = replace(like, name=card["name"], target=target, sm_count=card["sm_count"])
-    return Sweep(kind(**fields), device, record.trials)
+    op = "conv" if record.key.get("op") == "conv" else "matmul"
+    problem = problem_of(op, record.key["problem"])
+    return Sweep(problem, described_by(record.key["device"]), record.trials)
 
 
 def _from_csv(lines: list[str], path: Path, card: str | None) -> Iterator[Sweep]:

@@ -7,18 +7,21 @@ import typer
 
 import tilewright
 from tilewright._cli.bench import bench
+from tilewright._cli.cache import cache
 from tilewright._cli.calibrate import calibrate
 from tilewright._cli.doctor import doctor
 from tilewright._cli.explain import explain
 from tilewright._cli.record import record
 from tilewright._cli.replay import replay
+from tilewright._cli.report import report
 from tilewright._cli.run import PASS_THROUGH, run
-from tilewright._cli.tune import tune
+from tilewright._cli.tune import tune, with_ray_address
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (tune, explain, bench, record, replay, calibrate, doctor):
+for command in (tune, explain, bench, record, replay, calibrate, report, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(run)
+app.add_typer(cache, name="cache")
 
 # Typer may carry its own copy of Click, so the class is found through one that it exports.
 UsageError = typer.BadParameter.__mro__[1]
@@ -39,7 +42,8 @@ def _top_level(
 
 def main() -> NoReturn:
     try:
-        sys.exit(app(prog_name="tilewright", standalone_mode=False))
+        arguments = with_ray_address(sys.argv[1:])
+        sys.exit(app(arguments, prog_name="tilewright", standalone_mode=False))
     except (tilewright.ArgumentError, tilewright.NoKernelError) as error:
         _refuse(str(error))
     except UsageError as error:  # type: ignore[misc]

@@ -12,8 +12,9 @@ import typer
 import tilewright
 from tilewright._cli.options import AsJson, StoreFolder
 from tilewright._cli.output import print_json, print_table
-from tilewright._core import settings
-from tilewright._core.store import KERNELS_FOLDER, UNREADABLE, Store, read_entry
+from tilewright._core import catalogue, settings
+from tilewright._core.bundle import Bundle
+from tilewright._core.store import UNREADABLE, read_entry
 
 OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6), "numpy": (1, 26)}
 
@@ -103,9 +104,13 @@ def _settings_and_store() -> Iterator[Finding]:
         yield Finding(
             "store", "problem", f"{config.store} cannot be written: results will not last"
         )
-    entries = Store(config.store).entries()
-    for folder in sorted((config.store / KERNELS_FOLDER).glob("*")):
-        entries += Store(folder).entries()
+    if config.bundle:
+        try:
+            count = sum(1 for _ in Bundle(config.bundle))
+            yield Finding("bundle", "ok", f"{count} results in {config.bundle}")
+        except tilewright.ArgumentError as error:
+            yield Finding("bundle", "problem", str(error))
+    entries = catalogue.entries(config.store).values()
     yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
     for path in entries:
         try:

@@ -27,4 +27,7 @@ Card = Annotated[str | None, typer.Option(help="A built-in card, such as h100 or
 Backends = Annotated[str | None, typer.Option(help="triton, torch or triton,torch.")]
 Effort = Annotated[str | None, typer.Option(help="quick, default or exhaustive.")]
 StoreFolder = Annotated[Path | None, typer.Option(help="The folder of tuning results.")]
+Source = Annotated[
+    Path | None, typer.Option("--store", help="The folder of tuning results, or a bundle.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

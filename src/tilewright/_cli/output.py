@@ -30,7 +30,20 @@ def print_table(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -
     console.print(note + "\n" if note else "")
 
 
-def with_progress(items: Iterable[T], description: str) -> Iterable[T]:
+def print_long_table(rows: Sequence[Mapping[str, str]], note: str) -> None:
+    """Rich takes a second for each 500 rows."""
+    lines = [list(rows[0]), *([*map(_printable, row.values())] for row in rows)] if rows else []
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(note)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     console = Console(stderr=True)
     columns = (TextColumn(description), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(
@@ -40,7 +53,7 @@ def with_progress(items: Iterable[T], description: str) -> Iterable[T]:
         disable=not console.is_terminal,
         redirect_stdout=False,
     ) as progress:
-        yield from progress.track(items)
+        yield from progress.track(items, total)
 
 
 def speed_summaries(rows: list[Row]) -> dict[str, Row]:

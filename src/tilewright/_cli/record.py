@@ -37,7 +37,7 @@ def record(
     # Imported here so that --help does not wait for torch.
     from tilewright._bench import cases, recording
     from tilewright._bench import record as recorder
-    from tilewright._bench.workload import check_memory
+    from tilewright._gpu.capacity import check_memory
     from tilewright._gpu.probe import interpreting
 
     problems = cases.parse_workload(workload, sizes, dtype, layout, activation)
@@ -45,7 +45,7 @@ def record(
         effort = settings.current().effort
     where, device = recorder.timing_device("record")
     for case in problems if not interpreting() else ():
-        check_memory(case, device)
+        check_memory(case.shape, 2 * case.problem().dram_bytes, device, where)
     recording.check_appendable(output)
     rows = []
     for case in with_progress(problems, "recording"):

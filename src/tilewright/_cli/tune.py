@@ -1,7 +1,11 @@
 """`tilewright tune`"""
 
+import os
+import re
 import time
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,23 +15,48 @@ from tilewright._cli.options import (
     AsJson,
     Backends,
     Card,
-    Dtype,
     Effort,
     Layout,
     Sizes,
     StoreFolder,
-    Workload,
 )
-from tilewright._cli.output import print_json, print_table, with_progress
-from tilewright._core.settings import settings
+from tilewright._cli.output import Row, print_json, print_table, with_progress
+from tilewright._core import settings
+from tilewright._core.errors import ArgumentError
+from tilewright._workloads.options import Options
+
+if TYPE_CHECKING:
+    from tilewright._workloads.items import Item
+    from tilewright._workloads.job import Job
+
+WORKLOADS = (
+    "A file: a recording of `run --record`, a Hugging Face config.json, or a list of shapes. "
+    f"Or {DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d."
+)
+RAY = "Use every GPU of the Ray cluster at ADDRESS, or with no address of a local one."
+LOOK_AHEAD = 64  # problems that are compiling while one is tuned
+MAX_INTERPRETED_FLOPS = 2**26
 
 
 def tune(
-    workload: Workload = DEFAULT_WORKLOAD,
+    workload: Annotated[str, typer.Argument(help=WORKLOADS)] = DEFAULT_WORKLOAD,
     sizes: Sizes = None,
-    dtype: Dtype = "bf16",
+    dtype: Annotated[
+        str | None, typer.Option(help="bf16, fp16, fp32 or tf32. Default: the model's, or bf16.")
+    ] = None,
     layout: Layout = None,
     activation: Activation = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="For a config.json: token counts, as in 1,16,2048.")
+    ] = None,
+    tp: Annotated[
+        int | None, typer.Option(help="For a config.json: tensor-parallel ranks.")
+    ] = None,
+    fuse: Annotated[
+        bool,
+        typer.Option(help="For a config.json: one product for Q, K and V; one for gate and up."),
+    ] = True,
+    ray: Annotated[str | None, typer.Option(metavar="[ADDRESS]", help=RAY)] = None,
     device: Card = None,
     mode: Annotated[str | None, typer.Option(help="tune, predict or frozen.")] = None,
     backends: Backends = None,
@@ -35,33 +64,99 @@ def tune(
     store: StoreFolder = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tune Llama-3-8B's layers, or the problems given. Without a GPU, predict for an H100."""
-    # Imported here so that --help does not wait for torch.
-    from tilewright._bench import cases
-    from tilewright._bench.workload import Job
-
-    problems = cases.parse_workload(workload, sizes, dtype, layout, activation)
+    """Tune a workload, by default Llama-3-8B's layers. Without a GPU, predict for an H100."""
+    if ray is not None and device:
+        raise ArgumentError("--ray tunes on the cards that it finds, so it takes no --device")
+    items, is_file = _items(workload, sizes, Options(dtype, layout, activation, tokens, tp, fuse))
     start = time.perf_counter()
-    with settings(mode=mode, backends=backends, effort=effort, store=store):
-        job = Job(problems, device)
-        rows = [job.run(case) for case in with_progress(problems, "tuning")]
+    with settings.settings(mode=mode, backends=backends, effort=effort, store=store):
+        if ray is not None:
+            rows = _on_ray(items, ray)
+            card = ", ".join(dict.fromkeys(row["device"] for row in rows))
+            remark = f"Results are kept in {settings.current().store}."
+        else:
+            job = _job(items, device, is_file)
+            rows = list(with_progress(_in_turn(job, items), "tuning", len(items)))
+            card, remark = job.device.name, job.remark
     took_s = time.perf_counter() - start
     if as_json:
-        print_json({"device": job.device.name, "took_s": took_s, "problems": rows})
-        return
-    note = f"{len(rows)} problem{'s' * (len(rows) > 1)} in {took_s:.1f} s. {job.remark}"
-    title = f"{workload.lower()}, {problems[0].dtype}, on {job.device.name}"
-    print_table(title, list(map(_cells, rows)), note)
+        print_json({"device": card, "took_s": took_s, "problems": rows})
+    else:
+        dtypes = dict.fromkeys(row["dtype"] for row in rows if "dtype" in row)
+        title = ", ".join([workload if is_file else workload.lower(), *dtypes, f"on {card}"])
+        notes = [f"{row['source']}: {row['shape']}: {row['note']}" for row in rows if "note" in row]
+        summary = f"{len(rows)} problem{'s' * (len(rows) > 1)} in {took_s:.1f} s. {remark}"
+        print_table(title, list(map(_cells, rows)), "\n".join([*notes, summary]))
+    if any(row["source"] == "failed" for row in rows):
+        raise typer.Exit(1)
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out."""
+    if arguments[:1] != ["tune"] or "--ray" not in arguments:
+        return arguments
+    place = arguments.index("--ray") + 1
+    is_address = re.fullmatch(r"auto|local|\w+://.+|[^/]+:\d+", "".join(arguments[place:][:1]))
+    return arguments if is_address else [*arguments[:place], "local", *arguments[place:]]
+
+
+def _items(
+    workload: str, sizes: list[str] | None, options: Options
+) -> tuple[Sequence["Item"], bool]:
+    # Imported here so that --help does not wait for torch.
+    from tilewright._bench import cases
+    from tilewright._workloads import files
+
+    if workload.lower() in (*cases.OPS, cases.LLAMA):
+        options.refuse_those_for_models()
+        choices = ("bf16" if options.dtype is None else options.dtype, options.layout)
+        return cases.parse_workload(workload, sizes, *choices, options.activation), False
+    if not os.path.exists(workload):
+        choices_text = ", ".join((cases.LLAMA, *cases.OPS))
+        raise ArgumentError(
+            f"the workload must be a file or one of {choices_text}, not {workload!r}"
+        )
+    if sizes:
+        raise ArgumentError(f"a file takes no sizes, but {sizes[0]!r} follows it")
+    path = Path(workload)
+    return files.read(path / "config.json" if path.is_dir() else path, options), True
+
+
+def _job(items: Sequence["Item"], card: str | None, is_file: bool) -> "Job":
+    from tilewright._gpu.probe import interpreting
+    from tilewright._workloads.job import Job
+
+    flops = (item.problem().flops for item in items if hasattr(item, "problem"))
+    is_small = is_file and max(flops, default=0) <= MAX_INTERPRETED_FLOPS
+    return Job(card, interprets=is_small and not card and interpreting(), skips=is_file)
+
+
+def _in_turn(job: "Job", items: Sequence["Item"]) -> Iterator[Row]:
+    job.start(items[:LOOK_AHEAD])
+    for index, item in enumerate(items):
+        yield job.run(item)
+        job.start(items[index + LOOK_AHEAD : index + LOOK_AHEAD + 1])
+
+
+def _on_ray(items: Sequence["Item"], address: str) -> list[Row]:
+    from tilewright._workloads import cluster
+
+    with cluster.connected(address):
+        rows = list(with_progress(cluster.Spread(items), "tuning"))
+    return sorted(rows, key=lambda row: (row["device"], row.pop("index")))
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
-    cells = {"layer": row["label"]} if row["label"] else {}
-    cells |= {"sizes": row["shape"], "choice": row["summary"]}
-    cells |= {"time": f"{row['time_us']:.1f} us", "source": row["source"]}
-    if row["torch_us"] is not None:
+    cells = {"card": row["device"]} if "device" in row else {}
+    cells |= {"layer": row["label"]} if row["label"] else {}
+    cells |= {"sizes": row["shape"], "choice": row.get("summary", "")}
+    cells |= {"time": f"{row['time_us']:.1f} us"} if row.get("time_us") else {}
+    cells |= {"source": row["source"]}
+    if row.get("torch_us") is not None:
         cells["vs torch"] = f"{row['torch_us'] / row['time_us']:.2f}x"
-    cells["roofline"] = f"{row['roofline_share']:.0%}"
-    if row["source"] == "predicted" and (resources := row["resources"]):
+    if "roofline_share" in row:
+        cells["roofline"] = f"{row['roofline_share']:.0%}"
+    if row["source"] == "predicted" and (resources := row.get("resources")):
         cells["smem"] = f"{resources['smem_bytes'] / 1024:.0f} KiB"
         cells["regs"] = str(resources["registers"])
         cells["spills"] = f"{resources['spill_bytes']} B"

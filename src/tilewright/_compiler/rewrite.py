@@ -10,7 +10,7 @@ from tilewright import ops
 from tilewright._compiler import products
 from tilewright._compiler.convolutions import convolution
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
-from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
+from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same, same_strides, value
 from tilewright._compiler.problems import task_for
 from tilewright._core import settings
 from tilewright._core.device import Device
@@ -27,14 +27,29 @@ def rewrite(graph: Graph) -> None:
     started = set()
     for node in [node for node in graph.nodes if is_call(node, *STATEMENTS)]:
         device = probe(value(node).device)
-        for epilogue in epilogues(node) if device else ():
-            assert device is not None
+        if device is None or _becomes_pointwise(node):
+            continue
+        for epilogue in epilogues(node):
             if task := _replace(node, epilogue, device):
                 if (key := repr(task.key())) not in started:
                     start_early(task)
                 started.add(key)
                 break
     _erase_unused(list(graph.nodes))
+
+
+def _becomes_pointwise(product: Node) -> bool:
+    """An outer product, such as a rotary embedding's angles, is left for Inductor to fuse."""
+    if not is_call(product, aten.mm.default, aten.bmm.default):
+        return False
+    if not same(value(product.args[0]).shape[-1:], [1]):
+        return False
+    build = Builder(product)
+    outer = build(aten.mul.Tensor, *product.args)
+    if not same_strides(value(outer), value(product)):
+        outer = build(aten.clone.default, outer, memory_format=torch.contiguous_format)
+    product.replace_all_uses_with(outer)
+    return True
 
 
 def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task | None:

@@ -1,6 +1,8 @@
 """GPUs as plain data. Spaces and the model read these and never query a device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewright._core import constants
 from tilewright._core.constants import DATA_SHEET, Constants
@@ -25,6 +27,7 @@ class Device:
     max_stages: int = 8
     interpreted: bool = False
     constants: Constants = DATA_SHEET
+    memory_bytes: int = 0
 
     @property
     def capability(self) -> int:
@@ -86,10 +89,16 @@ DEVICES = {
     ),
 }
 
+_MEMORY_GIB = {"t4": 16, "a100": 80, "l4": 24, "4090": 24, "h100": 80, "h200": 141}
+_MEMORY_GIB |= {"b200": 180, "mi300x": 192}
+DEVICES = {name: replace(d, memory_bytes=_MEMORY_GIB[name] << 30) for name, d in DEVICES.items()}
+
 STAND_IN_CARD = "h100"  # where there is no GPU
 
 # A Hopper with few SMs, so that small problems take several waves.
-INTERPRETER = replace(_H100, name="interpreter", sm_count=4, interpreted=True)
+INTERPRETER = replace(
+    _H100, name="interpreter", sm_count=4, interpreted=True, memory_bytes=256 * MIB
+)
 
 
 def named(name: str) -> Device:
@@ -108,3 +117,13 @@ def closest(name: str, target: Target) -> Device:
     return min(
         family, key=lambda device: (abs(device.capability - capability), device.name not in name)
     )
+
+
+def described_by(card: Mapping[str, Any]) -> Device:
+    """From the `device` of a store's key."""
+    if card["name"] == INTERPRETER.name:
+        return INTERPRETER
+    target = Target("cuda" if isinstance(card["arch"], int) else "hip", card["arch"], 0)
+    like = closest(card["name"], target)
+    target = target._replace(warp_size=like.target.warp_size)
+    return replace(like, name=card["name"], target=target, sm_count=card["sm_count"])

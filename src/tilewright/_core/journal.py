@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -77,3 +77,16 @@ class Journal:
     def _folder(self) -> Path:
         assert self._record is not None
         return self._record.with_suffix(".unfinished")
+
+
+class NotedTrials(dict[Candidate, Trial]):
+    """Notes each trial that has a time, as a search enters it."""
+
+    def __init__(self, known: Mapping[Candidate, Trial], journal: Journal) -> None:
+        super().__init__(known)
+        self._journal = journal
+
+    def __setitem__(self, candidate: Candidate, trial: Trial) -> None:
+        super().__setitem__(candidate, trial)
+        if trial.samples_us:
+            self._journal.note(trial)

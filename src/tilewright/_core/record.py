@@ -43,6 +43,22 @@ class Record:
         winners = {s: c for s, c in self.winners.items() if merged[c].status is Status.OK}
         return Record(self.key, merged, {scope: winner} | winners)
 
+    def overlaid(self, other: "Record") -> "Record":
+        """With all of another for the same key, which decides wherever the two differ."""
+        trials = self.trials | {
+            c: trial
+            for c, trial in other.trials.items()
+            if trial.status is not Status.SKIPPED or c not in self.trials
+        }
+        winners = {s: c for s, c in self.winners.items() if trials[c].status is Status.OK}
+        return Record(self.key, trials, winners | other.winners)
+
+    @property
+    def best(self) -> Trial | None:
+        """The fastest of the winners."""
+        winners = (self.trials[candidate] for candidate in self.winners.values())
+        return min(winners, key=lambda trial: trial.time_us, default=None)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,

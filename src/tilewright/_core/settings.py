@@ -21,6 +21,7 @@ class Settings:
     backends: tuple[str, ...]
     effort: str
     store: Path
+    bundle: Path | None = None
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
 
 
@@ -34,6 +35,7 @@ def settings(
     backends: str | Iterable[str] | None = None,
     effort: str | None = None,
     store: str | os.PathLike[str] | None = None,
+    bundle: str | os.PathLike[str] | None = None,
 ) -> Iterator[None]:
     """Overrides settings for this thread or task. None keeps the value in force.
 
@@ -42,8 +44,9 @@ def settings(
     backends: "triton", "torch" or both, as a list or separated by a comma.
     effort: "quick", "default" or "exhaustive".
     store: the folder of tuning results.
+    bundle: a file from `tilewright cache export`, which is read ahead of the store.
     """
-    given = {"mode": mode, "backends": backends, "effort": effort, "store": store}
+    given = {"mode": mode, "backends": backends, "effort": effort, "store": store, "bundle": bundle}
     parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
     with overriding(**parsed):
         yield
@@ -70,6 +73,7 @@ def current() -> Settings:
         "backends": BACKENDS,
         "effort": "default",
         "store": Path(cache, "tilewright"),
+        "bundle": None,
     }
     given = overrides()
     for name in values.keys() - given.keys():
@@ -91,13 +95,14 @@ def fingerprint() -> Hashable:
         _raw_variable(b"TILEWRIGHT_BACKENDS"),
         _raw_variable(b"TILEWRIGHT_EFFORT"),
         _raw_variable(b"TILEWRIGHT_STORE"),
+        _raw_variable(b"TILEWRIGHT_BUNDLE"),
     )
 
 
 def _parse(name: str, value: Any, source: str) -> Any:
-    if name == "store":
+    if name in ("store", "bundle"):
         if not isinstance(value, str | os.PathLike) or value == "":
-            raise ArgumentError(f"{source} must be a folder's path, not {value!r}")
+            raise ArgumentError(f"{source} must be a path, not {value!r}")
         return Path(os.path.expanduser(value)).absolute()
     if name == "backends":
         words = value.split(",") if isinstance(value, str) else value

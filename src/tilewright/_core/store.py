@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import logging
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ from tilewright._core.record import NewerFormatError, Record
 logger = logging.getLogger("tilewright")
 
 KERNELS_FOLDER = "kernels"  # holds a store for each of the users' kernels, by name
+PLATFORMS_FILE = ".platforms"  # lets a key's counterparts on other cards be found without a scan
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
@@ -42,6 +44,26 @@ def _file_name(key: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32] + ".json"
 
 
+def shelf_of(kernel: str) -> str:
+    """The folder of a user's kernel, inside the store whatever its name."""
+    return f"{KERNELS_FOLDER}/" + (re.sub(r"\W", "_", kernel, flags=re.ASCII)[:150] or "_")
+
+
+def entry_id(key: dict[str, Any]) -> str:
+    """Its file's path in a store, without the suffix."""
+    name = _file_name(key).removesuffix(".json")
+    return f"{shelf_of(str(key.get('kernel')))}/{name}" if key.get("op") == "kernel" else name
+
+
+def platform_of(key: dict[str, Any]) -> dict[str, Any]:
+    return {name: key.get(name) for name in ("device", "triton", "torch")}
+
+
+def card_name(key: dict[str, Any]) -> str:
+    card = key.get("device")
+    return str(card.get("name") if isinstance(card, dict) else card)
+
+
 class Store:
     def __init__(self, folder: Path, persists: bool = True) -> None:
         """Unless it `persists`, it never touches the disk."""
@@ -66,6 +88,23 @@ class Store:
     def load(self, key: dict[str, Any]) -> Record:
         """An empty record if there is no usable one."""
         return self._read(key)[0]
+
+    def platforms(self) -> list[Any]:
+        """Those that the ops have results for."""
+        try:
+            return list(json.loads((self.folder / PLATFORMS_FILE).read_bytes()))
+        except UNREADABLE:
+            return []
+
+    def counterparts(self, key: dict[str, Any]) -> list[Record]:
+        """The same problem's results on other cards and builds."""
+        others = (key | platform_of(p) for p in self.platforms() if isinstance(p, dict))
+        keys = {_file_name(other): other for other in others if other != key}
+        return [record for record in map(self.load, keys.values()) if record.winners]
+
+    def is_saved(self, key: dict[str, Any]) -> bool:
+        """False if the last update could not be written."""
+        return self.path(key) not in self._unsaved
 
     def update(self, key: dict[str, Any], change: Callable[[Record], Record]) -> Record:
         """Applies `change` to what is stored right now, so that writers build on one another."""
@@ -94,6 +133,10 @@ class Store:
     def _publish(self, path: Path, record: Record) -> bool:
         try:
             write_whole(path, json.dumps(record.to_json()) + "\n")
+            if "problem" in record.key:
+                platform, known = platform_of(record.key), Store.platforms(self)
+                if platform not in known:
+                    write_whole(self.folder / PLATFORMS_FILE, json.dumps([*known, platform]))
         except OSError as error:
             self._warn_once(self.folder, f"results cannot be saved in {self.folder}: {error}")
             return False

@@ -9,13 +9,14 @@ import torch
 
 from tilewright import ops
 from tilewright._core import settings
+from tilewright._core.bundle import open_store
 from tilewright._core.calibration import constants_for
 from tilewright._core.errors import ArgumentError
 from tilewright._core.model import Price
 from tilewright._core.record import Scope
 from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._explain.explanation import Explanation, Option, Rejection
-from tilewright._tuner.choose import choose, rank, store_at, store_key
+from tilewright._tuner.choose import choose, rank, store_key
 from tilewright._tuner.task import Task
 from tilewright.ops._inspection import task_of
 
@@ -49,7 +50,7 @@ def explain_task(task: Task, where: torch.device | None) -> Explanation:
     chosen, trials = None, {}
     if where is not None:
         choice = choose(task, where)
-        record = store_at(config.store).load(store_key(task))
+        record = open_store(config).load(store_key(task))
         chosen, source, trials = choice.candidate, choice.source, record.trials
         if any(s.effort == "exhaustive" and c == chosen for s, c in record.winners.items()):
             effort = "exhaustive"

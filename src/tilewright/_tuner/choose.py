@@ -6,18 +6,20 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Literal
 
 import torch
 
-from tilewright._core import buckets, settings
+from tilewright._core import buckets, recorder, settings
+from tilewright._core.bundle import open_store
 from tilewright._core.calibration import constants_for
 from tilewright._core.device import Device
 from tilewright._core.difference import not_tuned
 from tilewright._core.errors import NoKernelError, NotTunedError
+from tilewright._core.journal import Journal, NotedTrials
 from tilewright._core.model_guide import BUDGETS, ModelGuide
 from tilewright._core.ranking import Estimate
 from tilewright._core.record import Record, Scope, candidate_to_json
@@ -34,7 +36,7 @@ logger = logging.getLogger("tilewright")
 
 # Two searches at once would time each other. A hook may start one inside another.
 SEARCHING = threading.RLock()
-store_at = cache(Store)
+MAX_HEAD_STARTS = 2  # other cards' winners that a search also tries
 
 # In background mode, by store file: whether the candidates have compiled.
 _compiling: dict[Any, Callable[[], bool]] = {}
@@ -55,7 +57,9 @@ class Choice:
 
 def choose(task: Task, where: torch.device) -> Choice:
     config = settings.current()
-    scope, store = Scope(config.backends, config.effort), store_at(config.store)
+    scope, store = Scope(config.backends, config.effort), open_store(config)
+    if recorder.is_recording():
+        _note(task.bucket(config.varying))
     key = store_key(task)
     if choice := _stored(task, record := store.load(key), scope):
         return choice
@@ -66,7 +70,7 @@ def choose(task: Task, where: torch.device) -> Choice:
     if config.mode == "frozen":
         raise _not_tuned(task, store, record, scope)
     if config.mode == "predict" or capturing(where):
-        return predict(task, scope, ours_first=capturing(where))
+        return predict(task, scope, capturing(where), _winners_elsewhere(task, store, scope, True))
     search_id = (store.path(key), scope)
     if config.mode == "background" and not _compiling.get(search_id, bool)():
         choice = _predict_and_compile(task, scope)
@@ -82,21 +86,34 @@ def choose(task: Task, where: torch.device) -> Choice:
     return predict(task, scope)
 
 
-def start_early(task: Task) -> None:
-    """Starts compiling what `choose` is going to need."""
+def start_early(task: Task, reuses: bool = False) -> None:
+    """Starts compiling what `choose` is going to need.
+
+    If it `reuses`, kernels that are already on their way count as compiled, so there are fewer.
+    """
     config = settings.current()
     scope, task = Scope(config.backends, config.effort), task.bucket(config.varying)
-    if not _stored(task, store_at(config.store).load(store_key(task)), scope):
+    if not _stored(task, open_store(config).load(store_key(task)), scope):
         ranking = rank(task, scope)
-        predicts = config.mode == "predict"
-        needed = [ranking[0].candidate] if predicts else _guide(task, ranking, scope.effort).opening
+        needed = [ranking[0].candidate]
+        if config.mode != "predict":
+            needed = _guide(
+                task,
+                ranking,
+                scope.effort,
+                lambda c: reuses and is_compiled(task.plan(c), task.device),
+            ).opening
         for candidate in needed:
             start_compiling(task.plan(candidate), task.device)
 
 
-def predict(task: Task, scope: Scope, ours_first: bool = False) -> Choice:
-    """The model's first pick that compiles and fits. Needs no GPU."""
+def predict(
+    task: Task, scope: Scope, ours_first: bool = False, preferred: Collection[Candidate] = ()
+) -> Choice:
+    """The model's first pick that compiles and fits, after any `preferred`. Needs no GPU."""
     ranking = rank(task, scope)
+    if preferred:
+        ranking = sorted(ranking, key=lambda estimate: estimate.candidate not in preferred)
     if ours_first:  # cuBLAS cannot start up while a CUDA graph is being captured
         ranking = sorted(ranking, key=lambda estimate: estimate.candidate.backend != "triton")
     return _first_that_fits(task, ranking)
@@ -139,9 +156,32 @@ def store_key(task: Task) -> dict[str, Any]:
 def platform_key(device: Device) -> dict[str, Any]:
     return {
         "device": {"name": device.name, "arch": device.target.arch, "sm_count": device.sm_count},
-        "triton": triton_build(),
-        "torch": str(torch.__version__),
+        **builds_key(),
     }
+
+
+def builds_key() -> dict[str, Any]:
+    return {"triton": triton_build(), "torch": str(torch.__version__)}
+
+
+def _note(task: Task) -> None:
+    described = {name: task.key()[name] for name in ("op", "problem")}
+    recorder.note(described | {"times_sole_candidate": task.times_sole_candidate})
+
+
+def _winners_elsewhere(
+    task: Task, store: Store, scope: Scope, only_alike: bool = False
+) -> list[Candidate]:
+    """For other cards or builds; if `only_alike`, of the same architecture and number of SMs."""
+    key = store_key(task)
+    alike = {name: key["device"][name] for name in ("arch", "sm_count")}.items()
+    records = store.counterparts(key)
+    near = [
+        r for r in records if isinstance(card := r.key["device"], dict) and alike <= card.items()
+    ]
+    records = near if only_alike else near + records
+    winners = (c for r in records for s, c in r.winners.items() if s.backends == scope.backends)
+    return list(dict.fromkeys(winners))[:MAX_HEAD_STARTS]
 
 
 def announce(subject: str, chosen: Trial, trials: dict[Candidate, Trial], took_s: float) -> None:
@@ -237,10 +277,15 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
     effort = "quick" if task.device.interpreted else scope.effort
     guide = _guide(task, ranking, effort, lambda c: is_compiled(task.plan(c), task.device))
     offered = set(guide.order)
-    # Failures may have been the machine's (a full disk, no memory), so those are tried anew.
-    trials = {c: known.trials[c] for c in working(known.trials, known.trials) if c in offered}
-    bench = LiveBench(task, where, [c for c in guide.opening if c not in known.trials])
-    winner = search(guide, bench, FINALS[effort], trials)
+    elsewhere = _winners_elsewhere(task, store, scope)
+    guide.opening += [c for c in elsewhere if c in offered and c not in guide.opening]
+    with closing(journal := Journal(store.path(known.key))):
+        earlier = known.trials | journal.recover()
+        # Failures may have been the machine's (a full disk, no memory), so those are tried anew.
+        valid = {c: earlier[c] for c in working(earlier, earlier) if c in offered}
+        trials = NotedTrials(valid, journal)
+        bench = LiveBench(task, where, [c for c in guide.opening if c not in earlier])
+        winner = search(guide, bench, FINALS[effort], trials)
 
     def merge(stored: Record) -> Record:
         if stored.winners.get(scope) not in offered:
@@ -248,6 +293,7 @@ def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known:
         return stored.merged(trials, scope, winner.candidate)
 
     record = store.update(known.key, merge)
+    journal.discard()
     choice = _recorded(record, record.winners[scope], "measured")
     announce(str(task), choice.trial, trials, time.perf_counter() - start)
     return choice

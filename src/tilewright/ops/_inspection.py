@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -38,3 +40,13 @@ def varying_of(op: str, arguments: Mapping[str, Any]) -> str:
 def _calls(function: Callable[..., Any]) -> Any:
     """None for the dense products."""
     return getattr(sys.modules[function.__module__], "CALLS", None)
+
+
+def task_for_problem(op: str, problem: Any, device: Device) -> Any:
+    """`op` is as the store's keys have it."""
+    (kind,) = (
+        kind
+        for kind in vars(import_module(f"{ops.__name__}._{op}.task")).values()
+        if isinstance(kind, type) and getattr(kind, "op", None) == op
+    )
+    return kind(replace(problem, tf32=problem.tf32 and device.has_tf32), device)

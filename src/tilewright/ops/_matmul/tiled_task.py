@@ -73,8 +73,7 @@ class TiledTask(ABC, Generic[P]):
 
     def key(self) -> dict[str, Any]:
         problem = json.loads(json.dumps(asdict(self.problem)))  # type: ignore[call-overload]
-        source = "+".join(map(_source_digest, dict.fromkeys(("matmul", self.op))))
-        return {"op": self.op, "problem": problem, "source": source}
+        return {"op": self.op, "problem": problem, "source": source_of(self.op)}
 
     def bucket(self: T, varying: str) -> T:
         task = type(self)(self.problem.bucketed(varying), self.device) if varying else self
@@ -124,6 +123,10 @@ def estimate_of(c: Config, time_us: float) -> Estimate:
     binary = c._replace(band=0, split=0, tail=0)
     tile = (c.is_a(*POINTER_FAMILIES), c.block_m, c.block_n)
     return Estimate(c.candidate(), time_us, binary, tile)
+
+
+def source_of(op: str) -> str:
+    return "+".join(map(_source_digest, dict.fromkeys(("matmul", op))))
 
 
 @cache

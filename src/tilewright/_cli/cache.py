@@ -1,0 +1,216 @@
+"""`tilewright cache`"""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilewright._cli.options import AsJson, Source, StoreFolder
+from tilewright._cli.output import Row, print_json, print_long_table, print_table
+from tilewright._core import catalogue, settings
+from tilewright._core.bundle import Bundle
+from tilewright._core.errors import ArgumentError
+from tilewright._core.record import NewerFormatError, Record, candidate_to_json
+from tilewright._core.store import UNREADABLE, card_name, entry_id, read_entry
+from tilewright._core.trial import Candidate
+from tilewright.ops._problems import subject_of, summary_of
+
+cache = typer.Typer(help="Look at, ship and merge tuning results.")
+
+Match = Annotated[
+    str | None, typer.Option(help="Only results whose problem or card contains this text.")
+]
+SHORT_ID = 10
+DAY_S = 86400
+ABANDONED_S = 3600  # no writer takes this long over a file
+
+
+@cache.command("list")
+def list_(match: Match = None, store: Source = None, as_json: AsJson = False) -> None:
+    """List the results in a store or a bundle."""
+    source = existing_source(store)
+    rows = [_row(record) for record in catalogue.records(source) if _matches(record, match)]
+    rows.sort(key=lambda row: (row["device"], row["problem"]))
+    if as_json:
+        print_json({"store": str(source), "results": rows})
+        return
+    cells = [
+        {"id": row["id"].rpartition("/")[2][:SHORT_ID]}
+        | {name: str(row[name]) for name in ("problem", "device", "triton", "summary", "trials")}
+        | {"time": f"{row['time_us']:.1f} us" if row["time_us"] else ""}
+        for row in rows
+    ]
+    print_long_table(cells, f"{_count(len(rows))} in {source}.")
+
+
+@cache.command()
+def show(
+    name: Annotated[str, typer.Argument(metavar="ID", help="From `cache list`, or its start.")],
+    store: Source = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show one result with all its trials."""
+    record = _find(existing_source(store), name)
+    if as_json:
+        print_json({"id": entry_id(record.key), **record.to_json()})
+        return
+    won: dict[Candidate, list[str]] = {}
+    for scope, winner in record.winners.items():
+        won.setdefault(winner, []).append(f"{','.join(scope.backends)} at {scope.effort}")
+    trials = sorted(record.trials.values(), key=lambda t: t.time_us if t.samples_us else math.inf)
+    cells = [
+        {
+            "candidate": str(trial.candidate),
+            "time": f"{trial.time_us:.1f} us" if trial.samples_us else "",
+            "samples": str(len(trial.samples_us)),
+            "status": ": ".join(filter(None, (trial.status.value, trial.reason))),
+            "wins for": "; ".join(won.get(trial.candidate, ())),
+        }
+        for trial in trials
+    ]
+    builds = f"Triton {record.key.get('triton')}, torch {record.key.get('torch')}"
+    print_table(f"{subject_of(record.key)}, on {card_name(record.key)}", cells, builds)
+
+
+@cache.command()
+def export(
+    bundle: Annotated[Path, typer.Argument(help="The file to write, or to add to.")],
+    match: Match = None,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the store's results as one file, to commit or to bake into an image."""
+    count = catalogue.export(existing_source(store), bundle, lambda r: _matches(r, match))
+    _report(as_json, {"bundle": str(bundle), "results": count}, f"{bundle} holds {_count(count)}.")
+
+
+@cache.command("import")
+def import_(
+    bundles: Annotated[list[Path], typer.Argument(help="Files that `cache export` wrote.")],
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge bundles into the store. Their winners replace the store's; no trial is lost."""
+    root, opened = _folder(store), [*map(Bundle, bundles)]
+    count = sum(1 for bundle in opened for _ in bundle)  # a damaged one must change nothing
+    changed = sum(catalogue.merge(root, bundle) for bundle in opened)
+    message = f"Read {_count(count)}, of which {changed} changed {root}."
+    _report(as_json, {"store": str(root), "results": count, "changed": changed}, message)
+
+
+@cache.command()
+def prune(
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Results of another Triton, torch or version of an op.")
+    ] = False,
+    older_than: Annotated[
+        float | None, typer.Option(min=0, metavar="DAYS", help="Results written before that.")
+    ] = None,
+    match: Match = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete damaged files, and the results that meet all of the conditions given."""
+    root = _folder(store)
+    if root.is_file():
+        raise ArgumentError(f"{root} is a file, and only a store's folder can be pruned")
+    doomed = dict(_to_prune(root, stale, older_than, match))
+    for path in () if dry_run else doomed:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ArgumentError(f"cannot delete {path}: {error.strerror}") from None
+    verb, files = "Would delete" if dry_run else "Deleted", [*map(str, doomed)]
+    lines = [*doomed.values(), f"{verb} {len(doomed)} file{'s' * (len(doomed) != 1)} in {root}."]
+    _report(as_json, {"dry_run": dry_run, "files": files}, "\n".join(lines))
+
+
+def existing_source(given: Path | None) -> Path:
+    if given is not None and not given.exists():
+        raise ArgumentError(f"there is no store or bundle at {given}")
+    return _folder(given)
+
+
+def _folder(given: Path | None) -> Path:
+    with settings.settings(store=given):
+        return settings.current().store
+
+
+def _to_prune(
+    root: Path, stale: bool, days: float | None, match: str | None
+) -> Iterator[tuple[Path, str]]:
+    now = time.time()
+    for draft in (
+        d for folder in catalogue.folders(root) for d in folder.glob(f"{'?' * 32}.*.tmp")
+    ):
+        with suppress(OSError):
+            if draft.stat().st_mtime < now - ABANDONED_S:
+                yield draft, f"{draft.name}: left by a writer that died"
+    for path in catalogue.entries(root).values():
+        try:
+            record, age_s = read_entry(path), now - path.stat().st_mtime
+        except (NewerFormatError, OSError):
+            continue  # someone else can read it
+        except UNREADABLE:
+            yield path, f"{path.name}: damaged"
+            continue
+        is_asked = stale or days is not None or match
+        is_chosen = age_s >= (days or 0) * DAY_S or not days
+        if is_asked and is_chosen and _matches(record, match) and (not stale or _is_stale(record)):
+            yield path, f"{subject_of(record.key)}, on {card_name(record.key)}"
+
+
+def _is_stale(record: Record) -> bool:
+    from tilewright._tuner.choose import builds_key  # imports torch
+    from tilewright.ops._matmul.tiled_task import source_of
+    from tilewright.ops._problems import PROBLEMS
+
+    op = str(record.key.get("op"))
+    current = builds_key() | ({"source": source_of(op)} if op in PROBLEMS else {})
+    return any(record.key.get(name) != value for name, value in current.items())
+
+
+def _find(source: Path, start: str) -> Record:
+    bundle = Bundle(source) if source.is_file() else None
+    known = bundle.offsets if bundle else catalogue.entries(source)
+    names = [n for n in known if n.startswith(start) or n.rpartition("/")[2].startswith(start)]
+    if len(names) != 1:
+        raise ArgumentError(f"{_count(len(names))} in {source} have an id that starts {start!r}")
+    try:
+        return (bundle and bundle.find(names[0])) or read_entry(source / f"{names[0]}.json")
+    except UNREADABLE as error:
+        raise ArgumentError(f"{names[0]} cannot be read: {error}") from None
+
+
+def _matches(record: Record, text: str | None) -> bool:
+    return not text or text.lower() in f"{subject_of(record.key)} {card_name(record.key)}".lower()
+
+
+def _row(record: Record) -> Row:
+    best = record.best
+    return {
+        "id": entry_id(record.key),
+        "problem": subject_of(record.key),
+        "device": card_name(record.key),
+        "triton": str(record.key.get("triton")).partition("+")[0],
+        "choice": best and candidate_to_json(best.candidate),
+        "summary": summary_of(record.key, best.candidate) if best else "",
+        "time_us": best and best.time_us,
+        "trials": len(record.trials),
+    }
+
+
+def _count(results: int) -> str:
+    return f"{results} result{'s' * (results != 1)}"
+
+
+def _report(as_json: bool, document: dict[str, Any], message: str) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        print(message)

@@ -1,0 +1,151 @@
+"""Tuning results as one file of JSON Lines, which is only ever data (see docs/store.md)."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tilewright._core.errors import ArgumentError
+from tilewright._core.record import Record
+from tilewright._core.settings import Settings
+from tilewright._core.store import UNREADABLE, Store, entry_id, shelf_of
+
+FORMAT = 1
+MAX_LINE_BYTES = 64 * 2**20
+LEAD = b'{"id":"'
+
+
+def header_line(platforms: Iterable[dict[str, Any]]) -> bytes:
+    return _line({"tilewright_bundle": FORMAT, "platforms": list(platforms)})
+
+
+def entry_line(record: Record) -> bytes:
+    return _line({"id": entry_id(record.key), **record.to_json()})
+
+
+def _line(data: Any) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode() + b"\n"
+
+
+class Bundle:
+    """Raises ArgumentError for whatever is wrong with the file, naming the line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                header, self._start = json.loads(file.readline(MAX_LINE_BYTES)), file.tell()
+            version, self.platforms = header["tilewright_bundle"], list(header["platforms"])
+        except OSError as error:
+            raise ArgumentError(f"cannot read the bundle {path}: {error.strerror}") from None
+        except UNREADABLE:
+            raise ArgumentError(f"{path} is not a bundle: `cache export` writes those") from None
+        if version != FORMAT:
+            raise ArgumentError(f"{path} has format {version!r}; this release reads {FORMAT}")
+
+    def __iter__(self) -> Iterator[Record]:
+        for number, _, line in self._lines():
+            yield self._parse(line, f"line {number}")
+
+    def find(self, name: str) -> Record | None:
+        """By bisection, so that a large bundle costs nothing at start-up."""
+        with open(self.path, "rb") as file:
+            line = self._bisect(file, name)
+            if _id_of(line) != name:  # it is absent, or a merge has left the lines out of order
+                if name not in self.offsets:
+                    return None
+                file.seek(self.offsets[name])
+                line = file.readline(MAX_LINE_BYTES)
+        return self._parse(line, f"entry {name}")
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """By id."""
+        return {
+            _id_of(line) or entry_id(self._parse(line, f"line {number}").key): offset
+            for number, offset, line in self._lines()
+        }
+
+    def _lines(self) -> Iterator[tuple[int, int, bytes]]:
+        with open(self.path, "rb") as file:
+            offset = file.seek(self._start)
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):
+                if line.strip():
+                    yield number, offset, line
+                offset += len(line)
+
+    def _bisect(self, file: BinaryIO, name: str) -> bytes:
+        def line_from(offset: int) -> bytes:
+            file.seek(offset - 1)
+            file.readline(MAX_LINE_BYTES)
+            return file.readline(MAX_LINE_BYTES)
+
+        low, high = self._start, file.seek(0, os.SEEK_END)
+        while low < high:
+            middle = (low + high) // 2
+            is_before = "" < _id_of(line_from(middle)) < name
+            low, high = (middle + 1, high) if is_before else (low, middle)
+        return line_from(low)
+
+    def _parse(self, line: bytes, place: str) -> Record:
+        try:
+            data = json.loads(line)
+            record = Record.from_json(data)
+            if data["id"] != entry_id(record.key):
+                raise ValueError("its id is not that of its key")
+        except UNREADABLE as error:
+            cause = f"it has no field {error}" if isinstance(error, KeyError) else error
+            raise ArgumentError(f"{self.path}, {place}, cannot be read: {cause}") from None
+        return record
+
+
+def _id_of(line: bytes) -> str:
+    """Empty for a line that is not as it was written."""
+    end = line.find(b'"', len(LEAD))
+    return line[len(LEAD) : end].decode("ascii", "replace") if line.startswith(LEAD) else ""
+
+
+class BundledStore(Store):
+    """A bundle overrules the folder, so that all who have it choose alike. It is never written."""
+
+    def __init__(self, root: Path, shelf: str, bundle: Bundle, is_frozen: bool) -> None:
+        super().__init__(root / shelf)
+        self._shelf, self._bundle, self._is_frozen = shelf, bundle, is_frozen
+
+    def load(self, key: dict[str, Any]) -> Record:
+        shipped = self._bundle.find(entry_id(key))
+        if shipped is None:
+            return super().load(key)
+        return shipped if self._is_frozen else super().load(key).overlaid(shipped)
+
+    def records(self, limit: int | None = None) -> Iterator[Record]:
+        yield from super().records(limit)
+        names = (name for name in self._bundle.offsets if name.rpartition("/")[0] == self._shelf)
+        yield from filter(None, map(self._bundle.find, islice(names, limit)))
+
+    def platforms(self) -> list[Any]:
+        return super().platforms() + self._bundle.platforms
+
+
+def open_store(config: Settings, kernel: str | None = None) -> Store:
+    """That of the ops, or of one of the users' kernels."""
+    shelf = "" if kernel is None else shelf_of(kernel)
+    if config.bundle is None:
+        return _plain(config.store / shelf)
+    try:
+        status = os.stat(config.bundle)
+    except OSError as error:
+        raise ArgumentError(f"cannot read the bundle {config.bundle}: {error.strerror}") from None
+    bundle = _opened(config.bundle, (status.st_ino, status.st_mtime_ns))
+    return _bundled(config.store, shelf, bundle, config.mode == "frozen")
+
+
+_plain, _bundled = lru_cache(None)(Store), lru_cache(None)(BundledStore)
+
+
+@lru_cache(maxsize=4)
+def _opened(path: Path, version: object) -> Bundle:
+    return Bundle(path)

@@ -1,0 +1,38 @@
+"""Notes each problem that a program meets, for `tilewright run --record`."""
+
+import fcntl
+import json
+import logging
+import os
+from typing import Any
+
+from tilewright._core import settings
+
+logger = logging.getLogger("tilewright")
+
+VARIABLE = "TILEWRIGHT_RECORD"
+MARK = "tilewright_workload"
+FORMAT = 1
+
+
+def is_recording() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
+def note(entry: dict[str, Any]) -> None:
+    """With the settings that the program itself has asked for, as a winner holds only for those."""
+    asked = {n: v for n, v in settings.overrides().items() if n in ("backends", "effort")}
+    line = json.dumps({MARK: FORMAT, **entry, **asked}, separators=(",", ":")) + "\n"
+    path = os.environ[VARIABLE]
+    if (path, line) in _noted:
+        return
+    _noted.add((path, line))
+    try:
+        with open(path, "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # ranks share the file
+            file.write(line)
+    except OSError as error:
+        logger.warning("cannot record in %s: %s", path, error.strerror)
+
+
+_noted: set[tuple[str, str]] = set()

@@ -1,0 +1,83 @@
+"""What the report says of each result."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tilewright._core.calibration import constants_for
+from tilewright._core.device import Device, described_by
+from tilewright._core.model import Price, roofline_us
+from tilewright._core.record import Record
+from tilewright._core.search import SAMPLE_OVERHEAD_US
+from tilewright._core.store import UNREADABLE, card_name
+from tilewright._core.trial import Status, Trial
+from tilewright.ops._inspection import task_for_problem
+from tilewright.ops._problems import problem_of, subject_of, summary_of
+
+
+@dataclass
+class Finding:
+    subject: str
+    card: str
+    choice: str
+    time_us: float
+    torch_us: float | None
+    speeds: list[float]  # of each timed config, against the fastest
+    compile_s: float
+    timing_s: float
+    rejections: Counter[tuple[str, str]]  # by status and reason
+    # The rest is known only for an op of this release.
+    device: Device | None = None
+    precision: str = ""
+    flops: float = 0
+    dram_bytes: float = 0
+    roofline_share: float | None = None
+    predicted_and_measured_us: list[tuple[float, float]] = field(default_factory=list)
+
+    @property
+    def speed(self) -> float | None:
+        return self.torch_us and self.torch_us / self.time_us
+
+
+def findings(records: Iterable[Record]) -> list[Finding]:
+    compilations: set[tuple[object, ...]] = set()
+    found = [_finding(record, record.best, compilations) for record in records if record.best]
+    return sorted(found, key=lambda f: (f.card, f.subject.partition(" ")[0], f.flops, f.subject))
+
+
+def _finding(record: Record, best: Trial, counted: set[tuple[object, ...]]) -> Finding:
+    trials = record.trials.values()
+    timed = [trial for trial in trials if trial.status is Status.OK]
+    fastest_us = min(trial.time_us for trial in timed)
+    # Each trial that runs a binary holds that binary's compile time, in any problem.
+    compilations = {(t.compile_s, t.resources, record.key.get("kernel")) for t in trials} - counted
+    counted |= compilations
+    finding = Finding(
+        subject_of(record.key),
+        card_name(record.key),
+        summary_of(record.key, best.candidate),
+        best.time_us,
+        min((t.time_us for t in timed if t.candidate.backend == "torch"), default=None),
+        sorted(fastest_us / trial.time_us for trial in timed),
+        sum(compile_s for compile_s, *_ in compilations),
+        sum(us + SAMPLE_OVERHEAD_US for trial in trials for us in trial.samples_us) / 1e6,
+        Counter((t.status.value, t.reason) for t in trials if t.status is not Status.OK),
+    )
+    with suppress(*UNREADABLE, AttributeError, ArithmeticError, IndexError):
+        _add_model(finding, record, [t for t in timed if t.candidate.backend == "triton"])
+    return finding
+
+
+def _add_model(finding: Finding, record: Record, ours: list[Trial]) -> None:
+    op = record.key["op"]
+    problem, device = problem_of(op, record.key["problem"]), described_by(record.key["device"])
+    floor_us = roofline_us(problem.flops, problem.dram_bytes, problem.precision, device)
+    finding.flops, finding.dram_bytes = problem.flops, problem.dram_bytes
+    finding.device, finding.precision = device, problem.precision
+    finding.roofline_share = floor_us / finding.time_us
+    if ours:
+        work = task_for_problem(op, problem, device).work([trial.candidate for trial in ours])
+        predicted_us = map(float, Price(work, device, constants_for(device)).time_us)
+        measured_us = (trial.time_us for trial in ours)
+        finding.predicted_and_measured_us = list(zip(predicted_us, measured_us, strict=True))

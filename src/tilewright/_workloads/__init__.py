@@ -1,0 +1,1 @@
+"""Lists of problems: reading them, and tuning them ahead of their use."""

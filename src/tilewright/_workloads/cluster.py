@@ -1,0 +1,158 @@
+"""Spreads a workload over Ray actors, one a GPU. Each model of card tunes all of it."""
+
+import json
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright._core import catalogue, settings
+from tilewright._core.errors import ArgumentError
+from tilewright._core.store import platform_of
+from tilewright._gpu.probe import interpreting
+from tilewright._workloads.items import Item
+from tilewright._workloads.job import Row
+from tilewright._workloads.worker import Worker
+
+try:
+    import ray
+except ImportError:
+    raise ArgumentError("--ray needs Ray: pip install 'tilewright[ray]'") from None
+
+logger = logging.getLogger("tilewright")
+
+LOCAL = "local"
+ATTEMPTS = 3  # a problem that has cost this many actors is the likely cause
+BATCH = 8  # problems that compile together; neighbours in a workload tend to share kernels
+START_S = 180  # for an actor, once there is nothing else to wait for
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    # The interpreter stands in for two GPUs.
+    local = {"num_gpus": 2 if interpreting() else None, "include_dashboard": False}
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(
+            address,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            **(local if address == LOCAL else {}),
+        )
+    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+        raise ArgumentError(f"cannot reach Ray at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@dataclass
+class _Card:
+    """The work that is left for one model of card, under one build of Triton and torch."""
+
+    platform: dict[str, Any]
+    waiting: deque[int]
+    losses: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass
+class _Seat:
+    """One GPU's place."""
+
+    actor: Any
+    card: _Card | None = None
+    batch: deque[int] = field(default_factory=deque)  # the first is being tuned
+    failed_starts: int = 0
+
+
+class Spread:
+    """Yields a row for each problem and model of card. A result is stored before its row comes."""
+
+    def __init__(self, items: Sequence[Item], worker: type[Worker] = Worker) -> None:
+        self._items, self._config = items, settings.current()
+        self._worker = ray.remote(num_gpus=1, num_cpus=0)(worker)
+        self._gpus = [int(n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["Alive"]]
+        if not any(self._gpus):
+            raise ArgumentError("Ray has no GPUs to tune on")
+        self._cards: dict[str, _Card] = {}
+        self._calls: dict[Any, _Seat] = {}
+        self._idle: list[_Seat] = []
+        self._last_error = "none started in time"
+
+    def __iter__(self) -> Iterator[Row]:
+        for _ in range(sum(self._gpus)):
+            self._seat_actor()
+        while done := self._wait():
+            yield from self._take(done[0], self._calls.pop(done[0]))
+            self._idle = [seat for seat in self._idle if not self._assign(seat)]
+        if not self._cards:
+            raise ArgumentError(f"no Ray actor could start: {self._last_error}")
+        for card in self._cards.values():
+            yield from (self._lost(card, index, "no such card is left") for index in card.waiting)
+
+    def _wait(self) -> list[Any]:
+        is_working = any(seat.card for seat in self._calls.values())
+        timeout = None if is_working else START_S
+        return ray.wait([*self._calls], timeout=timeout)[0] if self._calls else []
+
+    def _seat_actor(self, failed_starts: int = 0) -> None:
+        actor = self._worker.remote(self._config, max(self._gpus))
+        self._calls[actor.platform.remote()] = _Seat(actor, failed_starts=failed_starts)
+
+    def _take(self, call: Any, seat: _Seat) -> Iterator[Row]:
+        try:
+            answer = ray.get(call)
+        except ray.exceptions.RayError as error:
+            yield from self._replace(seat, str(error).strip().splitlines()[-1])
+            return
+        if seat.card is None:
+            self._introduce(seat, answer)
+        else:
+            row, records = answer
+            catalogue.merge(self._config.store, records)
+            yield row | {
+                "index": seat.batch.popleft(),
+                "device": seat.card.platform["device"]["name"],
+            }
+        self._idle.append(seat)
+
+    def _introduce(self, seat: _Seat, platform: dict[str, Any]) -> None:
+        fresh = _Card(platform, deque(range(len(self._items))))
+        seat.card = self._cards.setdefault(json.dumps(platform, sort_keys=True), fresh)
+        sources = filter(None, (self._config.store, self._config.bundle))
+        records = (record for source in sources for record in catalogue.records(source))
+        seat.actor.learn.remote([r for r in records if platform_of(r.key) == platform])
+
+    def _assign(self, seat: _Seat) -> bool:
+        """False if there is nothing for it, for now."""
+        assert seat.card
+        waiting, upcoming = seat.card.waiting, []
+        if not seat.batch and waiting:
+            count = min(max(len(waiting) // sum(self._gpus), 1), BATCH)
+            seat.batch.extend(waiting.popleft() for _ in range(count))
+            upcoming = [self._items[index] for index in seat.batch]
+        if seat.batch:
+            self._calls[seat.actor.tune.remote(self._items[seat.batch[0]], upcoming)] = seat
+        return bool(seat.batch)
+
+    def _replace(self, seat: _Seat, cause: str) -> Iterator[Row]:
+        """An error may have left CUDA unusable, so the actor goes even if it lives."""
+        logger.warning("lost a Ray actor: %s", cause)
+        ray.kill(seat.actor)
+        self._last_error = cause
+        if card := seat.card:
+            card.losses[index := seat.batch[0]] += 1
+            if card.losses[index] == ATTEMPTS:
+                yield self._lost(card, seat.batch.popleft(), f"it cost {ATTEMPTS} actors: {cause}")
+            card.waiting.extend(seat.batch)
+        if (failed_starts := 0 if card else seat.failed_starts + 1) < ATTEMPTS:
+            self._seat_actor(failed_starts)
+
+    def _lost(self, card: _Card, index: int, cause: str) -> Row:
+        item, device = self._items[index], card.platform["device"]["name"]
+        named = {"op": item.op, "label": item.label, "shape": item.shape}
+        return named | {"source": "failed", "note": cause, "index": index, "device": device}

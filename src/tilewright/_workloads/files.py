@@ -1,0 +1,93 @@
+"""Reads a workload's file, whichever kind it is (docs/deployment.md has the formats)."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tilewright._core import recorder, settings
+from tilewright._core.errors import ArgumentError
+from tilewright._core.store import UNREADABLE
+from tilewright._workloads import hugging_face, shape_list
+from tilewright._workloads.items import Item, KernelCall, Posed
+from tilewright._workloads.options import Options
+from tilewright.ops._problems import problem_of
+
+MAX_BYTES = 32 * 2**20
+MAX_PROBLEMS = 100_000
+_SPACE = re.compile(r"\s*")
+
+
+def read(path: Path, options: Options) -> list[Item]:
+    """Without repeats."""
+    try:
+        found = {}
+        for item in _items(_text(path), options):
+            found[repr(item)] = item
+            if len(found) > MAX_PROBLEMS:
+                raise ArgumentError(f"it has more than the limit of {MAX_PROBLEMS:,} problems")
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    if not found:
+        raise ArgumentError(f"{path} holds no problems")
+    return list(found.values())
+
+
+def _text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ArgumentError(f"cannot be read: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise ArgumentError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    # What must be understood is ASCII, so a title in some other encoding does no harm.
+    return content.decode(json.detect_encoding(content), "replace")
+
+
+def _items(text: str, options: Options) -> Iterator[Item]:
+    rows = _json_rows(text) if text.lstrip().startswith(("{", "[{", "[\n", "[\r")) else None
+    if rows and len(rows) == 1 and hugging_face.is_config(rows[0][1]):
+        yield from hugging_face.problems(rows[0][1], options)
+        return
+    options.refuse_those_for_models()
+    for number, row in shape_list.table_rows(text) if rows is None else rows:
+        try:
+            if not isinstance(row, dict):
+                raise ArgumentError(f"it must be an object, not {str(row)[:40]}")
+            yield _recorded(row) if recorder.MARK in row else shape_list.case(row, options)
+        except ArgumentError as error:
+            raise ArgumentError(f"row {number}: {error}") from None
+
+
+def _json_rows(text: str) -> list[tuple[int, Any]]:
+    """Objects one after another, each with its line; or an array's, with their places."""
+    decoder, offset, number = json.JSONDecoder(), 0, 1
+    rows: list[tuple[int, Any]] = []
+    while (start := _SPACE.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
+        number += text.count("\n", offset, start)
+        try:
+            row, offset = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            place, cause = getattr(error, "lineno", number), getattr(error, "msg", error)
+            raise ArgumentError(f"row {place} is not JSON: {cause}") from None
+        rows += enumerate(row, 1) if isinstance(row, list) else [(number, row)]
+        number += text.count("\n", start, offset)
+    return rows
+
+
+def _recorded(row: dict[str, Any]) -> Item:
+    if row[recorder.MARK] != recorder.FORMAT:
+        version = row[recorder.MARK]
+        raise ArgumentError(f"it has format {version!r}; this release reads {recorder.FORMAT}")
+    asked: dict[str, Any] = {name: row[name] for name in ("backends", "effort") if name in row}
+    with settings.settings(**asked):  # refuses what is no such setting
+        try:
+            if row["op"] == "kernel":
+                return KernelCall(row | {"kernel": str(row["kernel"])}, asked)
+            problem = problem_of(row["op"], row["problem"])
+            return Posed(row["op"], problem, "", asked, bool(row.get("times_sole_candidate")))
+        except UNREADABLE as error:
+            cause = f"it has no field {error}" if isinstance(error, KeyError) else error
+            raise ArgumentError(str(cause)) from None

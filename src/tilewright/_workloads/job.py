@@ -1,0 +1,105 @@
+"""Tunes problems ahead of their use on one card, or predicts for a card that is not here."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright._bench.cases import AnyCase
+from tilewright._bench.race import race
+from tilewright._core import model, settings
+from tilewright._core.device import INTERPRETER
+from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
+from tilewright._core.record import Scope, candidate_to_json
+from tilewright._gpu.capacity import check_memory
+from tilewright._gpu.probe import find_card
+from tilewright._gpu.program import start_compiling
+from tilewright._tuner.choose import choose, predict, start_early
+from tilewright._workloads.items import Item, KernelCall, Posed
+from tilewright.ops._matmul.config import summary
+
+Row = dict[str, Any]
+
+
+class Job:
+    def __init__(self, card: str | None, interprets: bool = False, skips: bool = False) -> None:
+        """If it `skips`, a problem that cannot be tuned gets a row that says why, not an error."""
+        self._skips = skips
+        self.device, self.where = find_card(card or None)
+        if interprets:
+            self.device, self.where = INTERPRETER, torch.device("cpu")
+        if self.where:
+            self.remark = f"Results are kept in {settings.current().store}."
+        else:
+            cause = "This card was not run" if card else "No GPU was found"
+            arch = self.device.target.arch
+            self.remark = (
+                f"{cause}: every time is predicted, and nothing is stored. The kernels were "
+                f"compiled for {arch if self.device.is_amd else f'sm_{arch}'}."
+            )
+
+    def start(self, items: Iterable[Item]) -> None:
+        """The problems compile together, rather than each leaving cores idle in its turn."""
+        for item in items:
+            try:
+                if not isinstance(item, KernelCall):
+                    self._start(item)
+            except (ArgumentError, NoKernelError):
+                if not self._skips:
+                    raise
+
+    def run(self, item: Item) -> Row:
+        row = asdict(item) if isinstance(item, AnyCase) else {"op": item.op, "label": item.label}
+        row |= {"shape": item.shape}
+        try:
+            with settings.settings(**getattr(item, "asked", {})):
+                if not isinstance(item, KernelCall):
+                    return row | self._run(item)
+                from tilewright._workloads.kernel_calls import tune_kernel  # imports Triton
+
+                return row | tune_kernel(item.transcript, self.device, self.where)
+        except (ArgumentError, NoKernelError) as error:
+            if not self._skips:
+                raise
+            source = "failed" if isinstance(error, NotTunedError) else "skipped"
+            return row | {"source": source, "note": str(error)}
+
+    def _start(self, item: AnyCase | Posed) -> None:
+        with settings.settings(**getattr(item, "asked", {})):
+            config, task = settings.current(), self._task(item)
+            if self.where and config.mode != "frozen":
+                start_early(task, reuses=True)
+            elif not self.where:
+                for estimate in task.rank(config.backends, config.effort)[:1]:
+                    start_compiling(task.plan(estimate.candidate), self.device)
+
+    def _task(self, item: AnyCase | Posed) -> Any:
+        if self.where or self._skips:
+            check_memory(item.shape, 2 * item.problem().dram_bytes, self.device, self.where)
+        return item.task(self.device)
+
+    def _run(self, item: AnyCase | Posed) -> Row:
+        config, task, where = settings.current(), self._task(item), self.where
+        scope = Scope(config.backends, config.effort)
+        choice = choose(task, where) if where else predict(task, scope)
+        time_us, torch_us = choice.time_us, choice.torch_us
+        is_new = choice.source == "measured" and not self.device.interpreted
+        if where and is_new and not isinstance(item, Posed):
+            args = item.arguments(where)
+            runs = {"ours": partial(item.ours(), *args), "torch": partial(item.eager(), *args)}
+            time_us, torch_us = race(runs, where).values()
+        problem, resources = task.problem, choice.trial.resources
+        floor_us = model.roofline_us(
+            problem.flops, problem.dram_bytes, problem.precision, self.device
+        )
+        return {
+            "choice": candidate_to_json(choice.candidate),
+            "summary": summary(choice.candidate),
+            "source": choice.source,
+            "time_us": time_us,
+            "torch_us": torch_us,
+            "roofline_share": floor_us / time_us,
+            "resources": asdict(resources) if resources else None,
+        }
