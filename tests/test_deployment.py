@@ -39,29 +39,59 @@ def result(name="a", winner=0, times_us=(5.0, 6.0), **key):
     return Record(key, {t.candidate: t for t in trials}, {SCOPE: trials[winner].candidate})
 
 
-def test_record_tune_export_and_run_frozen(tmp_path):
+@pytest.fixture
+def launch(tmp_path):
+    """Runs a command in a new process, on the store of that name, and gives its JSON."""
+
+    def run(line, store, **variables):
+        variables["TILEWRIGHT_STORE"] = str(tmp_path / store)
+        done = run_python("-m", "tilewright", *line.split(), **variables)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_record_tune_export_and_run_frozen(launch, tmp_path):
     workload, bundle, program = (
         tmp_path / "work.jsonl",
         tmp_path / "bundle",
         HERE / "deployed_program.py",
     )
 
-    def tilewright(line, store, **variables):
-        variables["TILEWRIGHT_STORE"] = str(tmp_path / store)
-        done = run_python("-m", "tilewright", *line.split(), **variables)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    tilewright(f"run --record {workload} {program} all", "unused", TILEWRIGHT_MODE="predict")
+    launch(f"run --record {workload} {program} all", "unused", TILEWRIGHT_MODE="predict")
     assert "1234" not in workload.read_text()
-    gather, hidden, *others = tilewright(f"tune {workload} --json", "tuned")["problems"]
+    gather, hidden, *others = launch(f"tune {workload} --json", "tuned")["problems"]
     assert [row["source"] for row in (gather, *others)] == ["measured"] * 4
     assert "zeros" in gather["note"] and "running its program" in hidden["note"]
-    assert tilewright(f"cache export {bundle} --json", "tuned")["results"] == 4
+    assert launch(f"cache export {bundle} --json", "tuned")["results"] == 4
     frozen = {"TILEWRIGHT_MODE": "frozen", "TILEWRIGHT_BUNDLE": str(bundle)}
-    choices = tilewright(f"run {program}", "empty", **frozen)
+    choices = launch(f"run {program}", "empty", **frozen)
     assert choices[0].items() <= gather["choice"]["params"].items()
     assert choices[1:] == [row["summary"] for row in others] and not (tmp_path / "empty").exists()
+
+
+@pytest.mark.gpu
+def test_an_fla_program_and_a_llama_ship_together(launch, tmp_path):
+    pytest.importorskip("fla")
+    workload, bundle = tmp_path / "fla.jsonl", tmp_path / "bundle"
+    program = f"-m tilewright._bench.programs chunk_gla {tmp_path}"
+    llama = f"tune {HERE / 'fixtures' / 'llama-3-8b-config.json'} --tokens 1,200 --json"
+    launch(f"run --record {workload} {program}", "unused", TILEWRIGHT_MODE="predict")
+    kernels, layers = (
+        launch(line, "tuned")["problems"] for line in (f"tune {workload} --json", llama)
+    )
+    assert {row["source"] for row in kernels + layers} == {"measured"}, kernels
+    launch(f"cache export {bundle} --json", "tuned")
+    frozen = {"TILEWRIGHT_MODE": "frozen", "TILEWRIGHT_BUNDLE": str(bundle)}
+    picks = launch(f"run {program}", "empty", **frozen)["picks"]
+    assert all(any(k["choice"]["params"].items() <= p.items() for p in picks) for k in kernels)
+    assert picks == launch(f"run {program}", "tuned", TILEWRIGHT_MODE="frozen")["picks"]
+    shipped = launch(llama, "empty", **frozen)["problems"]
+    assert [(r["source"], r["choice"]) for r in shipped] == [
+        ("stored", r["choice"]) for r in layers
+    ]
+    assert not (tmp_path / "empty").exists()
 
 
 def test_record_adds_to_no_other_kind_of_file(command, tmp_path):

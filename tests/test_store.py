@@ -126,7 +126,7 @@ def test_editing_a_helper_changes_the_key(tmp_path, edited):
     copy = shutil.copytree(Path(tilewright.__file__).parent, tmp_path / "edit" / "tilewright")
     with open(copy / "ops" / "_matmul" / edited, "a") as file:
         file.write("EDITED = 1\n")
-    script = "from tilewright.ops._matmul.task import _source_digest as d; print(d())"
+    script = "from tilewright.ops._matmul.tiled_task import source_of; print(source_of('matmul'))"
     digest = run_python("-c", script, PYTHONPATH=str(copy.parent)).stdout.strip()
     assert len(digest) == 16 and digest != small_task().key()["source"]
 

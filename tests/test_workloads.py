@@ -1,6 +1,7 @@
 """The files that `tilewright tune` takes."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,15 +13,7 @@ from tilewright._workloads import files
 from tilewright._workloads.options import Options
 
 CLEAN = "M,N,K,op,dtype\n16,4096,512,mm,bf16\n1000,64,32,linear,fp16\n"
-LLAMA = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "hidden_act": "silu",
-    "torch_dtype": "bfloat16",
-}
+LLAMA = json.loads((Path(__file__).parent / "fixtures" / "llama-3-8b-config.json").read_text())
 
 
 @pytest.fixture

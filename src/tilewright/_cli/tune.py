@@ -128,7 +128,7 @@ def _job(items: Sequence["Item"], card: str | None, is_file: bool) -> "Job":
 
     flops = (item.problem().flops for item in items if hasattr(item, "problem"))
     is_small = is_file and max(flops, default=0) <= MAX_INTERPRETED_FLOPS
-    return Job(card, interprets=is_small and not card and interpreting(), skips=is_file)
+    return Job(card, interprets=is_small and not card and interpreting(), is_bulk=is_file)
 
 
 def _in_turn(job: "Job", items: Sequence["Item"]) -> Iterator[Row]:

@@ -43,6 +43,8 @@ class LiveBench:
                 yield self._prepare(candidate)
 
     def sample(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        if self._task.device.interpreted:  # whose launches are slow, and whose times mean nothing
+            rounds = min(rounds, 1)
         with self._progress:
             self._progress.show(f"timing {len(candidates)}")
             samples = self._timer.sample([self._runs[c] for c in candidates], rounds)

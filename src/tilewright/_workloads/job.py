@@ -24,9 +24,11 @@ Row = dict[str, Any]
 
 
 class Job:
-    def __init__(self, card: str | None, interprets: bool = False, skips: bool = False) -> None:
-        """If it `skips`, a problem that cannot be tuned gets a row that says why, not an error."""
-        self._skips = skips
+    def __init__(self, card: str | None, interprets: bool = False, is_bulk: bool = False) -> None:
+        """In bulk, a problem that cannot be tuned gets a row that says why, and not an error; and
+        PyTorch's time is the one that the search took, not that of a race of its own.
+        """
+        self._is_bulk = is_bulk
         self.device, self.where = find_card(card or None)
         if interprets:
             self.device, self.where = INTERPRETER, torch.device("cpu")
@@ -47,7 +49,7 @@ class Job:
                 if not isinstance(item, KernelCall):
                     self._start(item)
             except (ArgumentError, NoKernelError):
-                if not self._skips:
+                if not self._is_bulk:
                     raise
 
     def run(self, item: Item) -> Row:
@@ -61,7 +63,7 @@ class Job:
 
                 return row | tune_kernel(item.transcript, self.device, self.where)
         except (ArgumentError, NoKernelError) as error:
-            if not self._skips:
+            if not self._is_bulk:
                 raise
             source = "failed" if isinstance(error, NotTunedError) else "skipped"
             return row | {"source": source, "note": str(error)}
@@ -76,7 +78,7 @@ class Job:
                     start_compiling(task.plan(estimate.candidate), self.device)
 
     def _task(self, item: AnyCase | Posed) -> Any:
-        if self.where or self._skips:
+        if self.where or self._is_bulk:
             check_memory(item.shape, 2 * item.problem().dram_bytes, self.device, self.where)
         return item.task(self.device)
 
@@ -85,8 +87,7 @@ class Job:
         scope = Scope(config.backends, config.effort)
         choice = choose(task, where) if where else predict(task, scope)
         time_us, torch_us = choice.time_us, choice.torch_us
-        is_new = choice.source == "measured" and not self.device.interpreted
-        if where and is_new and not isinstance(item, Posed):
+        if where and choice.source == "measured" and not (self._is_bulk or isinstance(item, Posed)):
             args = item.arguments(where)
             runs = {"ours": partial(item.ours(), *args), "torch": partial(item.eager(), *args)}
             time_us, torch_us = race(runs, where).values()

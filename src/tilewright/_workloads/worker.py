@@ -26,7 +26,7 @@ class Worker:
         self._settings = vars(replace(config, store=self._root, bundle=None))
         self._sent: dict[Path, tuple[int, int]] = {}
         with settings.overriding(**self._settings):
-            self.job = Job(None, interprets=interpreting(), skips=True)
+            self.job = Job(None, interprets=interpreting(), is_bulk=True)
 
     def platform(self) -> dict[str, Any]:
         """Its card, and its builds of Triton and torch."""
