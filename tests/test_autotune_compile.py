@@ -44,6 +44,16 @@ print(gemm.warmup(x, x, x, 64, 64, 64, grid=(1,), **CONFIGS[6].all_kwargs()).asm
     assert "wgmma" in printed
 
 
+def test_a_new_process_takes_the_stored_winner(run):
+    script = """
+kernel = tilewright.autotune(blocks(16, 32), ["n"])(add_one)
+with tilewright.settings(mode={!r}):
+    kernel[(1,)](zeros(8), 8)
+print(kernel.best_config, hasattr(kernel, "bench_time"))
+"""
+    assert run(script.format("tune")).replace("True", "False") == run(script.format("frozen"))
+
+
 def test_workers_compile_what_cannot_be_imported_and_leave_nothing_behind(run):
     printed = run('''
 import linecache

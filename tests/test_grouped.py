@@ -11,6 +11,7 @@ from helpers import DTYPES, WHERE, randn
 
 import tilewright
 from tilewright import ArgumentError, ops
+from tilewright.ops._matmul.plan import OUT
 
 BF16 = torch.bfloat16
 
@@ -193,6 +194,28 @@ def test_experts_past_2_to_the_31():
 
     check_configs([(Forced.of(ops.grouped_mm, x, w, offs), check_rows)])
     check_configs([(Forced.of(ops.grouped_mm, x.T, y, offs), check_gradient)])
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("split", SPLITS)
+def test_tensors_with_no_memory_on_either_side(split):
+    def alone(tensor):
+        """At the start of an allocation whose neighbours have been given back."""
+        blocks = [torch.empty(2**24, dtype=tensor.dtype, device=WHERE) for _ in range(3)]
+        blocks.sort(key=torch.Tensor.data_ptr)
+        neighbours.extend(blocks[::2])
+        return blocks[1].as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+    for sizes, n, k in (([3, 0, 700, 129], 520, 264), ([3, 9], 72, 4104)):
+        *inputs, offs, product = arguments(split, sizes, n, k)
+        torch.cuda.empty_cache()
+        neighbours = []
+        forced = Forced.of(ops.grouped_mm, *map(alone, inputs), offs)
+        forced.call.values[OUT] = alone(torch.empty_like(product, dtype=BF16))
+        neighbours.clear()
+        torch.cuda.empty_cache()
+        check_configs([(forced, rounded_once(product, BF16))])
 
 
 @pytest.mark.gpu

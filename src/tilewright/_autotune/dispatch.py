@@ -96,8 +96,14 @@ def launch(tuner: Any, grid: Any, warmup: bool, /, *args: Any, **kwargs: Any) ->
     return _run(tuner, config, args, kwargs)
 
 
-# Dynamo gets here only for a launch that it could not record, and must not trace a search.
+# Dynamo meets `launch` only if it could not record the kernel: inside a trace, or as a frame of its
+# own. Neither way may it follow a search.
 _untraced: Callable[..., Any] = torch._disable_dynamo(launch)  # type: ignore[attr-defined]
+_frames = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    launch.__code__,
+    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+)
 
 
 def _run(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,11 @@ from tilewright._triton.jit import innermost
 logger = logging.getLogger("tilewright")
 
 
+def is_ours(jit: Any) -> bool:
+    """Whether it is tuned our way."""
+    return install.is_installed() or any(innermost(tuner) is jit for tuner in TUNERS)
+
+
 def known_winner(traced: Any, arguments: dict[str, Any]) -> Config | None:
     """`traced` may be a tracer's copy of the tuner. Nothing is launched, compiled or timed."""
     jit = innermost(traced)

@@ -106,7 +106,8 @@ class _TensorMap:
         source = descriptor.im2col or descriptor
         shape, rank = source.shape[::-1], len(source.shape)
         strides = [stride * ITEM_BYTES[descriptor.dtype] for stride in source.strides[::-1]]
-        self._is_small = sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) + 1 < 2**17
+        # Axes may overlap, so only the longest is sure to lie within the tensor.
+        self._is_small = max((n - 1) * s for n, s in zip(shape, strides, strict=True)) < 2**17
         self._encoder = f"cuTensorMapEncode{'Im2col' if descriptor.im2col else 'Tiled'}"
         self._encoding = (
             self.words,

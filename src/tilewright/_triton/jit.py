@@ -83,6 +83,11 @@ class Compilation:
             manager.put_group(self.metadata_name, files)
 
 
+def _copy_of(jit: Any) -> Any:
+    jit.device_caches[driver.active.get_current_device()]  # its first use completes the original
+    return copy.copy(jit)
+
+
 def missing_compilation(jit: Any, arguments: Arguments) -> Compilation | None:
     """What a launch would compile; None if the function has that in memory."""
     missing = []
@@ -91,14 +96,14 @@ def missing_compilation(jit: Any, arguments: Arguments) -> Compilation | None:
         source = jit.ASTSource(jit, signature, constants, rest[0])
         missing.append(Compilation(source, options, jit.device_caches[device][2]))
 
-    probe = copy.copy(jit)  # the original may be launching on another thread
+    probe = _copy_of(jit)  # the original may be launching on another thread
     probe._do_compile, probe.pre_run_hooks = note, []
     probe.run(*arguments[0], **arguments[1] | {"warmup": True})
     return missing[0] if missing else None
 
 
 def compiled_kernel(jit: Any, arguments: Arguments) -> Any:
-    hookless = copy.copy(jit)
+    hookless = _copy_of(jit)
     hookless.pre_run_hooks = []
     return hookless.run(*arguments[0], **arguments[1] | {"warmup": True})
 

@@ -1,5 +1,6 @@
 """Turns a problem and a config into launches."""
 
+from dataclasses import replace
 from typing import Any
 
 from tilewright._core.launch import Descriptor, Int, Pointer
@@ -62,7 +63,7 @@ class GroupedPlanner(Planner):
     def _hopper_args(self) -> dict[str, Any]:
         problem, tiling = self.problem, self._tiling()
         by_offsets = not problem.along_k and problem.alignment is None
-        describe_out = _windows if by_offsets else make_descriptor
+        describe_out = _store_windows if by_offsets else make_descriptor
         return {
             "a": self._input(*self.a, tiling.rows),
             "bs": tuple(self._input(*self.b, width) for width in tiling.widths),
@@ -76,7 +77,7 @@ class GroupedPlanner(Planner):
     def _input(self, slot: int, operand: Operand, width: int) -> Tiled:
         if not self.problem.along_k:
             return self._tiled(slot, operand, width)
-        descriptor = _windows(slot, operand.transposed, self.config.block_k, width)
+        descriptor = _load_windows(slot, operand.transposed, self.config.block_k, width)
         return Tiled(descriptor, k_major=False, batched=True)
 
     def _sizes(self) -> Sizes:
@@ -102,8 +103,15 @@ class GroupedPlanner(Planner):
         )
 
 
-def _windows(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
-    """See kernels/hopper.py. The first windows begin before the tensor, but no box does."""
+def _load_windows(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
+    """See kernels/hopper.py. The last windows end after the tensor, but no box does."""
+    whole = make_descriptor(slot, operand, block_rows, block_cols)
+    (_, rows, cols), pitch = whole.shape, whole.strides[1]
+    return replace(whole, shape=(rows, min(block_rows, rows), cols), strides=(pitch, pitch, 1))
+
+
+def _store_windows(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
+    """The first windows begin before the tensor, but no box does."""
     whole = make_descriptor(slot, operand, block_rows, block_cols)
     (_, rows, cols), pitch = whole.shape, whole.strides[1]
     shape, strides = (rows + 1, block_rows, cols), (pitch, pitch, 1)

@@ -1,9 +1,11 @@
 """The dense Hopper kernel's ring and stores, on tiles that the routing gives.
 
-TMA clips a box only at a tensor's edges, and a group may end anywhere. So it is shown windows: a
-descriptor of [rows + 1, box rows, columns] whose window `e` is the box that ends before row `e`.
-Starting some way into the window that ends with the group, a load gets zeros past that end, and a
-store writes nothing there.
+TMA clips a box only at a tensor's edges, and a group may end anywhere. So it is shown windows, each
+a box high and one row after the last, and a short box hangs over the edge of one.
+
+A store starts some way into the window that ends with the group, so its descriptor begins before
+the tensor. A load may not: it faults if its descriptor's first address is unmapped. It starts above
+the window that begins with its rows, and gets its zeros first, which a sum along K cannot tell.
 """
 
 import triton.language as tl
@@ -43,7 +45,7 @@ def grouped_hopper(
 
 
 @gluon.jit
-def _window(start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+def _store_window(start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
     """The first two coordinates of the box that holds rows `start` to at most `end`."""
     rows = gl.minimum(end - start, ROWS)
     return start + rows, ROWS - rows
@@ -61,7 +63,7 @@ def _produce(
         for start in range(job.k_start, job.k_end, tiling.block_k):
             batch, k = job.group, start
             if routing.along_k:
-                batch, k = _window(start, job.k_end, tiling.block_k)
+                batch, k = start, gl.minimum(job.k_end - start - tiling.block_k, 0)
             filled = ring.filled.index(stage)
             mbarrier.wait(ring.drained.index(stage), phase)
             mbarrier.expect(filled, (tiling.block_m + tiling.block_n) * ROW_BYTES)
@@ -131,7 +133,7 @@ def _store(
             kept += (gl.where(is_real, accs[piece], 0.0),)
         batch, accs = 0, kept
     elif not routing.along_k:
-        batch, row = _window(top, job.bottom, tiling.rows)
+        batch, row = _store_window(top, job.bottom, tiling.rows)
     store_accumulator(
         GROUP, accs, ring.staging, out, epilogue, sizes, batch, row, top, job.left, tiling
     )
