@@ -210,6 +210,28 @@ def test_list_show_and_prune(command, store):
     assert list(catalogue.entries(store).values()) == [newer]
 
 
+LOOK_UP = """
+import pathlib, sys
+from tilewright._core import bundle, settings
+listings, read = [], lambda: int(pathlib.Path("/proc/self/io").read_text().split()[1])
+sys.addaudithook(lambda event, _: event in ("os.scandir", "os.listdir") and listings.append(event))
+before = read()
+assert bundle.open_store(settings.current()).load({"n": 7}).winners and not listings
+print(read() - before)
+"""
+
+
+def test_10000_results_are_not_read_at_start_up(store, tmp_path):
+    store.mkdir()
+    template, bundle = result(times_us=[5.0] * 4).to_json(), tmp_path / "bundle"
+    for number in range(10_000):
+        Store(store).path({"n": number}).write_text(json.dumps(template | {"key": {"n": number}}))
+    assert catalogue.export(store, bundle, bool) == 10_000
+    for variables in ({}, {"TILEWRIGHT_BUNDLE": str(bundle), "TILEWRIGHT_MODE": "frozen"}):
+        done = run_python("-c", LOOK_UP, **variables)
+        assert int(done.stdout) < bundle.stat().st_size / 20, done.stderr
+
+
 WRITER = """
 import itertools, pathlib, sys
 from tilewright._core.record import Scope

@@ -31,7 +31,7 @@ class Page(HTMLParser):
 def test_a_bundles_page_is_whole_and_self_contained(command, tmp_path):
     assert command(f"report --store {BUNDLE} -o {tmp_path / 'page.html'}")[0] == 0
     page = Page(tmp_path / "page.html")
-    assert len(page.links) == 2 and all(link.startswith("data:image/png") for link in page.links)
+    assert len(page.links) == 4 and all(link.startswith("data:image/png") for link in page.links)
     record = next(r for r in Bundle(BUNDLE) if any(c.backend == "torch" for c in r.trials))
     torch_us = min(t.time_us for t in record.trials.values() if t.candidate.backend == "torch")
     figures = f"{record.best.time_us:.1f}", f"{torch_us / record.best.time_us:.2f}x"

@@ -150,7 +150,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     cells = {"card": row["device"]} if "device" in row else {}
     cells |= {"layer": row["label"]} if row["label"] else {}
     cells |= {"sizes": row["shape"], "choice": row.get("summary", "")}
-    cells |= {"time": f"{row['time_us']:.1f} us"} if row.get("time_us") else {}
+    cells |= {"time": f"{row['time_us']:.1f} us" if row.get("time_us") else ""}
     cells |= {"source": row["source"]}
     if row.get("torch_us") is not None:
         cells["vs torch"] = f"{row['torch_us'] / row['time_us']:.2f}x"

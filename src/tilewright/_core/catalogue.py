@@ -6,6 +6,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import reduce
 from itertools import groupby
 from pathlib import Path
 from shutil import copyfileobj
@@ -77,7 +78,7 @@ def export(root: Path, target: Path, wanted: Callable[[Record], bool]) -> int:
         with open(draft, "wb") as file, TemporaryFile(dir=draft.parent) as body:
             for _, pairs in groupby(heapq.merge(*named, key=_first), key=_first):
                 versions = [record for _, record in pairs]
-                body.write(entry_line(versions[0].overlaid(versions[-1])))
+                body.write(entry_line(reduce(Record.overlaid, versions)))
                 platform = platform_of(versions[0].key)
                 count, platforms[json.dumps(platform, sort_keys=True)] = count + 1, platform
             file.write(header_line(platforms[name] for name in sorted(platforms)))

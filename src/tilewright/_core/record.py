@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tilewright._core.launch import Resources
@@ -84,9 +84,9 @@ class Record:
         winners = {}
         for entry in _typed(data["winners"], list):
             backends = tuple(_typed(name, str) for name in _typed(entry["backends"], list))
-            winner = trials[_candidate(entry["candidate"])]
-            if winner.status is not Status.OK:
-                raise ValueError("its winner is a failed trial")
+            winner = trials.get(_candidate(entry["candidate"]))
+            if winner is None or winner.status is not Status.OK:
+                raise ValueError("its winner is not a trial that worked")
             effort, offer = _typed(entry["effort"], str), _typed(entry.get("offer", ""), str)
             winners[Scope(backends, effort, offer)] = winner.candidate
         return cls(_typed(data["key"], dict), trials, winners)
@@ -104,7 +104,7 @@ def trial_to_json(trial: Trial) -> dict[str, Any]:
         "reason": trial.reason,
         "samples_us": [round(x, 3) if x >= 1 else x for x in trial.samples_us],
         "compile_s": round(trial.compile_s, 3),
-        "resources": asdict(trial.resources) if trial.resources else None,
+        "resources": dict(vars(trial.resources)) if trial.resources else None,
     }
 
 

@@ -1,5 +1,6 @@
 """What the report says of each result."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -43,7 +44,14 @@ class Finding:
 def findings(records: Iterable[Record]) -> list[Finding]:
     compilations: set[tuple[object, ...]] = set()
     found = [_finding(record, record.best, compilations) for record in records if record.best]
-    return sorted(found, key=lambda f: (f.card, f.subject.partition(" ")[0], f.flops, f.subject))
+    return sorted(found, key=_place)
+
+
+def _place(finding: Finding) -> tuple[object, ...]:
+    """The ops first, with a weight's token counts together."""
+    name, _, rest = finding.subject.partition(" ")
+    sizes = [int(size) for size in re.findall(r"[0-9]{1,18}", rest.partition(" ")[0])]
+    return finding.card, finding.device is None, name, sizes[::-1], rest
 
 
 def _finding(record: Record, best: Trial, counted: set[tuple[object, ...]]) -> Finding:

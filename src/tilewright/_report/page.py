@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from tilewright._core.record import Record
+from tilewright._core.trial import Status
 from tilewright._report import plots
 from tilewright._report.findings import Finding, findings
 
@@ -29,6 +30,7 @@ def _card(name: str, found: list[Finding]) -> dict[str, Any]:
     speeds = [finding.speed for finding in found if finding.speed]
     pairs = (pair for finding in found for pair in finding.predicted_and_measured_us)
     errors = [abs(predicted / measured - 1) for predicted, measured in pairs]
+    rejections = _rejections(found)
     return {
         "name": name,
         "findings": found,
@@ -38,7 +40,8 @@ def _card(name: str, found: list[Finding]) -> dict[str, Any]:
         "compile_s": sum(finding.compile_s for finding in found),
         "timing_s": sum(finding.timing_s for finding in found),
         "costliest": sorted(found, key=lambda f: f.compile_s + f.timing_s, reverse=True)[:10],
-        "rejections": _rejections(found),
+        "rejections": [row for row in rejections if row["status"] != Status.SKIPPED.value],
+        "passed_over": [row for row in rejections if row["status"] == Status.SKIPPED.value],
         "roofline": plots.roofline(found),
         "predictions": plots.predicted_against_measured(found),
     }

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 from tilewright._bench.cases import Case
@@ -14,9 +15,13 @@ DELIMITERS = ",;\t| "
 SIZES = ("m", "n", "k")
 COLUMNS = (*SIZES, "batch", "op", "dtype", "layout", "activation", "label")
 SYNONYMS = {"b": "batch", "name": "label", "layer": "label", "operation": "op", "datatype": "dtype"}
+SYNONYMS |= {"precision": "dtype", "batchsize": "batch"}
 OPS = {"matmul": "mm", "gemm": "mm"}
 # A data frame writes 4096.0. But 4.000 may mean 4 or 4000.
 WHOLE = re.compile(r"\+?([0-9]{1,18})([.,]00?)?")
+SCIENTIFIC = re.compile(
+    r"([0-9])[.,]([0-9]{1,20})[eE]\+?([0-9]{1,2})"
+)  # whole, if it has every digit
 
 
 def table_rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -31,7 +36,7 @@ def table_rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
                 raise ArgumentError(f"row {start + 1} has two columns named {name}")
         for cells in reader:
             number, is_header = start + reader.line_num, [*map(_column, cells)] == header
-            if is_header or not "".join(cells).strip() or cells[0].startswith("#"):
+            if is_header or not "".join(cells).strip() or cells[0].startswith("# "):
                 continue
             if "".join(cells[len(header) :]).strip():
                 raise ArgumentError(
@@ -98,6 +103,8 @@ def _delimiter(line: str) -> str | None:
 def _size(name: str, text: str) -> int:
     if not text:
         raise ArgumentError(f"{name} is missing")
+    if (power := SCIENTIFIC.fullmatch(text)) and len(power[2]) >= int(power[3]):
+        text = f"{Decimal(f'{power[1]}.{power[2]}e{power[3]}').normalize():f}"
     if not (match := WHOLE.fullmatch(text)) or not int(match[1]):
         raise ArgumentError(f"{name} must be a positive number in plain digits, not {text[:40]!r}")
     return int(match[1])

@@ -1,0 +1,57 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+def commands(page):
+    """Each with the variables that are set for it."""
+    for line in "".join(blocks(page, "sh")).splitlines():
+        words = shlex.split(line, comments=True)
+        for place in (i for i, word in enumerate(words) if word.endswith("tilewright")):
+            yield dict(word.split("=") for word in words[:place]), words[place + 1 :]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_examples_run(page, tmp_path, monkeypatch, store, new_compiler):
+    if page == "README.md":  # its sizes are too large for the interpreter
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    (script := tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
+    runpy.run_path(str(script))
+    assert page in ("README.md", "model.md") or list(store.rglob("*.json"))
+
+
+def test_the_deployment_pages_commands_run_in_turn(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples"))
+    for variables, words in commands("deployment.md"):
+        if words[0] == "run":  # which replaces its process
+            done = run_python("-m", "tilewright", *words, **variables)
+            assert done.returncode == 0, done.stderr
+        else:
+            status, out, error = command(" ".join(words))
+            assert status == 0 and "skipped" not in out, (words, out, error)
+    assert "square(count=512)" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_options_and_links_exist(command, page):
+    for _, words in commands(page):
+        assert words[0] == "run" or command(" ".join([*words, "--help"]))[0] == 0, words
+    for name, anchor in re.findall(r"\]\(([^) #]*)#?([^) ]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (name or page)
+        assert target.exists(), name
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
