@@ -9,6 +9,7 @@ from tilewright._cli.app import main
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # spares half a minute of probing the compiler
 
 
 def pytest_collection_modifyitems(items):

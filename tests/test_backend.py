@@ -96,18 +96,27 @@ def test_200_lengths_take_a_few_searches(store):
             ours(randn(1, 257, 16))
 
 
-@pytest.mark.parametrize("first", ["import tilewright", "import torch._dynamo, tilewright"])
-def test_on_a_cpu_it_is_inductor(first):
-    script = f"""{first}
-import torch
-x, w = torch.randn(5, 8), torch.randn(8, 8)
+PRODUCT = """
+from torch._dynamo.utils import counters
+x, w = torch.randn(2, 8, 8, device="{where}")
 torch.testing.assert_close(torch.compile(torch.mm, backend="tilewright")(x, w), x @ w)
+print(counters["inductor"]["fxgraph_cache_hit"])
 """
-    script = script if "dynamo" in first else script.rpartition("x, w = ")[0]
-    done = run_python(
-        "-c", script + 'assert "tilewright" in torch.compiler.list_backends()', TRITON_INTERPRET="0"
-    )
-    assert done.returncode == 0, done.stderr
+
+
+def test_a_new_process_can_run_a_cached_graph_and_a_cpu_gets_inductors(store, tmp_path):
+    cache, ours = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, PRODUCT.format(where=WHERE)
+    runs = [
+        ("import torch, tilewright" + PRODUCT.format(where="cpu"), {"TRITON_INTERPRET": "0"}),
+        ("import tilewright, torch" + ours, {}),
+        ("import torch._dynamo, tilewright" + ours, {}),
+    ]
+    found = []
+    for script, variables in runs:
+        done = run_python("-c", script, **cache, **variables)
+        assert done.returncode == 0, done.stderr
+        found.append((int(done.stdout), len(list(store.glob("*.json")))))
+    assert found == [(0, 0), (0, 1), (1, 1)]
 
 
 @pytest.mark.gpu

@@ -127,6 +127,16 @@ def test_what_no_operator_stands_for_still_runs(monkeypatch):
     torch.testing.assert_close(compiled(a, b, out=a.new_empty(0)), a @ b)
 
 
+@pytest.mark.parametrize("name", ["linear", "conv2d"], indirect=True)
+def test_a_type_without_kernels_has_pytorchs_gradients_in_a_graph(name, monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_BACKENDS")
+    shape = (3, 4) if name == "linear" else (2, 2, 3, 3)
+    args = [torch.randn(shape, dtype=torch.cdouble, device=WHERE, requires_grad=True) for _ in "xw"]
+    compiled = torch.compile(getattr(ops, name), backend="aot_eager", fullgraph=True)
+    expected = with_gradients(getattr(functional, name), args, {})
+    torch.testing.assert_close(with_gradients(compiled, args, {}), expected)
+
+
 def test_a_wrong_argument_is_named_in_a_trace():
     with pytest.raises(RuntimeError, match=r"`b` of shape .* cannot multiply"):
         torch.compile(ops.mm, backend="eager", fullgraph=True)(randn(5, 16), randn(8, 8))

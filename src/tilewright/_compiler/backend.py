@@ -12,6 +12,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
+from tilewright import ops
 from tilewright._compiler.rewrite import rewrite
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
@@ -30,6 +31,8 @@ def compile_graph(
     """`mode` and `options` are Inductor's, as `torch.compile` takes them."""
     if not interpreting() and any(getattr(value, "is_cuda", False) for value in example_inputs):
         POOL.start()
+    for name in ops.__all__:  # defines the operators, which a graph from Inductor's cache needs
+        getattr(ops, name)
     patches = dict(torch._inductor.list_mode_options(mode or "default"))
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     patches[HOOK] = _Rewrite(patches.get(HOOK, getattr(inductor_config, HOOK)))

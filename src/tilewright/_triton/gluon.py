@@ -9,6 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+_shared = gl.shared_memory_descriptor
+_reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
 
 # Registers for a thread of each multiplying warpgroup and of the loading warp, by warpgroups.
 REGISTERS = {1: (232, 40), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
@@ -47,7 +49,7 @@ def _retyped(value: Any) -> Any:
 def as_vectors(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """An unswizzled tile of [1, rows, columns], such that `index` gives one of its rows."""
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return tile._reinterpret(tile.dtype, [tile.shape[1], tile.shape[2]], PLAIN)
+    return _reinterpret(tile, tile.dtype, [tile.shape[1], tile.shape[2]], PLAIN)
 
 
 @gluon.constexpr_function

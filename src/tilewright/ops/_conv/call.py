@@ -172,7 +172,7 @@ class ConvCall(Call):
         knobs, reaches = self.knobs, self._reaches()
         if knobs.padding == "same" and not any(reach % 2 for reach in reaches):
             knobs = knobs._replace(padding=tuple(reach // 2 for reach in reaches))
-        if knobs.padding == "same" or self.is_trivial:
+        if knobs.padding == "same" or self.is_trivial or not self.has_kernels:
             return super().differentiable(again)
         convolve = partial(again, (*self.in_forward.options.values(),))
         activation = self.options["activation"]

@@ -26,7 +26,7 @@ class _Product(torch.autograd.Function):
         (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad[2:]
         grad = grad.to(a.dtype)
         with settings.overriding(**ctx.settings):
-            grad_a = ctx.product(grad, b.mT) if needs_a else None
+            grad_a = ctx.product(grad, b.mH) if needs_a else None
             grad_b = _right_gradient(ctx.product, a, b, grad) if needs_b else None
         return None, None, grad_a, grad_b
 
@@ -35,8 +35,8 @@ def _right_gradient(product: Multiply, a: Tensor, b: Tensor, grad: Tensor) -> Te
     """In a weight's own layout, which spares autograd a copy; unless only the other is tuned."""
     if b.stride(-2) == 1:
         with suppress(NotTunedError):
-            return product(grad.mT, a).mT
-    return product(a.mT, grad)
+            return product(grad.mH, a).mH
+    return product(a.mH, grad)
 
 
 def differentiable(multiply: Multiply, request: Request) -> Tensor:

@@ -27,7 +27,7 @@ OTHER_SOURCES = {
     "conv": ["_triton/im2col.py", "ops/_conv/packing.py"],
 }
 # Sources that compile to the same instructions as a released one keep its digest and results.
-RELEASED_DIGESTS = {"f1957b19e187b593": "fac87d743b5f0ece"}
+RELEASED_DIGESTS = {"4d4c5f04681bf8eb": "fac87d743b5f0ece"}
 
 
 class Problem(Protocol):
