@@ -75,3 +75,12 @@ except ChildProcessError:
 """
     done = run_python("-c", script, PATH="")
     assert done.stdout == "no children\n", done.stderr
+
+
+def test_the_command_line_starts_without_the_heavy_libraries():
+    script = """
+import sys, tilewright._cli.app
+print(sorted({"numpy", "torch", "triton"} & sys.modules.keys()))
+"""
+    done = run_python("-c", script)
+    assert done.stdout == "[]\n", done.stderr

@@ -36,6 +36,12 @@ def wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool =
     return time.perf_counter() - start
 
 
+def largest_error(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
+    """Over a result and each of its gradients, as a share of its norm."""
+    pairs = zip(found, exact, strict=True)
+    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+
+
 def require(module: str, package: str) -> None:
     if find_spec(module) is None:
         raise ArgumentError(f"this suite needs `pip install {package}`")

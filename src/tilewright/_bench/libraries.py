@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilewright._bench import programs
-from tilewright._bench.fresh import in_new_process, require
+from tilewright._bench.fresh import in_new_process, largest_error, require
 from tilewright._bench.kernels import Row
 
 TIMED = "chunk_gla"
@@ -21,7 +21,7 @@ def first_step(where: torch.device) -> Iterator[Row]:
     require("fla", "fla-core")
     with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
         cold = _under_tilewright(TIMED, ours)
-        print(f"ours took {cold['first_s']:.1f} s; stock takes 4 to 7 minutes", file=sys.stderr)
+        print(f"ours took {cold['first_s']:.1f} s; stock takes several minutes", file=sys.stderr)
         stock = in_new_process(programs.__name__, [TIMED, theirs], theirs)
         difference = _largest_difference(ours, theirs)
         before = _stored(ours)
@@ -70,5 +70,4 @@ def _stored(caches: str) -> set[tuple[Path, int]]:
 def _largest_difference(*folders: str) -> float:
     """Of the output and each gradient, as a share of its norm."""
     results = (torch.load(Path(folder, "results.pt")) for folder in folders)
-    pairs = [(a.double(), b.double()) for a, b in zip(*results, strict=True)]
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+    return largest_error(*([tensor.double() for tensor in result] for result in results))

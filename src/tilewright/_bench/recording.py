@@ -21,7 +21,7 @@ from tilewright._core.record import Record
 from tilewright._core.search import Trials, working
 from tilewright._core.settings import BACKENDS
 from tilewright._core.space import Table
-from tilewright._core.store import UNREADABLE
+from tilewright._core.store import UNREADABLE, cause_of
 from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
 from tilewright.ops._conv.problem import Conv
@@ -99,8 +99,7 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
     except ArgumentError:
         raise
     except (*UNREADABLE, EOFError, zlib.error, csv.Error, AttributeError) as error:
-        cause = f"it has no field {error}" if isinstance(error, KeyError) else error
-        raise ArgumentError(f"{path} cannot be read as a recording: {cause}") from None
+        raise ArgumentError(f"{path} cannot be read as a recording: {cause_of(error)}") from None
     if not sweeps:
         raise ArgumentError(f"{path} holds no timed configs")
     return sweeps

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright._bench import networks
-from tilewright._bench.fresh import in_new_process, require, wall_s
+from tilewright._bench.fresh import in_new_process, largest_error, require, wall_s
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
 
 SIDES: dict[str, dict[str, Any]] = {
@@ -57,7 +57,7 @@ def measure(name: str, side: str) -> dict[str, float]:
     results = compiled(*args), eager(*args)
     model.float()
     exact = eager(*(value.float() if value.is_floating_point() else value for value in args))
-    errors = [_error(result, exact) for result in results]
+    errors = [largest_error(result, exact) for result in results]
     return {"first_s": first_s, **figures, "error_over_eagers": errors[0] / errors[1]}
 
 
@@ -68,12 +68,6 @@ def _step(model: torch.nn.Module, forward: Callable[..., Tensor]) -> Callable[..
         return [result.detach(), *gradients]
 
     return step
-
-
-def _error(found: list[Tensor], exact: list[Tensor]) -> float:
-    """The largest over the result and each gradient, as a share of its norm."""
-    pairs = zip(found, exact, strict=True)
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
 
 
 def _replay_us(step: Callable[..., Any], args: list[Tensor]) -> float:

@@ -17,7 +17,6 @@ from tilewright._core.errors import ArgumentError
 from tilewright._core.record import NewerFormatError, Record, candidate_to_json
 from tilewright._core.store import UNREADABLE, card_name, entry_id, read_entry
 from tilewright._core.trial import Candidate
-from tilewright.ops._problems import subject_of, summary_of
 
 cache = typer.Typer(help="Look at, ship and merge tuning results.")
 
@@ -73,7 +72,7 @@ def show(
         for trial in trials
     ]
     builds = f"Triton {record.key.get('triton')}, torch {record.key.get('torch')}"
-    print_table(f"{subject_of(record.key)}, on {card_name(record.key)}", cells, builds)
+    print_table(f"{_subject(record)}, on {card_name(record.key)}", cells, builds)
 
 
 @cache.command()
@@ -162,7 +161,7 @@ def _to_prune(
         is_asked = stale or days is not None or match
         is_chosen = age_s >= (days or 0) * DAY_S or not days
         if is_asked and is_chosen and _matches(record, match) and (not stale or _is_stale(record)):
-            yield path, f"{subject_of(record.key)}, on {card_name(record.key)}"
+            yield path, f"{_subject(record)}, on {card_name(record.key)}"
 
 
 def _is_stale(record: Record) -> bool:
@@ -188,14 +187,22 @@ def _find(source: Path, start: str) -> Record:
 
 
 def _matches(record: Record, text: str | None) -> bool:
-    return not text or text.lower() in f"{subject_of(record.key)} {card_name(record.key)}".lower()
+    return not text or text.lower() in f"{_subject(record)} {card_name(record.key)}".lower()
+
+
+def _subject(record: Record) -> str:
+    from tilewright.ops._problems import subject_of  # NumPy would slow every command's start
+
+    return subject_of(record.key)
 
 
 def _row(record: Record) -> Row:
+    from tilewright.ops._problems import summary_of
+
     best = record.best
     return {
         "id": entry_id(record.key),
-        "problem": subject_of(record.key),
+        "problem": _subject(record),
         "device": card_name(record.key),
         "triton": str(record.key.get("triton")).partition("+")[0],
         "choice": best and candidate_to_json(best.candidate),

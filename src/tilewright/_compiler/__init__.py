@@ -1,1 +1,1 @@
-"""Whole models. The only user of Dynamo and Inductor."""
+"""Whole models: the `torch.compile` backend and its graph passes."""

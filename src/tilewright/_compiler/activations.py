@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright._compiler.nodes import CONVERT, aten, is_call, value
+from tilewright._compiler.nodes import CONVERT, aten, is_call, sole_user, value
 from tilewright.ops._matmul.vendor import IN_PLACE
 
 # None has a threshold, so expressions in them that agree on a dense sample agree everywhere.
@@ -25,7 +25,7 @@ TOLERANCE = 2e-6  # of constants written to six digits; GELU's two forms differ 
 
 def find_activation(source: Node) -> tuple[str, Node] | None:
     """Its name and its last node, if nothing else reads `source` or any step on the way."""
-    if len(source.users) == 1 and is_call(user := next(iter(source.users)), aten.relu.default):
+    if (user := sole_user(source)) and is_call(user, aten.relu.default):
         return "relu", user
     with _disable_current_modes():
         samples, expected = _samples()

@@ -45,6 +45,10 @@ class Epilogue:
     activation: str | None = None
     residual: Node | None = None
 
+    @property
+    def is_bare(self) -> bool:
+        return not (self.steps or self.activation or self.residual)
+
 
 def epilogues(product: Node) -> list[Epilogue]:
     """Every place at which a kernel could stop, the farthest first."""

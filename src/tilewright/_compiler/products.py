@@ -35,17 +35,17 @@ def addmm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
         return mm(build, with_bias, {"self": a, "mat2": b})
     is_fixed = not any(isinstance(factor, Node) for factor in factors.values())
     arguments = {"input": addend, "a": a, "b": b} | factors
-    return ("addmm", arguments) if is_fixed and _is_bare(epilogue) else None
+    return ("addmm", arguments) if is_fixed and epilogue.is_bare else None
 
 
 def bmm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
-    return ("bmm", {"a": given["self"], "b": given["mat2"]}) if _is_bare(epilogue) else None
+    return ("bmm", {"a": given["self"], "b": given["mat2"]}) if epilogue.is_bare else None
 
 
 def with_dtype(op: str) -> Callable[..., Statement]:
     def state(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
         arguments = {"a": given["self"], "b": given["mat2"], "out_dtype": given["out_dtype"]}
-        return (op, arguments) if _is_bare(epilogue) else None
+        return (op, arguments) if epilogue.is_bare else None
 
     return state
 
@@ -74,13 +74,13 @@ def scaled_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement
 
 
 def grouped_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
-    is_plain = given["offs"] is not None and given["bias"] is None and _is_bare(epilogue)
+    is_plain = given["offs"] is not None and given["bias"] is None and epilogue.is_bare
     arguments = {"a": given["self"], "b": given["mat2"], "offs": given["offs"]}
     return ("grouped_mm", arguments) if is_plain else None
 
 
 def _linear(build: Builder, epilogue: Epilogue, a: Node, b: Node) -> Statement:
-    if _is_bare(epilogue):
+    if epilogue.is_bare:
         return "mm", {"a": a, "b": b}
     steps, residual = epilogue.steps, epilogue.residual
     if [(step.operation, step.axis) for step in steps] not in ([], [("add", COLUMN)]):
@@ -137,10 +137,6 @@ def _by_role(build: Builder, epilogue: Epilogue, roles: Iterable[str]) -> dict[s
             return None
         found[role] = build.reshaped(step.operand, -1)
     return None if epilogue.activation or epilogue.residual else found
-
-
-def _is_bare(epilogue: Epilogue) -> bool:
-    return not (epilogue.steps or epilogue.activation or epilogue.residual)
 
 
 def _is_contiguous(node: Node) -> bool:

@@ -6,7 +6,6 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, Node
 
-from tilewright import ops
 from tilewright._compiler import products
 from tilewright._compiler.convolutions import convolution
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
@@ -79,7 +78,7 @@ def _pays(task: Task, product: Node, epilogue: Epilogue) -> bool:
     if not any(estimate.candidate.backend == "triton" for estimate in ranking):
         return False
     has_bias = is_call(product, aten.convolution.default) and product.args[2] is not None
-    has_passes = has_bias or epilogue.steps or epilogue.activation or epilogue.residual
+    has_passes = has_bias or not epilogue.is_bare
     return not has_passes or task.device.interpreted or ranking[0].candidate.backend == "triton"
 
 
@@ -90,7 +89,6 @@ def _arguments(node: Node) -> products.Arguments:
 
 
 def _call(build: Builder, op: str, arguments: products.Arguments, varying: str) -> Node:
-    getattr(ops, op)  # defines the operator
     operator = getattr(torch.ops.tilewright, op).default
     parameters = [p for p in operator._schema.arguments if p.name in arguments]
     args = [arguments[p.name] for p in parameters if not p.kwarg_only]

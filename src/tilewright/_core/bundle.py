@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from tilewright._core.errors import ArgumentError
 from tilewright._core.record import Record
 from tilewright._core.settings import Settings
-from tilewright._core.store import UNREADABLE, Store, entry_id, shelf_of
+from tilewright._core.store import UNREADABLE, Store, cause_of, entry_id, shelf_of
 
 FORMAT = 1
 MAX_LINE_BYTES = 64 * 2**20
@@ -97,8 +97,9 @@ class Bundle:
             if data["id"] != entry_id(record.key):
                 raise ValueError("its id is not that of its key")
         except UNREADABLE as error:
-            cause = f"it has no field {error}" if isinstance(error, KeyError) else error
-            raise ArgumentError(f"{self.path}, {place}, cannot be read: {cause}") from None
+            raise ArgumentError(
+                f"{self.path}, {place}, cannot be read: {cause_of(error)}"
+            ) from None
         return record
 
 

@@ -35,16 +35,12 @@ class Record:
         self, trials: Mapping[Candidate, Trial], scope: Scope, winner: Candidate
     ) -> "Record":
         """Adds a search. The first to publish wins, so ranks that share a store agree."""
-        # A config that this search left out may be one that another has timed.
-        skipped = {c for c, trial in trials.items() if trial.status is Status.SKIPPED}
-        merged = self.trials | {
-            c: trial for c, trial in trials.items() if not (c in skipped and c in self.trials)
-        }
-        winners = {s: c for s, c in self.winners.items() if merged[c].status is Status.OK}
-        return Record(self.key, merged, {scope: winner} | winners)
+        joined = self.overlaid(Record(self.key, dict(trials)))
+        return Record(self.key, joined.trials, {scope: winner} | joined.winners)
 
     def overlaid(self, other: "Record") -> "Record":
         """With all of another for the same key, which decides wherever the two differ."""
+        # A config that the other left out may be one that has been timed here.
         trials = self.trials | {
             c: trial
             for c, trial in other.trials.items()
@@ -58,6 +54,12 @@ class Record:
         """The fastest of the winners."""
         winners = (self.trials[candidate] for candidate in self.winners.values())
         return min(winners, key=lambda trial: trial.time_us, default=None)
+
+    @property
+    def torch_us(self) -> float | None:
+        """PyTorch's best time, if it raced."""
+        theirs = (trial for trial in self.trials.values() if trial.candidate.backend == "torch")
+        return min((trial.time_us for trial in theirs if trial.status is Status.OK), default=None)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -20,6 +20,11 @@ PLATFORMS_FILE = ".platforms"  # lets a key's counterparts on other cards be fou
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
+def cause_of(error: Exception) -> str:
+    """Why something was unreadable. A KeyError alone would give only the field's name."""
+    return f"it has no field {error}" if isinstance(error, KeyError) else str(error)
+
+
 def read_entry(path: Path) -> Record:
     """Raises one of UNREADABLE unless the file is a whole record, filed under its own key."""
     record = Record.from_json(json.loads(path.read_bytes()))

@@ -66,7 +66,7 @@ def _finding(record: Record, best: Trial, counted: set[tuple[object, ...]]) -> F
         card_name(record.key),
         summary_of(record.key, best.candidate),
         best.time_us,
-        min((t.time_us for t in timed if t.candidate.backend == "torch"), default=None),
+        record.torch_us,
         sorted(fastest_us / trial.time_us for trial in timed),
         sum(compile_s for compile_s, *_ in compilations),
         sum(us + SAMPLE_OVERHEAD_US for trial in trials for us in trial.samples_us) / 1e6,

@@ -165,7 +165,8 @@ def builds_key() -> dict[str, Any]:
 
 
 def _note(task: Task) -> None:
-    described = {name: task.key()[name] for name in ("op", "problem")}
+    key = task.key()
+    described = {name: key[name] for name in ("op", "problem")}
     recorder.note(described | {"times_sole_candidate": task.times_sole_candidate})
 
 
@@ -265,9 +266,7 @@ def _stored(task: Task, record: Record, scope: Scope) -> Choice | None:
 
 
 def _recorded(record: Record, winner: Candidate, source: Literal["measured", "stored"]) -> Choice:
-    timed = [trial for trial in record.trials.values() if trial.status is Status.OK]
-    torch_us = min((t.time_us for t in timed if t.candidate.backend == "torch"), default=None)
-    return Choice(record.trials[winner], source, record.trials[winner].time_us, torch_us)
+    return Choice(record.trials[winner], source, record.trials[winner].time_us, record.torch_us)
 
 
 def _measure(task: Task, where: torch.device, scope: Scope, store: Store, known: Record) -> Choice:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright._core import recorder, settings
 from tilewright._core.errors import ArgumentError
-from tilewright._core.store import UNREADABLE
+from tilewright._core.store import UNREADABLE, cause_of
 from tilewright._workloads import hugging_face, shape_list
 from tilewright._workloads.items import Item, KernelCall, Posed
 from tilewright._workloads.options import Options
@@ -89,5 +89,4 @@ def _recorded(row: dict[str, Any]) -> Item:
             problem = problem_of(row["op"], row["problem"])
             return Posed(row["op"], problem, "", asked, bool(row.get("times_sole_candidate")))
         except UNREADABLE as error:
-            cause = f"it has no field {error}" if isinstance(error, KeyError) else error
-            raise ArgumentError(str(cause)) from None
+            raise ArgumentError(cause_of(error)) from None

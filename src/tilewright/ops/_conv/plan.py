@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import gcd, prod
 from typing import Any
 
+from tilewright._core.buckets import power_of_two
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.launch import Descriptor, Im2col, Int, Launch, Plan, Pointer
@@ -213,10 +214,9 @@ class _ConvPlanner(_PlainPlanner):
             source.shape,
             copy.shape,
         )
-        block_w = min(
-            1 << (packed_width - 1).bit_length(), max(64, PACKED_TILE // _cover(packed_channels))
-        )
-        block_c = min(_cover(packed_channels), PACKED_TILE // block_w)
+        all_channels = power_of_two(packed_channels)
+        block_w = min(power_of_two(packed_width), max(64, PACKED_TILE // all_channels))
+        block_c = min(all_channels, PACKED_TILE // block_w)
         sizes = {"height": height, "width": width, "channels": channels, "margin": margin}
         sizes |= {"packed_width": packed_width, "packed_channels": packed_channels}
         args = {
@@ -229,10 +229,6 @@ class _ConvPlanner(_PlainPlanner):
         grid = n * height * cdiv(packed_width, block_w) * cdiv(packed_channels, block_c)
         self.launches.append(Launch(f"{KERNELS}.pack:conv_pack", grid, args, {"num_warps": 4}))
         return packed_slot
-
-
-def _cover(extent: int) -> int:
-    return 1 << (extent - 1).bit_length()
 
 
 def _as_one_line(view: Operand) -> Images:

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright._core import buckets
 from tilewright._core.columns import cdiv
 from tilewright._core.dtypes import ITEM_BYTES
-from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand, strides_like
+from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand, span_of, strides_like
 
 Pair = tuple[int, int]
 Quad = tuple[int, int, int, int]
@@ -43,7 +43,7 @@ class Images:
 
     @property
     def span(self) -> int:
-        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return span_of(self.shape, self.strides)
 
     @property
     def distinct_bytes(self) -> int:

@@ -21,6 +21,11 @@ Triple = tuple[int, int, int]
 P = TypeVar("P", bound="Matmul")
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from the first to the last."""
+    return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
 def strides_like(strides: Sequence[int], shape: Sequence[int]) -> list[int]:
     """Dense for `shape`, in the order of `strides`. An axis of stride 0 keeps it."""
     dense, covered = [0] * len(shape), 1
@@ -55,8 +60,7 @@ class Operand:
 
     @cached_property
     def span(self) -> int:
-        """Elements from the first to the last."""
-        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return span_of(self.shape, self.strides)
 
     @cached_property
     def distinct_bytes(self) -> int:

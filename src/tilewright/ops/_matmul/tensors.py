@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._gpu.program import ELEMENT_NAMES, ELEMENT_TYPES
-from tilewright.ops._matmul.problem import Operand
+from tilewright.ops._matmul.problem import Operand, span_of
 
 PIECE_ELEMENTS = 2**24  # fp8 values are drawn in a wider type, this many at a time
 
@@ -46,5 +46,4 @@ def stand_in(operand: Operand, where: torch.device, generator: torch.Generator |
 
 def memory_of(tensor: Tensor) -> Tensor:
     """From its first element to its last, so that it can be written whatever its strides."""
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,))
+    return tensor.as_strided((span_of(tensor.shape, tensor.stride()),), (1,))

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from tilewright._core.buckets import power_of_two
 from tilewright._core.columns import Column, cdiv, most
 from tilewright._core.device import Device
 from tilewright._core.space import Table
@@ -34,9 +35,9 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, problem: Matmul, device: Device, wide: bool) -> "Outline":
         return cls(
-            min(_cover(problem.m), MAX_SIDE),
+            min(power_of_two(problem.m), MAX_SIDE),
             min(cdiv(problem.n, MIN_TILE) * MIN_TILE, MAX_SIDE),
-            min(_cover(problem.step_limit), 2 * SHORT_K),
+            min(power_of_two(problem.step_limit), 2 * SHORT_K),
             problem.a.item_bytes,
             multiplies_by_fma(problem, device),
             device.target.warp_size,
@@ -59,13 +60,9 @@ def persistent_tiles(outline: Outline, with_hopper: bool) -> Table[Config]:
     return Table.of(Config, [*_tma(outline), *(_hopper(outline) if with_hopper else ())])
 
 
-def _cover(extent: int) -> int:
-    return 1 << (extent - 1).bit_length()
-
-
 def shrunk(sizes: tuple[int, ...], extent: int, smallest: int = MIN_TILE) -> list[int]:
     """No tile is larger than the first power of two that covers the problem."""
-    return sorted({max(min(size, _cover(extent)), smallest) for size in sizes})
+    return sorted({max(min(size, power_of_two(extent)), smallest) for size in sizes})
 
 
 def _depths(row_bytes: tuple[int, ...], outline: Outline) -> list[int]:
