@@ -129,6 +129,30 @@ def test_cuda_graphs_with_a_search_in_their_warm_up():
             torch.testing.assert_close(ours(x := randn(64, 8192)), model(x), rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_batch_norms_are_folded_in_few_launches(ours):
+    blocks = [nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(8)]
+    model = nn.Sequential(*blocks).to(WHERE, memory_format=LAST).eval()
+    x = randn(2, 8, 6, 6, dtype=FP32).to(memory_format=LAST)
+    launches = []
+    for options in (None, {"combo_kernels": False}):
+        result, (code,) = run_and_get_code(compiled(model, options=options), x)
+        assert_same(result, model(x))
+        launches.append(code.count(".run("))
+    assert launches[0] <= 4 and launches[1] == 16
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_an_unaligned_product_is_not_padded_twice(ours):
+    a, b = randn(64, 101), randn(101, 64)
+    forcing = {"force_shape_pad": True}  # or else a benchmark decides
+    result, (code,) = run_and_get_code(compiled(torch.mm, options=forcing), a, b)
+    torch.testing.assert_close(result, (a.double() @ b.double()).half(), rtol=2e-3, atol=2e-2)
+    assert "tilewright.mm" in code and ".run(" not in code
+
+
 class Fussy(nn.Module):
     """Slow unless its weights have one format."""
 

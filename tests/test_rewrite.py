@@ -68,6 +68,8 @@ def spelled_out_gelu(x):
         # Inductor has a kernel to run here in any case.
         (lambda y, r: f.silu(y) * r, ""),
         (lambda y, r: y + r.sin(), ""),
+        (lambda y, r: f.layer_norm(y + r, [24]), ""),
+        (lambda y, r: (total := y + r, f.rms_norm(total, [24], eps=1e-6)), ""),
     ],
 )
 def test_what_is_folded_into_a_linear_layer(after, folded):

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
 from importlib.util import find_spec
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -18,12 +20,27 @@ CACHES = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 def in_new_process(module: str, arguments: Sequence[str], caches: str, **variables: str) -> Any:
     """Runs `python -m module`, and returns the JSON on the last line that it prints."""
-    environment = os.environ | {name: f"{caches}/{name}" for name in CACHES} | variables
+    environment = os.environ | _variables_for(caches) | variables
     command = [sys.executable, "-m", module, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def lasting_process(caches: str, **variables: str) -> Executor:
+    """For measurements that take turns with another process's."""
+    environment = _variables_for(caches) | variables
+    return ProcessPoolExecutor(1, get_context("spawn"), _enter, (environment,))
+
+
+def _enter(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Inductor prints
+
+
+def _variables_for(caches: str) -> dict[str, str]:
+    return {name: f"{caches}/{name}" for name in CACHES}
 
 
 def wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool = True) -> float:

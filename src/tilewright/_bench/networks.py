@@ -27,14 +27,14 @@ def resnet50() -> Network:
 def vit() -> Network:
     from transformers import ViTConfig, ViTForImageClassification
 
-    model = ViTForImageClassification(ViTConfig(num_labels=1000)).eval()
+    model = ViTForImageClassification(ViTConfig(num_labels=1000, **_unmasked())).eval()
     return model, lambda images: model(images).logits, (torch.randn(64, 3, 224, 224),)
 
 
 def bert() -> Network:
     from transformers import BertConfig, BertModel
 
-    model = BertModel(BertConfig(), add_pooling_layer=False).eval()
+    model = BertModel(BertConfig(**_unmasked()), add_pooling_layer=False).eval()
     words = torch.randint(model.config.vocab_size, (32, 512))
     return model, lambda words: model(words).last_hidden_state, (words,)
 
@@ -51,7 +51,8 @@ def gpt2_training() -> Network:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     # Without dropout, so that the gradients can be compared.
-    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(**dropouts, use_cache=False, **_unmasked())
     model, words = GPT2LMHeadModel(config).train(), torch.randint(config.vocab_size, (8, 1025))
 
     def loss(words: Tensor) -> Tensor:
@@ -59,6 +60,18 @@ def gpt2_training() -> Network:
         return torch.nn.functional.cross_entropy(logits, words[:, 1:].flatten())
 
     return model, loss, (words,)
+
+
+def _unmasked() -> dict[str, str]:
+    """Attention as it runs eagerly on a batch with no padding.
+
+    Under a trace or a capture, transformers adds a mask that hides nothing, and for BERT and ViT
+    that turns a fused attention into fp32 products. It adds none under a new name.
+    """
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+    return {"attn_implementation": "unmasked"}
 
 
 class _FullCache(torch.nn.Module):

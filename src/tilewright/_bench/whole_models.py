@@ -1,84 +1,87 @@
 """Whole models under our backend, beside eager and Inductor's max-autotune."""
 
-import json
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from statistics import median
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from tilewright._bench import networks
-from tilewright._bench.fresh import in_new_process, largest_error, require, wall_s
+from tilewright._bench.fresh import lasting_process, require
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
+from tilewright._bench.model_runner import answer
 
-SIDES: dict[str, dict[str, Any]] = {
-    "tilewright": {"backend": "tilewright"},
-    "inductor": {"mode": "max-autotune-no-cudagraphs"},
-}
-ROUNDS = 15
-ROUND_S = 0.03
+ROUNDS = 8
+COLD_TIME = "first_s"
+# Inductor's workers use this assembler, and its main process Triton's. Left so, the main process
+# misses their cache, compiles each template again by itself, and takes several times as long.
+TORCHS_ASSEMBLER = Path(torch.__file__).with_name("bin") / "ptxas"
+
+Ask = Callable[..., Future[Any]]  # takes a method of Runner, and its arguments
 
 
-def against_inductor(where: torch.device, name: str) -> Iterator[Row]:
-    require(*["torchvision" if name == "resnet50" else "transformers"] * 2)
-    found = {}
-    for side in SIDES:
-        with TemporaryDirectory() as caches:
-            variables = INDUCTOR_ENVIRONMENT if side == "inductor" else {}
-            found[side] = in_new_process(__spec__.name, [name, side], caches, **variables)
-        print(f"{side}: {found[side]}", file=sys.stderr)  # the peer takes minutes
-    ours, theirs = found.values()
-    yield {
-        "model": name,
-        "inductor_first_s": theirs["first_s"],
-        "tilewright_first_s": ours["first_s"],
-        "inductor_us": theirs["time_us"],
-        "tilewright_us": ours["time_us"],
-        "over_inductor_speed": theirs["time_us"] / ours["time_us"],
-        "over_eager_speed": ours["eager_us"] / ours["time_us"],
-        "error_over_eagers": ours["error_over_eagers"],
+def against_inductor(where: torch.device, name: str, keep_peer: Path | None) -> Iterator[Row]:
+    package = "torchvision" if name == "resnet50" else "transformers"
+    require(package, package)
+    variables = INDUCTOR_ENVIRONMENT.copy()
+    if TORCHS_ASSEMBLER.exists():
+        variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
+    with TemporaryDirectory() as empty:
+        card = torch.cuda.get_device_name(where).replace(" ", "-")
+        kept = (keep_peer or Path(empty)).absolute() / f"{name}-{card}-{torch.__version__}"
+        if kept.exists() and not (kept / COLD_TIME).exists():
+            shutil.rmtree(kept)  # left by a run that was cut short, and no longer cold
+        with (
+            _runner(name, "tilewright", Path(empty)) as ours,
+            _runner(name, "inductor", kept, **variables) as theirs,
+        ):
+            yield {"model": name, **_compare(ours, theirs, kept / COLD_TIME)}
+
+
+@contextmanager
+def _runner(network: str, compiler: str, caches: Path, **variables: str) -> Iterator[Ask]:
+    with lasting_process(str(caches), **variables) as process:
+        yield lambda *request: process.submit(answer, network, compiler, *request)
+
+
+def _compare(ours: Ask, theirs: Ask, peers_cold_time: Path) -> Row:
+    for started in [ask("call_s", "eager") for ask in (ours, theirs)]:  # CUDA's libraries too
+        started.result()
+    first_s = ours("call_s", "compiled").result()
+    print(f"ours took {first_s:.1f} s; Inductor may take minutes", file=sys.stderr)
+    peers_first_s = _cold_s(theirs, peers_cold_time)
+    rounds = [_round_us(ours, theirs) for _ in range(1 + ROUNDS)][1:]  # the first warms the card
+    ours_us, peers_us = map(mean, zip(*rounds, strict=True))
+    eager_us = mean(ours("replay_us", "eager").result() for _ in range(ROUNDS))
+    errors = ours("errors").result()
+    return {
+        "inductor_first_s": peers_first_s,
+        "tilewright_first_s": first_s,
+        "eager_us": eager_us,
+        "inductor_us": peers_us,
+        "tilewright_us": ours_us,
+        "over_inductor_speed": peers_us / ours_us,
+        "standard_error": stdev(b / a for a, b in rounds) / ROUNDS**0.5,
+        "over_eager_speed": eager_us / ours_us,
+        "tilewright_error": errors["compiled"],
+        "eager_error": errors["eager"],
     }
 
 
-def measure(name: str, side: str) -> dict[str, float]:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model, forward, given = getattr(networks, name)()
-    model.bfloat16()
-    args = [value.bfloat16() if value.is_floating_point() else value for value in given]
-    torch.set_grad_enabled(model.training)
-    eager, compiled = (_step(model, f) for f in (forward, torch.compile(forward, **SIDES[side])))
-    eager(*args)  # starts CUDA's libraries
-    first_s = wall_s(compiled, args)
-    figures = {"time_us": _replay_us(compiled, args), "eager_us": _replay_us(eager, args)}
-    results = compiled(*args), eager(*args)
-    model.float()
-    exact = eager(*(value.float() if value.is_floating_point() else value for value in args))
-    errors = [largest_error(result, exact) for result in results]
-    return {"first_s": first_s, **figures, "error_over_eagers": errors[0] / errors[1]}
+def _round_us(ours: Ask, theirs: Ask) -> tuple[float, float]:
+    """Each follows itself once and the other once, as the clock depends on what has just run."""
+    a, b, c, d = (ask("replay_us", "compiled").result() for ask in (ours, theirs, theirs, ours))
+    return (a + d) / 2, (b + c) / 2
 
 
-def _step(model: torch.nn.Module, forward: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
-    def step(*args: Tensor) -> list[Tensor]:
-        result = forward(*args)
-        gradients = torch.autograd.grad(result, [*model.parameters()]) if model.training else ()
-        return [result.detach(), *gradients]
-
-    return step
-
-
-def _replay_us(step: Callable[..., Any], args: list[Tensor]) -> float:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        wall_s(step, args, calls=2)
-    with torch.cuda.graph(graph, stream=stream):
-        step(*args)
-    calls = max(int(ROUND_S / wall_s(graph.replay, (), calls=2) * 2), 1)
-    return 1e6 * median(wall_s(graph.replay, (), calls) for _ in range(ROUNDS)) / calls
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+def _cold_s(ask: Ask, kept: Path) -> float:
+    """Of the call that filled the folder."""
+    first_s = ask("call_s", "compiled").result()
+    if not kept.exists():
+        kept.write_text(str(first_s))
+    return float(kept.read_text())

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,6 +53,13 @@ def bench(
     effort: Effort = None,
     store: StoreFolder = None,
     as_json: AsJson = False,
+    keep_peer: Annotated[
+        Path | None,
+        typer.Option(
+            help="For whole models: a folder for Inductor's caches and cold time, to use again.",
+            file_okay=False,
+        ),
+    ] = None,
 ) -> None:
     """Measure the published figures beside their peers. Tunes afresh unless --store is given."""
     names = SUITES if suites == ["all"] else tuple(suites or ["dense"])
@@ -71,7 +79,8 @@ def bench(
         tempfile.TemporaryDirectory() as empty,
         settings(mode="tune", effort=effort, store=store or empty),
     ):
-        for title, measure in (table for name in names for table in _tables(name).items()):
+        tables = (table for name in names for table in _tables(name, keep_peer).items())
+        for title, measure in tables:
             with redirect_stdout(sys.stderr):  # Inductor prints
                 rows = list(map(_logged, with_progress(measure(where), title)))
             summaries = speed_summaries(rows)
@@ -83,12 +92,14 @@ def bench(
         print_json({"device": card, "tables": report})
 
 
-def _tables(suite: str) -> dict[str, Callable[..., Iterator[Row]]]:
+def _tables(suite: str, keep_peer: Path | None) -> dict[str, Callable[..., Iterator[Row]]]:
     from tilewright._bench import convolutions, decorator, inference, kernels, libraries, tuning
     from tilewright._bench.whole_models import against_inductor
 
     if suite in MODELS:
-        return {f"{suite} bf16, compiled": partial(against_inductor, name=suite)}
+        return {
+            f"{suite} bf16, compiled": partial(against_inductor, name=suite, keep_peer=keep_peer)
+        }
     dense = partial(kernels.products, suite="dense")
     conv = convolutions.convolutions
     fused_conv = partial(conv, bias=True, activation="relu")

@@ -13,6 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from tilewright import ops
+from tilewright._compiler.nodes import is_call
 from tilewright._compiler.rewrite import rewrite
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
@@ -29,15 +30,27 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's, as `torch.compile` takes them."""
-    if not interpreting() and any(getattr(value, "is_cuda", False) for value in example_inputs):
+    is_on_gpu = any(getattr(value, "is_cuda", False) for value in example_inputs)
+    if is_on_gpu and not interpreting():
         POOL.start()
     for name in ops.__all__:  # defines the operators, which a graph from Inductor's cache needs
         getattr(ops, name)
-    patches = dict(torch._inductor.list_mode_options(mode or "default"))
+    patches = _our_options(module) if is_on_gpu and "triton" in settings.current().backends else {}
+    patches |= torch._inductor.list_mode_options(mode or "default")
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     patches[HOOK] = _Rewrite(patches.get(HOOK, getattr(inductor_config, HOOK)))
     hand_over_winners(module)
     return compile_fx(module, example_inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def _our_options(module: GraphModule) -> dict[str, Any]:
+    # Our ops copy an unaligned operand only where that wins, and write an unaligned result as is.
+    options = {"shape_padding": False}
+    has_norms = any(is_call(node, torch.nn.functional.batch_norm) for node in module.graph.nodes)
+    if has_norms and not torch.is_grad_enabled():
+        # Folding each into its weights would else take two tiny launches.
+        options |= {"combo_kernels": True, "combo_kernels_pointwise_only": True}
+    return options
 
 
 class _Rewrite(CustomGraphPass):

@@ -14,6 +14,7 @@ from tilewright._compiler.nodes import (
     aten,
     is_call,
     is_pointwise,
+    is_reduction,
     is_tensor,
     same,
     sole_user,
@@ -63,7 +64,9 @@ def epilogues(product: Node) -> list[Epilogue]:
         # Where pointwise work follows, as a gate's does, Inductor's kernel has it for nothing.
         found += [reached] * (not _feeds_only_pointwise(reached.last))
     last = _past_reshapes(reached.last) if is_matrix else reached.last
-    if (user := sole_user(last)) and (residual := _residual(user, last)):
+    user = sole_user(last)
+    # A norm that follows has the sum for nothing, and reads its rows faster than an epilogue does.
+    if user and (residual := _residual(user, last)) and not _feeds_reduction(user):
         found.append(reached := replace(reached, last=user, residual=residual))
         if reached.activation is None and is_call(relu := sole_user(user), aten.relu.default):
             found.append(replace(reached, last=relu, activation=ADD_RELU))  # type: ignore[arg-type]
@@ -138,6 +141,19 @@ def _residual(user: Node, source: Node) -> Node | None:
         origin = origin.all_input_nodes[0]
     is_stored = len(origin.users) > 1 or not is_pointwise(unrelaid(origin))
     return addend if is_stored and value(addend).dtype is value(source).dtype else None
+
+
+def _feeds_reduction(node: Node) -> bool:
+    """At once, or through steps that read nothing else."""
+    return any(
+        is_reduction(user)
+        or (
+            user.all_input_nodes == [node]
+            and (is_pointwise(user) or is_call(user, *VIEWS))
+            and _feeds_reduction(user)
+        )
+        for user in node.users
+    )
 
 
 def _feeds_only_pointwise(node: Node) -> bool:

@@ -32,6 +32,10 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_call(node, CONVERT)
 
 
+def is_reduction(node: Node) -> bool:
+    return torch.Tag.reduction in getattr(node.target, "tags", ())
+
+
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

@@ -1,0 +1,78 @@
+"""One network under one compiler, in the process that this module is imported into."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._bench import networks
+from tilewright._bench.fresh import largest_error, wall_s
+
+COMPILERS: dict[str, dict[str, Any]] = {
+    "tilewright": {"backend": "tilewright"},
+    "inductor": {"mode": "max-autotune-no-cudagraphs"},
+}
+# Long enough for the card to settle at the clock that its power limit allows this work.
+ROUND_S = 0.2
+
+Step = Callable[..., list[Tensor]]
+
+
+class Runner:
+    def __init__(self, network: str, compiler: str) -> None:
+        torch.manual_seed(0)
+        torch.backends.cudnn.benchmark = True
+        with torch.device("cuda"):
+            self._model, forward, given = getattr(networks, network)()
+        self._model.bfloat16()
+        self._args = _cast(given, torch.bfloat16)
+        torch.set_grad_enabled(self._model.training)
+        compiled = torch.compile(forward, fullgraph=True, **COMPILERS[compiler])
+        self._steps = {"eager": self._step(forward), "compiled": self._step(compiled)}
+        self._graphs: dict[str, torch.cuda.CUDAGraph] = {}
+
+    def call_s(self, step: str) -> float:
+        return wall_s(self._steps[step], self._args)
+
+    def replay_us(self, step: str) -> float:
+        if step not in self._graphs:
+            self._graphs[step] = self._captured(self._steps[step])
+        replay = self._graphs[step].replay
+        calls = max(int(ROUND_S / wall_s(replay, (), calls=4) * 4), 1)
+        return 1e6 * wall_s(replay, (), calls) / calls
+
+    def errors(self) -> dict[str, float]:
+        """Against the same weights in fp32, which the model is left with."""
+        results = {name: step(*self._args) for name, step in self._steps.items()}
+        self._model.float()
+        exact = self._steps["eager"](*_cast(self._args, torch.float32))
+        return {name: largest_error(result, exact) for name, result in results.items()}
+
+    def _step(self, forward: Callable[..., Tensor]) -> Step:
+        def step(*args: Tensor) -> list[Tensor]:
+            result, model = forward(*args), self._model
+            gradients = torch.autograd.grad(result, [*model.parameters()]) if model.training else ()
+            return [result.detach(), *gradients]
+
+        return step
+
+    def _captured(self, step: Step) -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            wall_s(step, self._args, calls=2)
+        with torch.cuda.graph(graph, stream=stream):
+            step(*self._args)
+        return graph
+
+
+_runner = cache(Runner)
+
+
+def answer(network: str, compiler: str, method: str, *args: Any) -> Any:
+    return getattr(_runner(network, compiler), method)(*args)
+
+
+def _cast(tensors: Any, dtype: torch.dtype) -> list[Tensor]:
+    return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
