@@ -1,7 +1,9 @@
 """What libraries rely on in triton.autotune."""
 
+import gc
 import inspect
 import re
+import weakref
 from functools import partial
 
 import pytest
@@ -60,6 +62,36 @@ def test_keywords_in_any_order_are_one_entry():
     kernel[judge.grid(9)](x.half(), out, 9)
     kernel[judge.grid(9)](n=9, out=out, x=x.half())
     assert list(kernel.cache) == [(9, "torch.float16", "torch.float32")] and len(judge.judged) == 2
+
+
+@triton.jit
+def copy_first(pair, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(pair[0] + at, at < n), at < n)
+
+
+@pytest.mark.parametrize("key", ["n", "out", "pair"])
+def test_a_warm_launch_tells_types_apart_and_holds_no_tensor(key):
+    judge = Judge()
+    kernel, seen = judge.tuned(copy_first, blocks(16, 32), key=[key]), []
+    for dtype in (torch.float32, torch.float16) * 2:
+        x, out = ramp(9), zeros(9, dtype=dtype)
+        kernel[judge.grid(9)]((x, x), out, 9)
+        seen += [weakref.ref(x), weakref.ref(out)]
+    del x, out
+    gc.collect()
+    assert [entry[1:] for entry in kernel.cache] == [("torch.float32",), ("torch.float16",)]
+    assert all(tensor() is None for tensor in seen)
+
+
+def test_a_reinterpreted_tensor_in_the_key_stands_for_its_shape():
+    judge = Judge()
+    kernel = judge.tuned(double, blocks(16, 32), key=["x"])
+    for _ in range(2):
+        x, out = triton.reinterpret(ramp(9).view(torch.int32), tl.float32), zeros(9)
+        kernel[judge.grid(9)](x, out, 9)
+        assert torch.equal(out, 2 * ramp(9))
+    assert [entry[0] for entry in kernel.cache] == [(9,)]
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -23,11 +23,15 @@ from tilewright._triton.source import describe
 Config = Any
 
 
+def tensor_of(value: Any) -> Tensor | None:
+    """The value itself, or what a descriptor or triton.reinterpret wraps."""
+    tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
+    return tensor if isinstance(tensor, Tensor) else None
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Looks inside tuples, descriptors and triton.reinterpret."""
     for _, leaf in leaves(value):
-        tensor = leaf if isinstance(leaf, Tensor) else getattr(leaf, "base", None)
-        if isinstance(tensor, Tensor) and tensor.numel():
+        if (tensor := tensor_of(leaf)) is not None and tensor.numel():
             yield tensor
 
 
@@ -198,7 +202,7 @@ def _candidate(params: dict[str, Any]) -> Candidate:
 
 def _hashable(value: Any) -> Any:
     """A tensor in the key stands for its shape: stock would keep it, and tune for each new one."""
-    if isinstance(value, Tensor):
+    if tensor_of(value) is not None:
         return tuple(value.shape)
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 

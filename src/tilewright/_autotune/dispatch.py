@@ -12,11 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from triton import Config as StockConfig
 
 from tilewright._autotune import transcript
-from tilewright._autotune.call import Call, Config
+from tilewright._autotune.call import Call, Config, tensor_of
 from tilewright._autotune.miss import Guess, Miss
 from tilewright._autotune.options import Options
 from tilewright._autotune.shelf import Shelf
 from tilewright._core import recorder, settings
+from tilewright._core.launch import leaves
 from tilewright._gpu.probe import capturing
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted
@@ -136,7 +137,7 @@ def _find_config(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
         return guess.config
     call = Call(tuner, args, kwargs)
     key = call.key()
-    if quick and not any(isinstance(value, Tensor) for value in quick):
+    if quick and all(tensor_of(leaf) is None for _, leaf in leaves(quick)):
         state.keys[quick] = key
     if config := tuner.cache.get(key) or tuner.cache.get(call.key_in_call_order()):
         return config
@@ -199,7 +200,9 @@ def _compile_quick_key(tuner: Any) -> Callable[..., Key]:
     constant = {p.name for p in getattr(innermost(tuner), "params", ()) if p.is_constexpr}
     parameters = "".join(f"{name}=..., " for name in names)
     parts = [name for name in tuner.keys if name in names]
-    parts += [f"_get_({name}, 'dtype', None)" for name in names if name not in constant]
+    # A key's value implies its dtype, and each part costs every launch about 0.1 us.
+    typed = [name for name in names if name not in constant and name not in parts]
+    parts += [f"_get_({name}, 'dtype', None)" for name in typed]
     source = f"lambda {parameters}**_options_: ({''.join(part + ', ' for part in parts)})"
     quick_key: Callable[..., Key] = eval(source, {"_get_": getattr})
     return quick_key
