@@ -29,7 +29,7 @@ class Network(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         features = (self.block(x) + x).relu()
-        pooled = features.mean((2, 3))
+        pooled = x.mean((2, 3))
         return features, self.head(pooled) + pooled
 
 

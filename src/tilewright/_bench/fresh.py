@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from importlib.util import find_spec
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +38,21 @@ def lasting_process(caches: str, **variables: str) -> Executor:
 def _enter(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Inductor prints
+
+
+class ColdTime:
+    """Of the call that found a folder of caches empty, in this run or an earlier one."""
+
+    def __init__(self, caches: Path) -> None:
+        self._file = caches / "first_s"
+        self._is_cold = not any(path.is_file() for path in caches.rglob("*"))
+
+    def given(self, this_runs_s: float) -> float | None:
+        """None if that call was cut short, and this run went on from what it left."""
+        if self._is_cold:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_text(str(this_runs_s))
+        return float(self._file.read_text()) if self._file.exists() else None
 
 
 def _variables_for(caches: str) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Whole models under our backend, beside eager and Inductor's max-autotune."""
 
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,12 +11,11 @@ from typing import Any
 
 import torch
 
-from tilewright._bench.fresh import lasting_process, require
+from tilewright._bench.fresh import ColdTime, lasting_process, require
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
 from tilewright._bench.model_runner import answer
 
 ROUNDS = 8
-COLD_TIME = "first_s"
 # Inductor's workers use this assembler, and its main process Triton's. Left so, the main process
 # misses their cache, compiles each template again by itself, and takes several times as long.
 TORCHS_ASSEMBLER = Path(torch.__file__).with_name("bin") / "ptxas"
@@ -34,13 +32,12 @@ def against_inductor(where: torch.device, name: str, keep_peer: Path | None) -> 
     with TemporaryDirectory() as empty:
         card = torch.cuda.get_device_name(where).replace(" ", "-")
         kept = (keep_peer or Path(empty)).absolute() / f"{name}-{card}-{torch.__version__}"
-        if kept.exists() and not (kept / COLD_TIME).exists():
-            shutil.rmtree(kept)  # left by a run that was cut short, and no longer cold
+        peers_cold_time = ColdTime(kept)
         with (
             _runner(name, "tilewright", Path(empty)) as ours,
             _runner(name, "inductor", kept, **variables) as theirs,
         ):
-            yield {"model": name, **_compare(ours, theirs, kept / COLD_TIME)}
+            yield {"model": name, **_compare(ours, theirs, peers_cold_time)}
 
 
 @contextmanager
@@ -49,12 +46,12 @@ def _runner(network: str, compiler: str, caches: Path, **variables: str) -> Iter
         yield lambda *request: process.submit(answer, network, compiler, *request)
 
 
-def _compare(ours: Ask, theirs: Ask, peers_cold_time: Path) -> Row:
+def _compare(ours: Ask, theirs: Ask, peers_cold_time: ColdTime) -> Row:
     for started in [ask("call_s", "eager") for ask in (ours, theirs)]:  # CUDA's libraries too
         started.result()
     first_s = ours("call_s", "compiled").result()
     print(f"ours took {first_s:.1f} s; Inductor may take minutes", file=sys.stderr)
-    peers_first_s = _cold_s(theirs, peers_cold_time)
+    peers_first_s = peers_cold_time.given(theirs("call_s", "compiled").result())
     rounds = [_round_us(ours, theirs) for _ in range(1 + ROUNDS)][1:]  # the first warms the card
     ours_us, peers_us = map(mean, zip(*rounds, strict=True))
     eager_us = mean(ours("replay_us", "eager").result() for _ in range(ROUNDS))
@@ -77,11 +74,3 @@ def _round_us(ours: Ask, theirs: Ask) -> tuple[float, float]:
     """Each follows itself once and the other once, as the clock depends on what has just run."""
     a, b, c, d = (ask("replay_us", "compiled").result() for ask in (ours, theirs, theirs, ours))
     return (a + d) / 2, (b + c) / 2
-
-
-def _cold_s(ask: Ask, kept: Path) -> float:
-    """Of the call that filled the folder."""
-    first_s = ask("call_s", "compiled").result()
-    if not kept.exists():
-        kept.write_text(str(first_s))
-    return float(kept.read_text())
