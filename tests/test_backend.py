@@ -12,6 +12,7 @@ from torch._inductor.utils import run_and_get_code
 
 import tilewright
 from tilewright import ArgumentError
+from tilewright._compiler.backend import _our_options
 
 FP32, LAST = torch.float32, torch.channels_last
 pytestmark = pytest.mark.usefixtures("new_compiler")
@@ -127,6 +128,22 @@ def test_cuda_graphs_with_a_search_in_their_warm_up():
     with tilewright.settings(backends="triton"):
         for _ in range(4):
             torch.testing.assert_close(ours(x := randn(64, 8192)), model(x), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "needs_gradients", "combined"),
+    [(False, False, True), (True, False, False), (False, True, False)],
+)
+def test_kernels_are_combined_only_in_static_inference(dynamic, needs_gradients, combined):
+    found = []
+
+    def inspecting(module, inputs):
+        found.append("combo_kernels" in _our_options(module, inputs))
+        return module
+
+    with torch.set_grad_enabled(needs_gradients):
+        torch.compile(Network().eval(), backend=inspecting, dynamic=dynamic)(torch.ones(2, 3, 7, 6))
+    assert found == [combined]
 
 
 @pytest.mark.gpu

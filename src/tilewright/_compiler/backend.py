@@ -35,7 +35,8 @@ def compile_graph(
         POOL.start()
     for name in ops.__all__:  # defines the operators, which a graph from Inductor's cache needs
         getattr(ops, name)
-    patches = _our_options(module) if is_on_gpu and "triton" in settings.current().backends else {}
+    uses_our_kernels = is_on_gpu and "triton" in settings.current().backends
+    patches = _our_options(module, example_inputs) if uses_our_kernels else {}
     patches |= torch._inductor.list_mode_options(mode or "default")
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     patches[HOOK] = _Rewrite(patches.get(HOOK, getattr(inductor_config, HOOK)))
@@ -43,12 +44,14 @@ def compile_graph(
     return compile_fx(module, example_inputs, config_patches=patches)  # type: ignore[return-value]
 
 
-def _our_options(module: GraphModule) -> dict[str, Any]:
+def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
     # Our ops copy an unaligned operand only where that wins, and write an unaligned result as is.
     options = {"shape_padding": False}
     has_norms = any(is_call(node, torch.nn.functional.batch_norm) for node in module.graph.nodes)
-    if has_norms and not torch.is_grad_enabled():
-        # Folding each into its weights would else take two tiny launches.
+    is_static = not any(isinstance(value, torch.SymInt) for value in inputs)
+    if has_norms and is_static and not torch.is_grad_enabled():
+        # Folding each into its weights would else take two tiny launches. Inductor has had
+        # crashes in combining kernels of symbolic size, so those keep its default.
         options |= {"combo_kernels": True, "combo_kernels_pointwise_only": True}
     return options
 
