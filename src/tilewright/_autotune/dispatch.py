@@ -118,6 +118,7 @@ def _run(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, An
 def _other_gpu(*values: Any) -> int | None:
     """The first tensor's GPU, unless that is the current one."""
     for value in values:
+        # As tensor_of, whose call would add 0.05 us to every launch on a host with many GPUs.
         tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
         if isinstance(tensor, Tensor) and (index := tensor.get_device()) >= 0:
             return None if index == torch._C._cuda_getDevice() else index

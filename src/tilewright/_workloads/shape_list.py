@@ -19,9 +19,8 @@ SYNONYMS |= {"precision": "dtype", "batchsize": "batch"}
 OPS = {"matmul": "mm", "gemm": "mm"}
 # A data frame writes 4096.0. But 4.000 may mean 4 or 4000.
 WHOLE = re.compile(r"\+?([0-9]{1,18})([.,]00?)?")
-SCIENTIFIC = re.compile(
-    r"([0-9])[.,]([0-9]{1,20})[eE]\+?([0-9]{1,2})"
-)  # whole, if it has every digit
+# Read only if it has every digit: a spreadsheet rounds 4096 to 4.1E+03.
+SCIENTIFIC = re.compile(r"([0-9])[.,]([0-9]{1,20})[eE]\+?([0-9]{1,2})")
 
 
 def table_rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
