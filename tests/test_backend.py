@@ -183,8 +183,17 @@ class Fussy(nn.Module):
         return {"images": self.layers(x)}
 
 
+@pytest.fixture
+def one_thread():
+    """On busy cores, OpenMP's threads wait for each other longer than `Fussy` sleeps."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("likes", [torch.contiguous_format, LAST], ids=str)
-def test_choose_layout_measures_and_changes_nothing(likes):
+def test_choose_layout_measures_and_changes_nothing(likes, one_thread):
     model, x = Fussy(likes).to(WHERE), randn(2, 3, 5, 5, dtype=FP32)
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     assert tilewright.choose_layout(model, x) is likes
