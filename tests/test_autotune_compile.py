@@ -187,3 +187,7 @@ def test_a_straggler_is_dropped_only_on_evidence(times_us, pending, compiling_s,
 def test_one_stage_count_of_each_config_compiles_first():
     configs = [config(warps, stages) for warps in (4, 8) for stages in (2, 3, 4)]
     assert likeliest_first(configs)[:2] == [config(8, 3), config(4, 3)]
+
+
+def test_a_launch_reaches_triton_as_stocks_does_however_it_is_called(run):
+    assert run("import same_launch") == ""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from triton import Config
@@ -10,7 +9,7 @@ from triton.runtime import Autotuner, MockTensor
 
 from tilewright._autotune.builds import Builder
 from tilewright._autotune.call import Call
-from tilewright._autotune.dispatch import State, launch
+from tilewright._autotune.dispatch import State, launch, launcher
 from tilewright._autotune.options import Options
 from tilewright._core.errors import ArgumentError
 from tilewright._core.trial import CandidateError
@@ -18,10 +17,9 @@ from tilewright._core.trial import CandidateError
 
 class TunedKernel(Autotuner):  # type: ignore[misc]
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        return launch(self, grid, warmup, *args, **kwargs)
+        return launch(self, grid, warmup, args, kwargs)
 
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return partial(launch, self, grid, False)
+    __getitem__ = launcher
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compiles every config that the pruners leave, in parallel."""

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from triton import Config as StockConfig
+from triton.runtime import JITFunction
 
 from tilewright._autotune import transcript
+from tilewright._autotune.binding import Binding
 from tilewright._autotune.call import Call, Config, tensor_of
 from tilewright._autotune.miss import Guess, Miss
 from tilewright._autotune.options import Options
@@ -39,7 +41,8 @@ class State:
         self.configs = tuner.configs[:]  # as they were when the winners were chosen
         self.only = self.configs[0] if len(self.configs) == 1 else None
         self.names = tuner.keys[:]
-        self.quick_key = _compile_quick_key(tuner)
+        self.plain_kernel = tuner.fn if _is_plain(tuner.fn) else None
+        self.bindings: dict[Hashable, Binding] = {}
         self.keys: dict[Hashable, Key] = {}  # from a quick key to the key of `.cache`
         self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
         self.guesses: dict[Key, Guess] = {}
@@ -47,8 +50,6 @@ class State:
         self.has_warned = False
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
-        is_bare = tuner.fn is innermost(tuner) and not self.interpreted
-        self.takes_short_cut = is_bare and "num_ctas" not in tuner.arg_names
         if self.interpreted:
             interpreter.install_fixes()
         for name in (name for name in tuner.keys if name not in tuner.arg_names):
@@ -57,40 +58,45 @@ class State:
             )
 
 
-def launch(tuner: Any, grid: Any, warmup: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """Written for the case of no keywords, in which no dict is built until the kernel's own."""
+def _is_plain(kernel: Any) -> bool:
+    return isinstance(kernel, JITFunction) and type(kernel).run is JITFunction.run
+
+
+def launcher(tuner: Any, grid: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: launch(tuner, grid, False, args, kwargs)
+
+
+def launch(
+    tuner: Any, grid: Any, warmup: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if is_dynamo_compiling():
-        return _untraced(tuner, grid, warmup, *args, **kwargs)
+        return _untraced(tuner, grid, warmup, args, kwargs)
+    form = (len(args), *kwargs) if kwargs else len(args)
     try:
         state = tuner._tilewright
-        config = state.only or tuner.cache[state.keys[state.quick_key(*args, **kwargs)]]
+        binding = state.bindings[form]
+        config = state.only or tuner.cache[state.keys[binding.quick_key(args, kwargs)]]
     except (AttributeError, KeyError, TypeError):
         config = None
     if config is None or tuner.configs != state.configs:
-        config = _find_config(tuner, args, {"grid": grid, "warmup": warmup} | kwargs)
-        state = tuner._tilewright
+        state = current_state(tuner)
+        if (binding := state.bindings.get(form)) is None:
+            binding = state.bindings[form] = Binding(tuner, len(args), kwargs)
+        given = dict(grid=grid, warmup=warmup, **kwargs)
+        config = state.only or _find_config(tuner, state, binding, args, given)
     tuner.best_config = config
     if state.has_many_gpus and (index := _other_gpu(*args, *kwargs.values())) is not None:
         with torch.cuda.device(index):
-            return launch(tuner, grid, warmup, *args, **kwargs)
-    warps, stages = config.num_warps, config.num_stages
+            return launch(tuner, grid, warmup, args, kwargs)
     if (
-        state.takes_short_cut
-        and type(config) is StockConfig
+        type(config) is StockConfig
         and config.pre_hook is config.maxnreg is config.ir_override is None
-        and (config.num_ctas == 1 and warps and stages)
+        and (config.num_ctas == 1 and config.num_warps and config.num_stages)
+        and tuner.fn is state.plain_kernel
+        and not tuner.fn.pre_run_hooks  # they may look for an argument among the keywords
     ):
-        # all_kwargs, and the launcher's handling of its num_ctas, would double our cost.
-        return tuner.fn.run(
-            *args,
-            grid=grid,
-            warmup=warmup,
-            num_warps=warps,
-            num_stages=stages,
-            **kwargs,
-            **config.kwargs,
-        )
-    kwargs = {"grid": grid, "warmup": warmup} | kwargs
+        return binding.run(config, grid, warmup, args, kwargs)
+    kwargs = dict(grid=grid, warmup=warmup, **kwargs)
     if state.interpreted:
         with SEARCHING:  # the interpreter patches Triton's modules, so threads must take turns
             return _run(tuner, config, args, kwargs)
@@ -101,10 +107,9 @@ def launch(tuner: Any, grid: Any, warmup: bool, /, *args: Any, **kwargs: Any) ->
 # own. Neither way may it follow a search.
 _untraced: Callable[..., Any] = torch._disable_dynamo(launch)  # type: ignore[attr-defined]
 _frames = torch._C._dynamo.eval_frame
-_frames.set_code_exec_strategy(
-    launch.__code__,
-    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
-)
+_skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+_frames.set_code_exec_strategy(launch.__code__, _skip)
+_frames.set_code_exec_strategy(launcher(None, None).__code__, _skip)
 
 
 def _run(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,14 +130,13 @@ def _other_gpu(*values: Any) -> int | None:
     return None
 
 
-def _find_config(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
-    state = current_state(tuner)
-    if state.only:
-        return state.only
+def _find_config(
+    tuner: Any, state: State, binding: Binding, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Config:
     try:
-        quick = state.quick_key(*args, **{n: v for n, v in kwargs.items() if n in tuner.arg_names})
+        quick = binding.quick_key(args, kwargs)
         guess = state.guesses.get(state.keys.get(quick, ()))
-    except TypeError:  # an unhashable key, or a call that the kernel is going to refuse
+    except TypeError:  # an unhashable key
         quick, guess = (), None
     if guess and guess.holds():
         return guess.config
@@ -193,17 +197,3 @@ def current_state(tuner: Any) -> State:
         state = tuner._tilewright = State(tuner, state.options)
     assert state is not None
     return state
-
-
-def _compile_quick_key(tuner: Any) -> Callable[..., Key]:
-    """Python binds arguments ten times faster than stock's dicts do, as Triton's launcher knows."""
-    names = tuner.arg_names
-    constant = {p.name for p in getattr(innermost(tuner), "params", ()) if p.is_constexpr}
-    parameters = "".join(f"{name}=..., " for name in names)
-    parts = [name for name in tuner.keys if name in names]
-    # A key's value implies its dtype, and each part costs every launch about 0.1 us.
-    typed = [name for name in names if name not in constant and name not in parts]
-    parts += [f"_get_({name}, 'dtype', None)" for name in typed]
-    source = f"lambda {parameters}**_options_: ({''.join(part + ', ' for part in parts)})"
-    quick_key: Callable[..., Key] = eval(source, {"_get_": getattr})
-    return quick_key

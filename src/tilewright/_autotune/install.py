@@ -32,7 +32,7 @@ def install() -> None:
             return installation.previous(self, *args, grid=grid, warmup=warmup, **kwargs)
         if launch is None:  # imports torch, which a program may be in the middle of doing
             launch = _launcher(installation)
-        return launch(self, grid, warmup, *args, **kwargs)
+        return launch(self, grid, warmup, args, kwargs)
 
     Autotuner.run = installation.ours = run
 
@@ -60,6 +60,6 @@ def _launcher(installation: _Installation) -> Any:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type == "cuda":
         return launch
-    return lambda tuner, grid, warmup, /, *args, **kwargs: installation.previous(
+    return lambda tuner, grid, warmup, args, kwargs: installation.previous(
         tuner, *args, grid=grid, warmup=warmup, **kwargs
     )

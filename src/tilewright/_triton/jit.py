@@ -37,6 +37,11 @@ def is_interpreted(kernel: Any) -> bool:
     return not isinstance(innermost(kernel), JITFunction)
 
 
+def compiler_options() -> set[str]:
+    """The keywords of a launch that configure the compiler, on the current GPU."""
+    return set(vars(make_backend(driver.active.get_current_target()).parse_options({})))
+
+
 def through_heuristics(kernel: Any, arguments: Arguments) -> Arguments | None:
     """The arguments as they reach the JITFunction; None if something unknown stands between."""
     args, kwargs = arguments

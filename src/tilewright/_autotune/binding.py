@@ -1,0 +1,67 @@
+"""Code written for one way of calling a kernel, so that a warm launch builds no dicts of names."""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import takewhile
+from keyword import iskeyword
+from typing import Any
+
+from tilewright._triton.jit import compiler_options, innermost
+
+RUN_TAKES = "config, grid, warmup, args, kwargs"
+AS_GIVEN = "*args, grid=grid, warmup=warmup, **kwargs, **config.all_kwargs()"
+
+
+class Binding:
+    """Serves the calls that give this many arguments by position, and these keywords."""
+
+    def __init__(self, tuner: Any, positions: int, keywords: Iterable[str]) -> None:
+        self._kernel, self._names = tuner.fn, tuner.arg_names
+        # From an argument's name to the expression that reads it.
+        self._positional = {name: f"args[{i}]" for i, name in enumerate(self._names[:positions])}
+        self._keywords = {name: f"kwargs[{name!r}]" for name in keywords}
+        self._has_extra_positions = positions > len(self._names)
+        self.quick_key = self._quick_key(tuner)
+        self.run: Callable[..., Any] = self._learn  # for a plain config of a plain kernel
+
+    def _quick_key(self, tuner: Any) -> Callable[..., tuple[Hashable, ...]]:
+        """Gives the values and dtypes that decide the config, in one order for all bindings."""
+        given = self._positional | self._keywords
+        constant = {p.name for p in getattr(innermost(tuner), "params", ()) if p.is_constexpr}
+        keys = [name for name in tuner.keys if name in self._names]
+        # A key's value implies its dtype, and each part costs every launch about 0.1 us.
+        typed = [name for name in self._names if name not in constant and name not in keys]
+        parts = [given.get(name, "...") for name in keys]
+        parts += [f"getattr({given.get(name)}, 'dtype', None)" for name in typed]
+        return _function("args, kwargs", f"({''.join(part + ', ' for part in parts)})")
+
+    def _learn(self, config: Any, *rest: Any) -> Any:
+        """Has `run` test for this config's names first: a look-up by them would cost 1 us."""
+        tuned = [*config.kwargs]
+        tests = [f"len(config.kwargs) == {len(tuned)}", *(f"{n!r} in config.kwargs" for n in tuned)]
+        launch = f"kernel.run({self._arguments(tuned)})"
+        result = f"{launch} if {' and '.join(tests)} else otherwise({RUN_TAKES})"
+        self.run = _function(RUN_TAKES, result, kernel=self._kernel, otherwise=self.run)
+        return self.run(config, *rest)
+
+    def _arguments(self, tuned: list[str]) -> str:
+        """By position where that means the same, which saves Triton part of what we cost."""
+        chosen = {name: f"config.kwargs[{name!r}]" for name in tuned}
+        chosen |= {name: f"config.{name}" for name in ("num_warps", "num_stages")}
+        # Else Triton's default, 1, is quicker left unsaid.
+        if "num_ctas" in (*self._names, *self._keywords, *tuned):
+            chosen["num_ctas"] = "config.num_ctas"
+        named = self._keywords | chosen | {"grid": "grid", "warmup": "warmup"}
+        every = [*self._positional, *self._keywords, *chosen, "grid", "warmup"]
+        are_names = all(name.isidentifier() and not iskeyword(name) for name in named)
+        if self._has_extra_positions or len(set(every)) < len(every) or not are_names:
+            return AS_GIVEN  # for Python or Triton to refuse
+        # An argument named like a compiler option sets that option too, but only as a keyword.
+        movable = named.keys() - compiler_options()
+        moved = takewhile(movable.__contains__, self._names[len(self._positional) :])
+        arguments = [*self._positional.values(), *map(named.pop, moved)]
+        return ", ".join(arguments + [f"{name}={value}" for name, value in named.items()])
+
+
+def _function(parameters: str, result: str, **scope: Any) -> Callable[..., Any]:
+    function: Callable[..., Any] = eval(f"lambda {parameters}: {result}", scope)
+    return function
