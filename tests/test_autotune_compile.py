@@ -128,6 +128,26 @@ assert kernel.best_config.kwargs == {"KIND": "good"} and kernel.bench_time < 60
     assert trials["endless"].status is Status.SKIPPED and "compiling" in trials["endless"].reason
 
 
+def test_a_cold_call_in_the_background_waits_for_one_compile(run):
+    printed = run("""
+@triton.jit
+def unrolled(x, TURNS: tl.constexpr):
+    at = tl.arange(0, 128)
+    values = tl.load(x + at)
+    for _ in tl.range(TURNS, loop_unroll_factor=TURNS):
+        values = tl.sin(values)
+    tl.store(x + at, values)
+
+# All but the first take far longer to compile than a call does to return.
+kernel = tilewright.autotune(tilewright.space(TURNS=[1, 1024, 1025], num_warps=1), [])(unrolled)
+with tilewright.settings(mode="background"):
+    kernel[(1,)](zeros(128))
+binaries = [*Path(os.environ["TRITON_CACHE_DIR"]).glob("*/unrolled.cubin")]
+print(kernel.best_config.kwargs["TURNS"], len(binaries), len(kernel.cache))
+""")
+    assert printed == "1 1 0\n"
+
+
 def test_the_ir_says_what_is_read_and_written(run):
     printed = run("""
 from triton.tools.tensor_descriptor import TensorDescriptor
