@@ -1,7 +1,9 @@
 """Whole models through `torch.compile(backend="tilewright")`, and `choose_layout`."""
 
 import copy
+import json
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -95,6 +97,38 @@ def test_200_lengths_take_a_few_searches(store):
         assert ours(randn(1, 255, 16)).shape == (1, 255, 16)
         with pytest.raises(tilewright.NotTunedError, match="512x16x16"):
             ours(randn(1, 257, 16))
+
+
+class Block(nn.Module):
+    """A transformer's, whose four layers each have a shape of their own."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        x = self.norm(x + self.out(attended))
+        return x + self.down(nn.functional.gelu(self.up(x)))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_200_lengths_into_the_thousands_take_a_dozen_searches_a_layer_at_most(store):
+    model = Block(512).to(WHERE, torch.half)
+    exact = copy.deepcopy(model).float()
+    ours, graphs = compiled(model, dynamic=True), counters["stats"]["unique_graphs"]
+    lengths = torch.logspace(1, 13, 200, base=2).int() + torch.arange(200)  # rising, so distinct
+    for length in lengths[torch.randperm(200)].tolist():
+        x = randn(1, length, 512)
+        torch.testing.assert_close(ours(x).float(), exact(x.float()), rtol=1e-2, atol=1e-2)
+    assert counters["stats"]["unique_graphs"] == graphs + 1
+    problems = [json.loads(file.read_text())["key"]["problem"] for file in store.glob("*.json")]
+    searches = Counter(tuple(problem["b"]["shape"]) for problem in problems)
+    assert len(searches) == 4 and max(searches.values()) <= 12, searches
 
 
 PRODUCT = """
