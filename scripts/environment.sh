@@ -6,7 +6,10 @@ if [ -z "${PYTHON:-}" ]; then
   if ! cmp -s "$root/pyproject.toml" "$root/.venv/installed.toml"; then
     echo "Setting up $root/.venv (5 GB, a few minutes)" >&2
     python3 -m venv "$root/.venv"
-    "$PYTHON" -m pip install --quiet torch==2.11.0 triton==3.6.0 --editable "$root[dev]" >&2
+    packages=(--quiet torch==2.11.0 triton==3.6.0 --editable "$root[dev]")
+    # uv is several times quicker, but does not know pip's settings, such as a mirror.
+    { command -v uv >/dev/null && uv pip install --python "$PYTHON" "${packages[@]}"; } >&2 ||
+      "$PYTHON" -m pip install "${packages[@]}" >&2
     cp "$root/pyproject.toml" "$root/.venv/installed.toml"
   fi
 fi

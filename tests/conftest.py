@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -10,6 +11,11 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # spares half a minute of probing the compiler
+    gc.set_threshold(100_000)  # by default, the collector takes a third of Inductor's import
+
+    import quick_interpreter  # imports Triton, which reads its variable then
+
+    quick_interpreter.install()
 
 
 def pytest_collection_modifyitems(items):
