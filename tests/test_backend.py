@@ -1,7 +1,6 @@
 """Whole models through `torch.compile(backend="tilewright")`, and `choose_layout`."""
 
 import copy
-import json
 import time
 from collections import Counter
 
@@ -15,6 +14,7 @@ from torch._inductor.utils import run_and_get_code
 import tilewright
 from tilewright import ArgumentError
 from tilewright._compiler.backend import _our_options
+from tilewright._core import catalogue
 
 FP32, LAST = torch.float32, torch.channels_last
 pytestmark = pytest.mark.usefixtures("new_compiler")
@@ -126,7 +126,7 @@ def test_200_lengths_into_the_thousands_take_a_dozen_searches_a_layer_at_most(st
         x = randn(1, length, 512)
         torch.testing.assert_close(ours(x).float(), exact(x.float()), rtol=1e-2, atol=1e-2)
     assert counters["stats"]["unique_graphs"] == graphs + 1
-    problems = [json.loads(file.read_text())["key"]["problem"] for file in store.glob("*.json")]
+    problems = [record.key["problem"] for record in catalogue.records(store)]
     searches = Counter(tuple(problem["b"]["shape"]) for problem in problems)
     assert len(searches) == 4 and max(searches.values()) <= 12, searches
 
