@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -148,3 +149,37 @@ def test_a_calibration_of_format_1_opens_whole(store):
     constants = calibration.constants_for(replace(H100, name="NVIDIA H100 80GB HBM3"))
     for name, value in json.loads(saved.read_text())["constants"].items():
         assert getattr(constants, name) == value
+
+
+ROW = "64,64,4096,16,16,16,4,2,5.5\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        (HEADER + ROW.replace("4096", "4096.0").replace(",4,", ",4.0,")).encode(),
+        ("Times of 3 runs, café\n\n" + HEADER + ROW).encode("cp1252"),
+        ("sep=;\n" + (HEADER + ROW).replace(",", ";").replace(".", ",")).encode(),
+        (HEADER + ",,,,,,,,\n" + ROW + "Total,,,,,,,,5.5").replace(",", "\t").encode("utf-16"),
+    ],
+)
+def test_times_are_read_as_a_list_of_shapes_is(tmp_path, content):
+    (path := tmp_path / "h100.csv").write_bytes(content)
+    (sweep,) = recording.read(path)
+    assert (sweep.problem.k, [*sweep.times_us()]) == (4096, [5.5])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (HEADER + ROW.replace("4096", "4.096"), "row 2: K must be"),
+        (HEADER + ROW.replace("5.5", "fast"), "row 2: time_us must be"),
+        (HEADER + ROW.replace("5.5", '"1,250"'), "row 2: time_us .* 1.250 or 1250"),
+        (HEADER.replace("num_warps", "warps") + ROW, "no column named num_warps"),
+    ],
+)
+def test_a_bad_cell_is_named_by_row_and_column(command, tmp_path, content, cause):
+    (path := tmp_path / "h100.csv").write_text(content)
+    for line in (f"replay {path}", f"calibrate --from {path}"):
+        status, _, error = command(line)
+        assert status == 2 and re.search(cause, error)

@@ -285,3 +285,25 @@ def test_the_committed_workload_opens_whole():
     assert items[2].shape == "matmul+bias 48x48x256 fp16" and items[2].asked == {
         "backends": ["triton"]
     }
+
+
+@pytest.mark.parametrize("kept", [(0,), (0, 1), (0, 1, 2), (0, 1, 3)])
+def test_a_bundle_that_has_lost_whole_lines_is_refused(command, store, tmp_path, kept):
+    catalogue.merge(tmp_path / "from", records := [result(name) for name in "abc"])
+    catalogue.export(tmp_path / "from", bundle := tmp_path / "bundle", bool)
+    lines = bundle.read_text().splitlines(keepends=True)
+    bundle.write_text("".join(lines[number] for number in kept))
+    status, _, error = command(f"cache import {bundle}")
+    assert status == 2 and "cut short" in error and not store.exists()
+    with tilewright.settings(bundle=bundle), pytest.raises(ArgumentError, match="cut short"):
+        for record in records:
+            open_store(settings.current(), record.key["kernel"]).load(record.key)
+
+
+def test_a_bundle_that_a_merge_has_added_to_opens(tmp_path):
+    for name in "ab":
+        catalogue.merge(tmp_path / name, [result(name)])
+        catalogue.export(tmp_path / name, tmp_path / f"{name}.jsonl", bool)
+    with open(tmp_path / "b.jsonl", "a") as file:
+        file.write((tmp_path / "a.jsonl").read_text().splitlines()[1])
+    assert list(Bundle(tmp_path / "b.jsonl")) == [result("b"), result("a")]

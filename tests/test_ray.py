@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import run_python
 
+from tilewright import ArgumentError
 from tilewright._bench import recording
 from tilewright._bench.cases import Case
 from tilewright._cli.tune import with_ray_address
@@ -125,3 +126,21 @@ def test_a_worker_sends_what_is_new_and_keeps_it_out_of_the_store(store, monkeyp
 def test_the_address_may_be_left_out(given, address):
     arguments = with_ray_address(["tune", "--ray", *given.split()])
     assert arguments == ["tune", "--ray", *address.split(), *given.split()]
+
+
+@pytest.mark.alone
+def test_it_says_that_it_waits_for_a_gpu(monkeypatch, caplog):
+    ray = pytest.importorskip("ray")
+    from tilewright._workloads import cluster
+
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setattr(cluster, "START_S", 2)
+    monkeypatch.setattr(cluster, "QUIET_S", 1, raising=False)
+    ray.init("local", num_gpus=1, include_dashboard=False)
+    try:
+        ray.get(ray.util.placement_group([{"GPU": 1}]).ready())  # someone else's job
+        with pytest.raises(ArgumentError, match="free GPU"):
+            list(cluster.Spread([Case("mm", (16, 16, 16))]))
+    finally:
+        ray.shutdown()
+    assert "a free GPU, as other work holds 1 of Ray's 1" in caplog.text

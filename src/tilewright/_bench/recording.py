@@ -1,6 +1,5 @@
 """Recordings: every config of a space, timed on one card (docs/model.md has the formats)."""
 
-import csv
 import gzip
 import json
 import math
@@ -15,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright._bench.plain_csv import read_table
+from tilewright._core import sheets
 from tilewright._core.device import DEVICES, Device, described_by, named
 from tilewright._core.errors import ArgumentError
+from tilewright._core.files import read_at_most
 from tilewright._core.record import Record
 from tilewright._core.search import Trials, working
 from tilewright._core.settings import BACKENDS
@@ -33,6 +34,7 @@ from tilewright.ops._matmul.work import describe_work
 from tilewright.ops._problems import problem_of
 
 GZIP_MAGIC = b"\x1f\x8b"
+MAX_BYTES = 256 * 2**20  # once unpacked
 
 
 @dataclass(frozen=True)
@@ -84,21 +86,18 @@ def append(path: Path, record: Record) -> None:
 def read(path: Path, card: str | None = None) -> list[Sweep]:
     """`card` names the device of a CSV file, if the file's name does not."""
     try:
-        content = path.read_bytes()
-        text = (gzip.decompress(content) if content[:2] == GZIP_MAGIC else content).decode(
-            "utf-8-sig"
-        )
-        lines = [line for line in text.splitlines() if line.strip()]
-        if lines and not lines[0].lstrip().startswith("{"):
-            sweeps = list(_from_csv(lines, path, card))
-        else:
+        with open(path, "rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == GZIP_MAGIC else file
+            text = sheets.decode(read_at_most(source, MAX_BYTES))
+        if text.lstrip().startswith("{"):
+            lines = filter(str.strip, text.splitlines())
             sweeps = [from_record(Record.from_json(json.loads(line))) for line in lines]
+        else:
+            sweeps = list(_from_csv(text, path, card)) if text.strip() else []
         for sweep in sweeps:
             _check(sweep)
         sweeps = [sweep for sweep in sweeps if sweep.timed]
-    except ArgumentError:
-        raise
-    except (*UNREADABLE, EOFError, zlib.error, csv.Error, AttributeError) as error:
+    except (*UNREADABLE, EOFError, zlib.error, AttributeError) as error:
         raise ArgumentError(f"{path} cannot be read as a recording: {cause_of(error)}") from None
     if not sweeps:
         raise ArgumentError(f"{path} holds no timed configs")
@@ -111,12 +110,12 @@ def from_record(record: Record) -> Sweep:
     return Sweep(problem, described_by(record.key["device"]), record.trials)
 
 
-def _from_csv(lines: list[str], path: Path, card: str | None) -> Iterator[Sweep]:
-    shapes = read_table(lines)
+def _from_csv(text: str, path: Path, card: str | None) -> Iterator[Sweep]:
+    shapes = read_table(text)
     in_name = [name for name in DEVICES if name in re.split(r"[\W_]", path.name.lower())]
     card = card or (in_name[0] if len(in_name) == 1 else None)
     if card is None and shapes:
-        raise ArgumentError(f"{path} does not name its card; pass one, as in --device h100")
+        raise ArgumentError("it does not name its card; pass one, as in --device h100")
     for (m, n, k), trials in shapes.items():
         a, out = Operand.dense("bf16", (1, m, k)), Operand.dense("bf16", (1, m, n))
         b = Operand.dense("bf16", (1, k, n), column_major=True)

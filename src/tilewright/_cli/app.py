@@ -1,5 +1,6 @@
 """Wires the subcommands together, and turns bad input into one line and exit status 2."""
 
+import logging
 import sys
 from typing import Annotated, NoReturn
 
@@ -41,6 +42,9 @@ def _top_level(
 
 
 def main() -> NoReturn:
+    logger, handler = logging.getLogger("tilewright"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("tilewright: %(message)s"))
+    logger.addHandler(handler)
     try:
         arguments = with_ray_address(sys.argv[1:])
         sys.exit(app(arguments, prog_name="tilewright", standalone_mode=False))
@@ -48,6 +52,8 @@ def main() -> NoReturn:
         _refuse(str(error))
     except UsageError as error:  # type: ignore[misc]
         _refuse(error.format_message())
+    finally:
+        logger.removeHandler(handler)
 
 
 def _refuse(cause: str) -> NoReturn:

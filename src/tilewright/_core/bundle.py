@@ -2,24 +2,29 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
+from operator import index
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tilewright._core.errors import ArgumentError
 from tilewright._core.record import Record
 from tilewright._core.settings import Settings
-from tilewright._core.store import UNREADABLE, Store, cause_of, entry_id, shelf_of
+from tilewright._core.store import MAX_ENTRY_BYTES, UNREADABLE, Store, cause_of, entry_id, shelf_of
 
 FORMAT = 1
-MAX_LINE_BYTES = 64 * 2**20
+MAX_LINE_BYTES = MAX_ENTRY_BYTES
+MAX_BYTES = 2**30
 LEAD = b'{"id":"'
 
 
-def header_line(platforms: Iterable[dict[str, Any]]) -> bytes:
-    return _line({"tilewright_bundle": FORMAT, "platforms": list(platforms)})
+def header_line(platforms: Iterable[dict[str, Any]], count: int, last: str | None) -> bytes:
+    """The number of entries and the last one's id show whether the file has been cut short."""
+    ends = {"entries": count, "last": last}
+    return _line({"tilewright_bundle": FORMAT, "platforms": list(platforms), **ends})
 
 
 def entry_line(record: Record) -> bytes:
@@ -37,29 +42,40 @@ class Bundle:
         self.path = path
         try:
             with open(path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
                 header, self._start = json.loads(file.readline(MAX_LINE_BYTES)), file.tell()
             version, self.platforms = header["tilewright_bundle"], list(header["platforms"])
+            # The first bundles had neither.
+            self._count, last = index(header.get("entries", 0)), header.get("last")
         except OSError as error:
             raise ArgumentError(f"cannot read the bundle {path}: {error.strerror}") from None
         except UNREADABLE:
             raise ArgumentError(f"{path} is not a bundle: `cache export` writes those") from None
         if version != FORMAT:
             raise ArgumentError(f"{path} has format {version!r}; this release reads {FORMAT}")
+        if size > MAX_BYTES:
+            raise ArgumentError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB")
+        if last is not None and self._line_of(str(last)) is None:
+            deque(self, maxlen=0)  # a damaged line is the better thing to name
+            raise self._cut_short(f"its last entry, {str(last)[:200]!r}, is missing")
 
     def __iter__(self) -> Iterator[Record]:
         for number, _, line in self._lines():
             yield self._parse(line, f"line {number}")
 
     def find(self, name: str) -> Record | None:
+        line = self._line_of(name)
+        return None if line is None else self._parse(line, f"entry {name}")
+
+    def _line_of(self, name: str) -> bytes | None:
         """By bisection, so that a large bundle costs nothing at start-up."""
         with open(self.path, "rb") as file:
-            line = self._bisect(file, name)
-            if _id_of(line) != name:  # it is absent, or a merge has left the lines out of order
-                if name not in self.offsets:
-                    return None
-                file.seek(self.offsets[name])
-                line = file.readline(MAX_LINE_BYTES)
-        return self._parse(line, f"entry {name}")
+            if _id_of(line := self._bisect(file, name)) == name:
+                return line
+            if name not in self.offsets:  # a merge may have left the lines out of order
+                return None
+            file.seek(self.offsets[name])
+            return file.readline(MAX_LINE_BYTES)
 
     @cached_property
     def offsets(self) -> dict[str, int]:
@@ -71,11 +87,20 @@ class Bundle:
 
     def _lines(self) -> Iterator[tuple[int, int, bytes]]:
         with open(self.path, "rb") as file:
-            offset = file.seek(self._start)
+            offset, count = file.seek(self._start), 0
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):
+                if len(line) == MAX_LINE_BYTES:
+                    limit = f"the limit of {MAX_LINE_BYTES >> 20} MiB"
+                    raise ArgumentError(f"{self.path}, line {number}, is longer than {limit}")
                 if line.strip():
                     yield number, offset, line
+                    count += 1
                 offset += len(line)
+        if count < self._count:  # a merge may well have added some
+            raise self._cut_short(f"it has {count} of the {self._count} entries that line 1 states")
+
+    def _cut_short(self, sign: str) -> ArgumentError:
+        return ArgumentError(f"{self.path} has been cut short: {sign}")
 
     def _bisect(self, file: BinaryIO, name: str) -> bytes:
         def line_from(offset: int) -> bytes:

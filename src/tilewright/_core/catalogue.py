@@ -73,15 +73,16 @@ def export(root: Path, target: Path, wanted: Callable[[Record], bool]) -> int:
     ours = (record for record in records(root) if record.winners and wanted(record))
     named = [((entry_id(r.key), r) for r in side if r) for side in (earlier, ours)]
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
-    count, platforms = 0, dict[str, Any]()
+    count, last, platforms = 0, None, dict[str, Any]()
     try:
         with open(draft, "wb") as file, TemporaryFile(dir=draft.parent) as body:
-            for _, pairs in groupby(heapq.merge(*named, key=_first), key=_first):
+            for name, pairs in groupby(heapq.merge(*named, key=_first), key=_first):
                 versions = [record for _, record in pairs]
                 body.write(entry_line(reduce(Record.overlaid, versions)))
                 platform = platform_of(versions[0].key)
-                count, platforms[json.dumps(platform, sort_keys=True)] = count + 1, platform
-            file.write(header_line(platforms[name] for name in sorted(platforms)))
+                platforms[json.dumps(platform, sort_keys=True)] = platform
+                count, last = count + 1, name
+            file.write(header_line(map(platforms.__getitem__, sorted(platforms)), count, last))
             body.seek(0)
             copyfileobj(body, file)
         draft.replace(target)

@@ -1,12 +1,12 @@
 """Notes each problem that a program meets, for `tilewright run --record`."""
 
-import fcntl
 import json
 import logging
 import os
 from typing import Any
 
 from tilewright._core import settings
+from tilewright._core.files import lock
 
 logger = logging.getLogger("tilewright")
 
@@ -29,7 +29,7 @@ def note(entry: dict[str, Any]) -> None:
     _noted.add((path, line))
     try:
         with open(path, "a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # ranks share the file
+            lock(file)  # ranks share the file
             file.write(line)
     except OSError as error:
         logger.warning("cannot record in %s: %s", path, error.strerror)

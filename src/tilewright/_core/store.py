@@ -1,22 +1,23 @@
 """Tuning results on disk: a JSON file a key. A fault here costs a search, never a crash."""
 
-import fcntl
 import hashlib
 import json
 import logging
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tilewright._core.files import lock, read_bytes
 from tilewright._core.record import NewerFormatError, Record
 
 logger = logging.getLogger("tilewright")
 
 KERNELS_FOLDER = "kernels"  # holds a store for each of the users' kernels, by name
 PLATFORMS_FILE = ".platforms"  # lets a key's counterparts on other cards be found without a scan
+MAX_ENTRY_BYTES = 64 * 2**20
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
@@ -27,7 +28,7 @@ def cause_of(error: Exception) -> str:
 
 def read_entry(path: Path) -> Record:
     """Raises one of UNREADABLE unless the file is a whole record, filed under its own key."""
-    record = Record.from_json(json.loads(path.read_bytes()))
+    record = Record.from_json(json.loads(read_bytes(path, MAX_ENTRY_BYTES)))
     if path.name != _file_name(record.key):
         raise ValueError("it belongs to another key")
     return record
@@ -64,6 +65,12 @@ def platform_of(key: dict[str, Any]) -> dict[str, Any]:
     return {name: key.get(name) for name in ("device", "triton", "torch")}
 
 
+def call_of(key: Mapping[str, Any]) -> str:
+    """Names the call of a user's kernel."""
+    arguments = ", ".join(f"{name}={value}" for name, value in key["arguments"].items())
+    return f"{key['kernel']}({arguments})"
+
+
 def card_name(key: dict[str, Any]) -> str:
     card = key.get("device")
     return str(card.get("name") if isinstance(card, dict) else card)
@@ -97,7 +104,7 @@ class Store:
     def platforms(self) -> list[Any]:
         """Those that the ops have results for."""
         try:
-            return list(json.loads((self.folder / PLATFORMS_FILE).read_bytes()))
+            return list(json.loads(read_bytes(self.folder / PLATFORMS_FILE, MAX_ENTRY_BYTES)))
         except UNREADABLE:
             return []
 
@@ -154,8 +161,7 @@ class Store:
             with suppress(OSError):
                 if self.persists:
                     self.folder.mkdir(parents=True, exist_ok=True)
-                    lock = stack.enter_context(open(self.folder / ".lock", "a"))
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    lock(stack.enter_context(open(self.folder / ".lock", "a")))
             yield
 
     def _warn_once(self, subject: Path, message: str) -> None:

@@ -27,6 +27,7 @@ logger = logging.getLogger("tilewright")
 LOCAL = "local"
 ATTEMPTS = 3  # a problem that has cost this many actors is the likely cause
 BATCH = 8  # problems that compile together; neighbours in a workload tend to share kernels
+QUIET_S = 10
 START_S = 180  # for an actor, once there is nothing else to wait for
 
 
@@ -81,7 +82,11 @@ class Spread:
         self._cards: dict[str, _Card] = {}
         self._calls: dict[Any, _Seat] = {}
         self._idle: list[_Seat] = []
-        self._last_error = "none started in time"
+        total, free = sum(self._gpus), ray.available_resources().get("GPU", 0)
+        self._is_crowded, self._awaited = free < total, "an actor to start"
+        if self._is_crowded:
+            self._awaited = f"a free GPU, as other work holds {total - free:g} of Ray's {total}"
+        self._last_error = f"waited {START_S} s for {self._awaited}"
 
     def __iter__(self) -> Iterator[Row]:
         for _ in range(sum(self._gpus)):
@@ -95,9 +100,20 @@ class Spread:
             yield from (self._lost(card, index, "no such card is left") for index in card.waiting)
 
     def _wait(self) -> list[Any]:
-        is_working = any(seat.card for seat in self._calls.values())
-        timeout = None if is_working else START_S
-        return ray.wait([*self._calls], timeout=timeout)[0] if self._calls else []
+        if not self._calls:
+            return []
+        if any(seat.card for seat in self._calls.values()):
+            return self._finished(None)
+        if done := self._finished(QUIET_S):
+            return done
+        is_done = self._cards and not any(card.waiting for card in self._cards.values())
+        if is_done and self._is_crowded:  # the GPUs that have not answered are someone else's
+            return []
+        logger.warning("waiting up to %d s for %s", START_S, self._awaited)
+        return self._finished(START_S - QUIET_S)
+
+    def _finished(self, timeout_s: float | None) -> list[Any]:
+        return list(ray.wait([*self._calls], timeout=timeout_s)[0])
 
     def _seat_actor(self, failed_starts: int = 0) -> None:
         actor = self._worker.remote(self._config, max(self._gpus))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilewright._core import recorder, settings
+from tilewright._core import recorder, settings, sheets
 from tilewright._core.errors import ArgumentError
+from tilewright._core.files import TooLargeError, read_bytes
 from tilewright._core.store import UNREADABLE, cause_of
 from tilewright._workloads import hugging_face, shape_list
 from tilewright._workloads.items import Item, KernelCall, Posed
@@ -36,14 +37,11 @@ def read(path: Path, options: Options) -> list[Item]:
 
 def _text(path: Path) -> str:
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        return sheets.decode(read_bytes(path, MAX_BYTES))
     except OSError as error:
         raise ArgumentError(f"cannot be read: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise ArgumentError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-    # What must be understood is ASCII, so a title in some other encoding does no harm.
-    return content.decode(json.detect_encoding(content), "replace")
+    except TooLargeError as error:
+        raise ArgumentError(str(error)) from None
 
 
 def _items(text: str, options: Options) -> Iterator[Item]:
@@ -52,11 +50,17 @@ def _items(text: str, options: Options) -> Iterator[Item]:
         yield from hugging_face.problems(rows[0][1], options)
         return
     options.refuse_those_for_models()
-    for number, row in shape_list.table_rows(text) if rows is None else rows:
+    totals = sheets.Totals()
+    for number, row in sheets.rows(text, shape_list.COLUMNS) if rows is None else rows:
         try:
             if not isinstance(row, dict):
                 raise ArgumentError(f"it must be an object, not {str(row)[:40]}")
-            yield _recorded(row) if recorder.MARK in row else shape_list.case(row, options)
+            if rows is None:
+                yield shape_list.case(row, options)
+            elif recorder.MARK in row:
+                yield _recorded(row)
+            elif not totals.skips(number, cells := shape_list.as_cells(row), cells.values()):
+                yield shape_list.case(cells, options)
         except ArgumentError as error:
             raise ArgumentError(f"row {number}: {error}") from None
 

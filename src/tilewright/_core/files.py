@@ -1,0 +1,41 @@
+"""Reading and locking files that other processes, hosts and people also write."""
+
+import fcntl
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+
+class TooLargeError(ValueError):
+    pass
+
+
+def read_at_most(file: IO[bytes] | Any, limit_bytes: int) -> bytes:
+    """Raises TooLargeError before it has read much more."""
+    pieces, room = [], limit_bytes + 1
+    while room and (piece := file.read(min(room, 2**20))):  # one read would allocate the limit
+        pieces.append(piece)
+        room -= len(piece)
+    if not room:
+        raise TooLargeError(f"it is larger than the limit of {limit_bytes >> 20} MiB")
+    return b"".join(pieces)
+
+
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
+    with open(path, "rb") as file:
+        return read_at_most(file, limit_bytes)
+
+
+def lock(file: IO[Any] | int) -> None:
+    """Holds a file that is open for writing until it is closed, where the file system can."""
+    with suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def is_locked(file: IO[Any]) -> bool:
+    """False where the file system has no locks. NFS gives a reader only a shared one."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
