@@ -247,3 +247,47 @@ def test_choose_layout_passes_over_a_format_that_fails():
         tilewright.choose_layout(Viewing(LAST).to(WHERE), x[:, :2])
     with pytest.raises(ArgumentError, match="`model` must be a Module"):
         tilewright.choose_layout(torch.relu, x)
+
+
+def test_a_backward_pass_that_is_called_under_autocast(ours):
+    """Its graph was traced in fp32, and has buffers of that size."""
+    for first_is_cast in (False, True):  # the second is compiled under autocast too
+        torch.compiler.reset()
+        width = 24 + 8 * first_is_cast
+        model = nn.Sequential(nn.Linear(16, width), nn.GELU(), nn.Linear(width, 7)).to(WHERE)
+        forward, x = compiled(model), randn(2, 5, 16, dtype=FP32)
+        expected = torch.autograd.grad(model(x).sum(), [*model.parameters()])
+        for is_cast in (first_is_cast, not first_is_cast):
+            loss = forward(x).sum()
+            with torch.autocast(WHERE.type, torch.bfloat16, enabled=is_cast):
+                assert_same(torch.autograd.grad(loss, [*model.parameters()]), expected)
+
+
+@pytest.mark.parametrize("folds", [True, False])
+@torch.no_grad()
+def test_int8_weights_by_an_input_with_leading_axes(ours, folds):
+    def layer(x, weight, scale):
+        return (x @ weight.to(torch.bfloat16).T) * scale
+
+    x, scale = randn(2, 6, 32, dtype=torch.bfloat16), randn(16, dtype=torch.bfloat16, scale=0.1)
+    x = x if folds else x[:, :3]
+    weight = torch.randint(-8, 8, (16, 32), dtype=torch.int8, device=WHERE)
+    result, (code,) = run_and_get_code(compiled(layer), x, weight, scale)
+    exact = x.double() @ weight.double().T * scale.double()
+    torch.testing.assert_close(result, exact.bfloat16())
+    assert "tilewright.mixed_mm" in code
+
+
+@pytest.mark.parametrize("hook", ["post_grad_custom_pre_pass", "post_grad_custom_post_pass"])
+def test_a_users_passes_all_run_before_ours(ours, hook):
+    def noting(name):
+        return lambda graph: seen.append((name, "tilewright" in str(graph)))
+
+    takes_lists = hasattr(torch._inductor.custom_graph_pass, "get_custom_graph_passes")
+    names, seen = ["first", "second"][: 1 + takes_lists], []
+    passes = [*map(noting, names)] if takes_lists else noting("first")
+    a, b = randn(5, 16, dtype=FP32), randn(16, 8, dtype=FP32)
+    with torch._inductor.config.patch({hook: passes}):
+        result, (code,) = run_and_get_code(compiled(torch.mm), a, b)
+    assert_same(result, a @ b)
+    assert seen == [(name, False) for name in names] and "tilewright.mm" in code

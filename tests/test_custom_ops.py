@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from every_op import CALLS, FP32, floats, images, table, with_gradients
 from helpers import ACTIVATIONS, WHERE, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
@@ -10,49 +11,7 @@ import tilewright
 from tilewright import ops
 from tilewright.ops import grouped
 
-FP32, FP8, LAST = torch.float32, torch.float8_e4m3fn, torch.channels_last
 pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
-
-
-def floats(*shape):
-    return randn(*shape, dtype=FP32, scale=0.3).requires_grad_()
-
-
-def images(*shape):
-    return randn(*shape, dtype=FP32, scale=0.3).to(memory_format=LAST).requires_grad_()
-
-
-def integers(*shape):
-    return torch.randint(-8, 8, shape, dtype=torch.int8, device=WHERE)
-
-
-def table(*values):
-    return torch.tensor(values, dtype=torch.int32, device=WHERE)
-
-
-# Each takes the size that varies, and gives the arguments.
-CALLS = {
-    "mm": lambda m: ((floats(m, 16), floats(24, 16).detach().T.requires_grad_()), {}),
-    "bmm": lambda m: ((floats(2, m, 16), floats(2, 16, 8)), {}),
-    "addmm": lambda m: ((floats(8), floats(m, 16), floats(16, 8)), {"beta": 2, "alpha": 0.5}),
-    "linear": lambda m: (
-        (floats(2, m, 16), floats(8, 16), floats(8)),
-        {"activation": "gelu", "residual": floats(2, m, 8)},
-    ),
-    "scaled_mm": lambda m: (
-        (randn(m, 32, dtype=FP8), randn(16, 32, dtype=FP8).T, *floats(2).detach().abs()),
-        {"out_dtype": FP32},
-    ),
-    "int8_mm": lambda m: ((integers(m, 32), integers(16, 32).T, floats(m, 1)), {"out_dtype": FP32}),
-    "mixed_mm": lambda m: ((randn(m, 32).requires_grad_(), integers(32, 16), randn(16)), {}),
-    "pack_int4": lambda m: ((integers(70, m),), {}),
-    "grouped_mm": lambda m: ((floats(m, 16), floats(2, 16, 8), table(2, m - 1)), {}),
-    "conv2d": lambda m: (
-        (images(2, 8, m, 4), images(4, 8, 3, 1), floats(4), 1, [1, 0]),
-        {"activation": "add_relu", "residual": images(2, 4, m, 4)},
-    ),
-    "conv_transpose2d": lambda m: ((images(2, 8, m, 4), floats(8, 4, 2, 2), None, 2), {}),
-}
 
 
 @pytest.fixture
@@ -61,12 +20,6 @@ def name(request, monkeypatch):
         monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
     getattr(ops, request.param)
     return request.param
-
-
-def with_gradients(function, args, kwargs):
-    result = function(*args, **kwargs)
-    leaves = [t for t in (*args, *kwargs.values()) if getattr(t, "requires_grad", False)]
-    return result, torch.autograd.grad(result, leaves, result.detach()) if leaves else ()
 
 
 @pytest.mark.parametrize("name", CALLS, indirect=True)
@@ -140,21 +93,6 @@ def test_a_type_without_kernels_has_pytorchs_gradients_in_a_graph(name, monkeypa
 def test_a_wrong_argument_is_named_in_a_trace():
     with pytest.raises(RuntimeError, match=r"`b` of shape .* cannot multiply"):
         torch.compile(ops.mm, backend="eager", fullgraph=True)(randn(5, 16), randn(8, 8))
-
-
-@pytest.mark.parametrize("name", ["linear", "conv2d", "grouped_mm", "int8_mm"], indirect=True)
-def test_autocast(name):
-    (args, kwargs), function = CALLS[name](5), getattr(ops, name)
-
-    def cast(value):
-        is_cast = getattr(value, "dtype", None) is FP32 and name != "int8_mm"
-        return value.bfloat16() if is_cast else value
-
-    expected = function(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-    with torch.autocast(WHERE.type, torch.bfloat16):
-        for way in (function, compiled, getattr(torch.ops.tilewright, name)):
-            torch.testing.assert_close(way(*args, **kwargs), expected)
 
 
 @pytest.mark.parametrize(

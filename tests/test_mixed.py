@@ -146,3 +146,65 @@ def test_pack_int4_refuses_what_it_would_damage(b):
 def test_every_config_of_the_default_space(weights, group, dtype, scale_dtype):
     shapes = [(1, 1008, 4480), (13, 35024, 640), (32, 2000, 4480), (300, 784, 1152)]
     check_configs([case(*s, weights, group, dtype, scale_dtype) for s in shapes], every=True)
+
+
+def saved_in_groups(k, group, packs):
+    weights = torch.randint(-8, 8, (k, 32), dtype=torch.int8, device=WHERE)
+    a, scale = randn(4, k, scale=k**-0.5), randn(-(-k // group), 32, scale=0.25)
+    exact = a.double() @ (weights * scale.double().repeat_interleave(group, 0)[:k])
+    return (a, ops.pack_int4(weights) if packs else weights, scale), exact
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize(("k", "group"), [(960, 128), (200, 64), (100, 48), (256, 64), (96, 128)])
+def test_the_last_group_may_be_short(k, group, packs, backend, caplog):
+    arguments, exact = saved_in_groups(k, group, packs)
+    with tilewright.settings(backends=backend, effort="quick"):
+        found = ops.mixed_mm(*arguments, group_size=group)
+    torch.testing.assert_close(found.double(), exact, rtol=5e-3, atol=5e-3)
+    assert not caplog.records
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packs", [False, True])
+def test_every_config_with_a_short_last_group(packs):
+    arguments, exact = saved_in_groups(960, 128, packs)
+
+    def check(found):
+        torch.testing.assert_close(found.double(), exact, rtol=5e-3, atol=5e-3)
+
+    check_configs([(Forced.of(ops.mixed_mm, *arguments, group_size=128), check)], every=True)
+
+
+def test_a_group_that_is_inferred_and_unusual_is_called_a_guess(ours, caplog):
+    (a, b, scale), exact = saved_in_groups(960, 120, packs=False)
+    for rows in (4, 2):
+        found = ops.mixed_mm(a[:rows], b, scale)
+        torch.testing.assert_close(found.double(), exact[:rows], rtol=5e-3, atol=5e-3)
+    ops.mixed_mm(a, b, scale[:1]), ops.mixed_mm(a, b, scale.repeat(4, 1)[:30])
+    (record,) = caplog.records
+    assert "groups of 120" in record.message and "group_size" in record.message
+
+
+def test_groups_that_divide_k_keep_the_key_that_they_had_without_group_size():
+    arguments, _ = saved_in_groups(256, 64, packs=False)
+    stated, inferred = (Forced.of(ops.mixed_mm, *arguments, group_size=g).task for g in (64, None))
+    assert stated.key() == inferred.key() and "group_size" not in stated.key()["problem"]
+
+
+def test_group_size_in_a_graph(ours, new_compiler):
+    arguments, exact = saved_in_groups(200, 64, packs=True)
+    compiled = torch.compile(ops.mixed_mm, backend="aot_eager", fullgraph=True, dynamic=True)
+    found = compiled(*arguments, group_size=64)
+    torch.testing.assert_close(found.double(), exact, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("group", "has_scale", "cause"),
+    [(64, True, r"`scale` .* need \[15, 32\]"), (0, True, "positive"), (128, False, "no `scale`")],
+)
+def test_a_group_size_that_does_not_fit_is_refused(group, has_scale, cause):
+    arguments, _ = saved_in_groups(960, 128, packs=False)
+    with pytest.raises(tilewright.ArgumentError, match=cause):
+        ops.mixed_mm(*arguments[: 2 + has_scale], group_size=group)

@@ -167,3 +167,26 @@ def test_convolutions_without_a_kernel_of_ours_are_left_alone():
         )
 
     assert rewritten(others, randn(2, 8, 6, 6), randn(8, 8, 3, 3)) == []
+
+
+@pytest.mark.parametrize("kind", ["TensorWise", "RowWise", "BlockWise1x128"])
+def test_the_functional_form_of_the_fp8_product(kind):
+    a, b = randn(128, 256, dtype=FP8), randn(256, 256, dtype=FP8).T
+    recipes, scale_a = [getattr(f.ScalingType, kind)] * 2, torch.rand(2, 128, device=WHERE).T / 16
+    scale_b = torch.rand(2, 4, device=WHERE).T  # two blocks of K, and two rows of padding
+    if kind == "BlockWise1x128":
+        recipes[1] = f.ScalingType.BlockWise128x128
+        left = a.double() * scale_a.repeat_interleave(128, 1)
+        right = b.double() * scale_b[:2].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    else:
+        shapes = ((), ()) if kind == "TensorWise" else ((128, 1), (1, 256))
+        scale_a, scale_b = (torch.rand(shape, device=WHERE) / 4 for shape in shapes)
+        left, right = a.double() * scale_a, b.double() * scale_b
+
+    def fp8(a, b, scale_a, scale_b):
+        return f.scaled_mm(a, b, scale_a, recipes[0], scale_b, recipes[1])
+
+    if kind == "BlockWise1x128" and WHERE.type == "cpu":
+        pytest.skip("PyTorch traces block scales only for a GPU")
+    calls = rewritten(fp8, a, b, scale_a, scale_b, expected=(left @ right).bfloat16())
+    assert calls == ["scaled_mm+scale_a+scale_b"]

@@ -13,12 +13,13 @@ from torch.nn import functional
 
 from tilewright import ops
 from tilewright._bench.conv_cases import EXAMPLE, ConvCase
-from tilewright._bench.names import EAGER_ACTIVATIONS, check_choices, parse_dtype, parse_sizes
+from tilewright._bench.names import check_choices, parse_dtype, parse_sizes
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._matmul.problem import Matmul, Operand
 from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.tensors import stand_in
+from tilewright.ops._matmul.vendor import ACTIVATE
 
 OPS = ("mm", "bmm", "addmm", "linear", "conv2d")
 LAYOUTS = ("nt", "nn", "tn", "tt")  # of a, then b: n is row-major and t transposed
@@ -89,7 +90,7 @@ class Case:
 
     def eager(self) -> Callable[..., Any]:
         if self.op == "linear":
-            activate = EAGER_ACTIVATIONS[self.activation]
+            activate = ACTIVATE[self.activation]
             return lambda x, weight, bias: activate(functional.linear(x, weight, bias))
         function: Callable[..., Any] = getattr(torch, self.op)
         return function

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright import ops
-from tilewright._bench.names import EAGER_ACTIVATIONS, check_choices, parse_sizes
+from tilewright._bench.names import check_choices, parse_sizes
 from tilewright._core.device import Device, named
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.program import TORCH_DTYPES
 from tilewright.ops._conv.call import ConvCall
 from tilewright.ops._conv.problem import Conv, dense_strides
 from tilewright.ops._conv.task import ConvTask
+from tilewright.ops._matmul.vendor import ACTIVATE
 
 FORM = "NxCxHxW,FILTERSxHxW, then any of sSTRIDE, pPADDING, dDILATION, gGROUPS and bias"
 EXAMPLE = "64x64x56x56,128x3x3,s2,p1"
@@ -98,7 +99,7 @@ class ConvCase:
         return partial(ops.conv2d, **self._knobs(), activation=self.activation)
 
     def eager(self) -> Callable[..., Any]:
-        activate, knobs = EAGER_ACTIVATIONS[self.activation], self._knobs()
+        activate, knobs = ACTIVATE[self.activation], self._knobs()
         return lambda x, weight, bias: activate(functional.conv2d(x, weight, bias, **knobs))
 
     def _knobs(self) -> dict[str, Any]:

@@ -1,11 +1,6 @@
 """How a person names sizes, types and activations."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
-
-from torch import Tensor
-from torch.nn import functional
 
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._matmul.problem import ACTIVATIONS
@@ -13,14 +8,6 @@ from tilewright.ops._matmul.problem import ACTIVATIONS
 DTYPES = ("bf16", "fp16", "fp32", "tf32")
 DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 DTYPE_ALIASES |= {"float": "fp32", "f32": "fp32", "f16": "fp16"}
-
-EAGER_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 
 def check_choices(case: Any, layouts: tuple[str, ...]) -> None:

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright._compiler.nodes import CONVERT, aten, is_call, sole_user, value
-from tilewright.ops._matmul.vendor import IN_PLACE
+from tilewright.ops._matmul.vendor import ACTIVATE
 
 # None has a threshold, so expressions in them that agree on a dense sample agree everywhere.
 OPERATORS = (
@@ -53,7 +53,5 @@ def _evaluate(node: Node, values: dict[Node, Tensor]) -> Any:
 @cache
 def _samples() -> tuple[Tensor, dict[str, Tensor]]:
     sizes = torch.logspace(-3, 4, 200, dtype=torch.float64, device="cpu")
-    samples, expected = torch.cat([-sizes, sizes]), dict[str, Tensor]()
-    for name in ("gelu", "gelu_tanh", "silu"):
-        IN_PLACE[name](expected.setdefault(name, samples.clone()))
-    return samples, expected
+    samples = torch.cat([-sizes, sizes])
+    return samples, {name: ACTIVATE[name](samples) for name in ("gelu", "gelu_tanh", "silu")}

@@ -8,19 +8,23 @@ from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from tilewright import ops
 from tilewright._compiler.nodes import is_call
-from tilewright._compiler.rewrite import rewrite
+from tilewright._compiler.rewrite import rewrite, rewrite_weight_only
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import interpreting
+from tilewright._torch.switches import is_deterministic
 
-HOOK = "post_grad_custom_post_pass"
+# Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
+# those patterns would take a product with int8 weights, which is therefore claimed ahead of them.
+PASSES = {"post_grad_custom_pre_pass": rewrite_weight_only, "post_grad_custom_post_pass": rewrite}
 
 
 def compile_graph(
@@ -39,7 +43,8 @@ def compile_graph(
     patches = _our_options(module, example_inputs) if uses_our_kernels else {}
     patches |= torch._inductor.list_mode_options(mode or "default")
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    patches[HOOK] = _Rewrite(patches.get(HOOK, getattr(inductor_config, HOOK)))
+    for hook, ours in PASSES.items():
+        patches[hook] = _with_ours(patches.get(hook, getattr(inductor_config, hook)), ours)
     hand_over_winners(module)
     return compile_fx(module, example_inputs, config_patches=patches)  # type: ignore[return-value]
 
@@ -56,19 +61,28 @@ def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
     return options
 
 
-class _Rewrite(CustomGraphPass):
-    """It follows Inductor's own patterns, so that attention and the like have been fused."""
+def _with_ours(users_passes: Any, ours: Callable[[Graph], None]) -> Any:
+    """A newer Inductor takes a list, and knows best how to call and to hash each of the user's."""
+    if as_list := getattr(custom_graph_pass, "get_custom_graph_passes", None):
+        return [*as_list(users_passes), _Rewrite(None, ours)]
+    return _Rewrite(users_passes, ours)
 
-    def __init__(self, users_pass: Any) -> None:
+
+class _Rewrite(CustomGraphPass):
+    def __init__(self, users_pass: Any, ours: Callable[[Graph], None]) -> None:
         # A backward graph is compiled later, in autograd's thread.
-        self._users_pass, self._settings = users_pass, settings.overrides()
+        self._users_pass, self._ours, self._settings = users_pass, ours, settings.overrides()
         self._backends = settings.current().backends
 
     def __call__(self, graph: Graph) -> None:
         if self._users_pass:
             self._users_pass(graph)
-        with settings.overriding(**self._settings):
-            rewrite(graph)
+        with (
+            settings.overriding(**self._settings),
+            settings.repeatable(is_deterministic()),
+            torch._C._DisableAutocast(),  # a backward pass may be called under one
+        ):
+            self._ours(graph)
 
     def uuid(self) -> Any:
         """For the key of Inductor's cache. With None, it caches nothing."""

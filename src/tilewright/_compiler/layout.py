@@ -37,6 +37,8 @@ def choose_layout(model: torch.nn.Module, *example_inputs: Any) -> torch.memory_
     if not images:
         return torch.contiguous_format
     given = suggest_memory_format(images[0])
+    if torch.are_deterministic_algorithms_enabled():  # the formats round differently
+        return given
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
     with torch.random.fork_rng(gpus):
         steps, errors = {}, []

@@ -87,6 +87,9 @@ class Builder:
     def rows_of(self, node: Node) -> Node:
         return self.reshaped(node, -1, self._size(node, -1))
 
+    def sizes(self, node: Node) -> list[Node | int]:
+        return [self._size(node, axis) for axis in range(value(node).dim())]
+
     def _size(self, node: Node, axis: int) -> Node | int:
         size = value(node).shape[axis]
         return size if isinstance(size, int) else self(aten.sym_size.int, node, axis)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
+from torch.nn.functional import ScalingType
 
 from tilewright._compiler.epilogue import Epilogue, Step
-from tilewright._compiler.nodes import CONVERT, Builder, aten, is_call, same, value
+from tilewright._compiler.nodes import CONVERT, RESHAPES, Builder, aten, is_call, same, value
 from tilewright.ops._matmul.problem import ADD_RELU
 
 Arguments = dict[str, Any]
@@ -17,6 +18,8 @@ Statement = tuple[str, Arguments] | None
 
 ROW, COLUMN = -2, -1
 ROLES = {("mul", ROW): "rows", ("mul", COLUMN): "columns", ("add", COLUMN): "bias"}
+BY_BLOCK = (ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value)
+RECIPES = (BY_BLOCK, *((kind.value,) * 2 for kind in (ScalingType.TensorWise, ScalingType.RowWise)))
 
 
 def mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
@@ -73,10 +76,42 @@ def scaled_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement
     }
 
 
+def scaled_mm_v2(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
+    """`torch.nn.functional.scaled_mm`, which names its kinds of scale and their layout."""
+    recipes = (*given["recipe_a"], *given["recipe_b"])
+    is_swizzled = any((*given["swizzle_a"], *given["swizzle_b"]))
+    if recipes not in RECIPES or is_swizzled or list(given["contraction_dim"]) not in ([], [1, 0]):
+        return None
+    (scale_a,), (scale_b,) = given["scale_a"], given["scale_b"]
+    if recipes == BY_BLOCK:  # cuBLAS has the blocks of K padded to a multiple of four
+        scale_b = build(aten.slice.Tensor, scale_b, 0, 0, build.sizes(scale_a)[1])
+    scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": None}
+    return scaled_mm(build, epilogue, given | scales)
+
+
 def grouped_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
     is_plain = given["offs"] is not None and given["bias"] is None and epilogue.is_bare
     arguments = {"a": given["self"], "b": given["mat2"], "offs": given["offs"]}
     return ("grouped_mm", arguments) if is_plain else None
+
+
+def is_weight_only(node: Node) -> bool:
+    if not is_call(node, aten.mm.default, aten.bmm.default):
+        return False
+    a, b = node.args[0], unexpanded(node.args[1])
+    return value(a).element_size() == 2 and value(b).dim() == 2 and _quantised(b) is not None
+
+
+def unexpanded(node: Any) -> Any:
+    """The matrix that a batch repeats, or else the batch."""
+    source = node
+    while is_call(source, aten.expand.default, *RESHAPES):
+        source = source.args[0]
+        if not same(value(source).shape[-2:], value(node).shape[-2:]):
+            break
+        if value(source).dim() == 2:
+            return source
+    return node
 
 
 def _linear(build: Builder, epilogue: Epilogue, a: Node, b: Node) -> Statement:
@@ -151,5 +186,6 @@ STATEMENTS: dict[Any, Callable[..., Statement]] = {
     aten.bmm.dtype: with_dtype("bmm"),
     aten._int_mm.default: int_mm,
     aten._scaled_mm.default: scaled_mm,
+    aten._scaled_mm_v2.default: scaled_mm_v2,
     aten._grouped_mm.default: grouped_mm,
 }

@@ -23,8 +23,32 @@ STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
+    _replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)])
+    _erase_unused(list(graph.nodes))
+
+
+def rewrite_weight_only(graph: Graph) -> None:
+    """As `rewrite`, for the products whose int8 weights the graph widens."""
+    found = [_as_one_matrix(node) for node in list(graph.nodes) if products.is_weight_only(node)]
+    if found:
+        _replace_all(found)
+        _erase_unused(list(graph.nodes))
+
+
+def _as_one_matrix(product: Node) -> Node:
+    """PyTorch multiplies an input whose leading axes do not fold by a batch of the same weights."""
+    if not is_call(product, aten.bmm.default) or probe(value(product).device) is None:
+        return product
+    build, (a, b) = Builder(product), product.all_input_nodes
+    flat = build(aten.mm.default, build.rows_of(a), products.unexpanded(b))
+    product.replace_all_uses_with(build.reshaped(flat, *build.sizes(a)[:-1], -1))
+    product.graph.erase_node(product)
+    return flat
+
+
+def _replace_all(nodes: list[Node]) -> None:
     started = set()
-    for node in [node for node in graph.nodes if is_call(node, *STATEMENTS)]:
+    for node in nodes:
         device = probe(value(node).device)
         if device is None or _becomes_pointwise(node):
             continue
@@ -34,7 +58,6 @@ def rewrite(graph: Graph) -> None:
                     start_early(task)
                 started.add(key)
                 break
-    _erase_unused(list(graph.nodes))
 
 
 def _becomes_pointwise(product: Node) -> bool:
@@ -93,6 +116,8 @@ def _call(build: Builder, op: str, arguments: products.Arguments, varying: str) 
     parameters = [p for p in operator._schema.arguments if p.name in arguments]
     args = [arguments[p.name] for p in parameters if not p.kwarg_only]
     kwargs = {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
+    if any(parameter.name == "traced_dtype" for parameter in operator._schema.arguments):
+        kwargs["traced_dtype"] = value(args[0]).dtype
     return build(operator, *args, **kwargs, varying=varying)
 
 

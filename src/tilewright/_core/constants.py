@@ -54,7 +54,9 @@ class Constants:
     @property
     def doubt(self) -> float:
         """How much more than on a fitted card the model is taken to err."""
-        return 2.0 if self.origin == DATA_SHEET.origin else 1.0
+        return (
+            2.0 if self.origin in (DATA_SHEET.origin, FROM_DRIVER.origin, GUESSED.origin) else 1.0
+        )
 
 
 TUNABLE = tuple(field.name for field in fields(Constants)[1:])
@@ -75,3 +77,5 @@ H200 = replace(
     l2_bytes_per_clock=57.6,
 )
 DATA_SHEET = replace(H100, origin="data sheet, not measured", clock_ratio=1.0, dram_efficiency=1.0)
+FROM_DRIVER = replace(DATA_SHEET, origin="the driver's clock and bandwidth, not measured")
+GUESSED = replace(DATA_SHEET, origin="a guess from the nearest built-in card, not measured")

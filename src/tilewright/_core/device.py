@@ -1,5 +1,6 @@
 """GPUs as plain data. Spaces and the model read these and never query a device."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,6 +94,9 @@ _MEMORY_GIB = {"t4": 16, "a100": 80, "l4": 24, "4090": 24, "h100": 80, "h200": 1
 _MEMORY_GIB |= {"b200": 180, "mi300x": 192}
 DEVICES = {name: replace(d, memory_bytes=_MEMORY_GIB[name] << 30) for name, d in DEVICES.items()}
 
+# As the driver names them. A PCIe or NVL card, a GH200 and a MIG slice all have other rates.
+FITTED_NAMES = {"H100": "NVIDIA H100 80GB HBM3", "H200": "NVIDIA H200"}
+
 STAND_IN_CARD = "h100"  # where there is no GPU
 
 # A Hopper with few SMs, so that small problems take several waves.
@@ -124,6 +128,33 @@ def described_by(card: Mapping[str, Any]) -> Device:
     if card["name"] == INTERPRETER.name:
         return INTERPRETER
     target = Target("cuda" if isinstance(card["arch"], int) else "hip", card["arch"], 0)
-    like = closest(card["name"], target)
-    target = target._replace(warp_size=like.target.warp_size)
-    return replace(like, name=card["name"], target=target, sm_count=card["sm_count"])
+    return real_card(card["name"], target, card["sm_count"])
+
+
+def real_card(
+    name: str, target: Target, sm_count: int, clock_mhz: float = 0, dram_bytes_per_us: float = 0
+) -> Device:
+    """The rates are the driver's, where it gives them. Only a whole card counts as fitted."""
+    like = closest(name, target)
+    target = target._replace(warp_size=target.warp_size or like.target.warp_size)
+    card = replace(like, name=name, target=target, sm_count=sm_count)
+    if name in (like.name, FITTED_NAMES.get(like.name)) and sm_count == like.sm_count:
+        return card
+    card = replace(card, tensor_flops_per_clock=_tensor_rate(card), constants=constants.GUESSED)
+    if not (clock_mhz and dram_bytes_per_us):
+        return card
+    return replace(
+        card,
+        clock_mhz=clock_mhz,
+        dram_bytes_per_us=dram_bytes_per_us,
+        constants=constants.FROM_DRIVER,
+    )
+
+
+def _tensor_rate(card: Device) -> int:
+    """The driver does not tell it, and NVIDIA cuts it down in some cards of an architecture."""
+    if re.search(r"\bH20\b", card.name):
+        return 1024
+    if card.capability in (86, 87, 89) or card.capability >= 120:
+        return 512 if re.search(r"GeForce|RTX [345]0[5-9]0|\bL[24]0\b", card.name) else 1024
+    return card.tensor_flops_per_clock

@@ -1,7 +1,7 @@
 """Guides a search by the model's predictions, and corrects them by what it has measured."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 
 import numpy as np
@@ -25,6 +25,10 @@ class Budget:
     later_binaries: int  # if the times show that the model has overlooked something
     candidates: int
 
+    def widened(self, doubt: float) -> "Budget":
+        """A model that is trusted less has more of its ranking tried."""
+        return Budget(*(round(doubt * count) for count in astuple(self)))
+
 
 BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(11, 1, 40), "exhaustive": None}
 
@@ -39,7 +43,7 @@ class ModelGuide:
     ) -> None:
         """With no budget, it proposes everything. `doubt` is as for Belief."""
         self.order = [estimate.candidate for estimate in ranking]
-        self._ranking, self._budget = ranking, budget
+        self._ranking, self._budget = ranking, budget and budget.widened(doubt)
         self._is_compiled, self._doubt = is_compiled, doubt
         self.opening = self._open({})
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +66,12 @@ def overriding(**values: Any) -> Iterator[None]:
         _overrides.reset(token)
 
 
+def repeatable(is_asked: bool) -> AbstractContextManager[None]:
+    """Hides stored winners and calibrations, which come of timing, unless `frozen` pins them."""
+    hides = is_asked and current().mode != "frozen"
+    return overriding(store=Path(os.devnull), bundle=None) if hides else nullcontext()
+
+
 def current() -> Settings:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     values: dict[str, Any] = {
@@ -84,18 +90,18 @@ def current() -> Settings:
 
 
 # os.environ.get takes a microsecond for an unset name: too slow for every call of an op.
-_raw_variable = os.environ._data.get  # type: ignore[attr-defined]
+raw_variable = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def fingerprint() -> Hashable:
     """Changes when `current()` would, and is cheap enough to go into a memo's key."""
     return (
         _overrides.get(),
-        _raw_variable(b"TILEWRIGHT_MODE"),
-        _raw_variable(b"TILEWRIGHT_BACKENDS"),
-        _raw_variable(b"TILEWRIGHT_EFFORT"),
-        _raw_variable(b"TILEWRIGHT_STORE"),
-        _raw_variable(b"TILEWRIGHT_BUNDLE"),
+        raw_variable(b"TILEWRIGHT_MODE"),
+        raw_variable(b"TILEWRIGHT_BACKENDS"),
+        raw_variable(b"TILEWRIGHT_EFFORT"),
+        raw_variable(b"TILEWRIGHT_STORE"),
+        raw_variable(b"TILEWRIGHT_BUNDLE"),
     )
 
 

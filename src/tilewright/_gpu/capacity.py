@@ -8,11 +8,23 @@ from tilewright._core.errors import ArgumentError
 GIB = 1024 * MIB
 
 
+def free_bytes(where: torch.device, wanted_bytes: float) -> float:
+    """What PyTorch could allocate, or at least `wanted_bytes` if that is plainly there."""
+    if where.type != "cuda":
+        return float("inf")
+    free, total = torch.cuda.mem_get_info(where)
+    try:
+        allowed = total * torch.cuda.get_per_process_memory_fraction(where)
+        if free >= wanted_bytes and allowed >= total:
+            return free
+        reserved, allocated = torch.cuda.memory_reserved(where), torch.cuda.memory_allocated(where)
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return free
+    return min(free + reserved, allowed) - allocated
+
+
 def check_memory(subject: str, needed: int, device: Device, where: torch.device | None) -> None:
-    free = device.memory_bytes
-    if where and where.type == "cuda":
-        cached = torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
-        free = torch.cuda.mem_get_info(where)[0] + cached
+    free = free_bytes(where, needed) if where and where.type == "cuda" else device.memory_bytes
     if needed > free:
         raise ArgumentError(
             f"{subject} is too large: it needs {needed / GIB:.1f} GiB to tune, and {device.name} "

@@ -31,7 +31,7 @@ def of(where: torch.device, stream: int) -> Tensor:
     spare = _spare.setdefault(where.index, [])
     if len(spare) < SETS_AT_ONCE // 2 and not is_captured:
         with ThreadPoolExecutor(1) as thread:
-            spare += thread.submit(_zeroed, where).result()
+            spare += thread.submit(_zeroed, torch.cuda.current_stream(where)).result()
     owner = (where.index, stream, capture_id(stream) if is_captured else -1)
     if owner not in _owned:
         try:
@@ -41,9 +41,9 @@ def of(where: torch.device, stream: int) -> Tensor:
     return _owned[owner]
 
 
-def _zeroed(where: torch.device) -> tuple[Tensor, ...]:
+def _zeroed(stream: torch.cuda.Stream) -> tuple[Tensor, ...]:
     """In a thread of its own: the caller's may be allocating from a graph's pool, to warm it up."""
-    with torch.cuda.stream(stream := torch.cuda.Stream(where)):
-        sets = torch.zeros(SETS_AT_ONCE, COUNTER_COUNT, dtype=torch.int32, device=where)
-    stream.synchronize()
+    with torch.cuda.stream(stream):
+        sets = torch.zeros(SETS_AT_ONCE, COUNTER_COUNT, dtype=torch.int32, device=stream.device)
+    stream.synchronize()  # any stream may take them next
     return sets.unbind()

@@ -31,6 +31,12 @@ TENSOR_MAP_BYTES = 128
 TENSOR_MAP_TYPES = {"i16": 1, "i32": 3, "fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 TENSOR_MAP_TYPES |= dict.fromkeys(("i8", "fp8e4nv", "fp8e5"), 0)
 L2_PROMOTION = 2
+SM_RESOURCE = 1
+RESOURCE_WORDS, SM_COUNT_WORD = 64, 24  # of a CUdevResource, with room to spare
+
+
+class OtherSMsError(Exception):
+    """The stream has other SMs than the launch was planned for. Nothing has been launched."""
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -70,6 +76,23 @@ def _driver_version() -> int:
     version = c_int32()
     _check(_driver().cuDriverGetVersion(byref(version)))
     return version.value
+
+
+def green_sm_count(device_index: int, stream: int) -> int | None:
+    """None unless the stream belongs to a green context. The null stream is the current one's."""
+    driver, green = _driver(), c_void_p()
+    if not hasattr(driver, "cuStreamGetGreenCtx") or not (stream or _is_current(device_index)):
+        return None
+    if driver.cuStreamGetGreenCtx(c_void_p(stream), byref(green)) or not green:
+        return None
+    resource = (c_uint32 * RESOURCE_WORDS)()
+    _check(driver.cuGreenCtxGetDevResource(green, resource, SM_RESOURCE))
+    return int(resource[SM_COUNT_WORD])
+
+
+def _is_current(device_index: int) -> bool:
+    device = c_int32()
+    return not _driver().cuCtxGetDevice(byref(device)) and device.value == device_index
 
 
 def capture_id(stream: int) -> int:
@@ -173,7 +196,12 @@ class Parameters:
 
 
 class DriverLauncher:
-    def __init__(self, launch: Launch, binary: Binary, device_index: int) -> None:
+    """Programs that wait for each other must all be resident, so it keeps to one number of SMs."""
+
+    def __init__(
+        self, launch: Launch, binary: Binary, device_index: int, green_sms: int | None
+    ) -> None:
+        self._device_index, self._green_sms = device_index, green_sms
         self._parameters = Parameters(launch, binary)
         cells = self._parameters.cells
         self._config = _LaunchConfig(
@@ -187,23 +215,32 @@ class DriverLauncher:
         )
         self._driver = _driver()
         self._context = _context(device_index)
+        self._whole_card = self._context.value if green_sms is None else -1
+        self._stream = c_void_p.from_buffer(self._config, _LaunchConfig.stream.offset)
         self._current = c_void_p()
         self._current_ref = byref(self._current)
         self._lock = threading.Lock()  # threads share the cells until the driver has copied them
 
     def __call__(self, values: Sequence[Any], stream: int) -> None:
         with self._lock:
+            self._stream.value = stream
             self._driver.cuCtxGetCurrent(self._current_ref)
-            if self._current.value == self._context.value:
-                return self._launch(values, stream)
+            if stream and self._current.value == self._whole_card:
+                self._driver.cuStreamGetCtx(self._stream, self._current_ref)
+            if self._current.value == self._whole_card:
+                return self._launch(values)
+            if (green_sms := green_sm_count(self._device_index, stream)) != self._green_sms:
+                raise OtherSMsError
+            if green_sms and _is_current(self._device_index):
+                return self._launch(values)
             # Another device is current, or this thread has not used CUDA yet.
             _check(self._driver.cuCtxPushCurrent_v2(self._context))
             try:
-                self._launch(values, stream)
+                self._launch(values)
             finally:
                 self._driver.cuCtxPopCurrent_v2(None)
 
-    def _launch(self, values: Sequence[Any], stream: int) -> None:
+    def _launch(self, values: Sequence[Any]) -> None:
         parameters = self._parameters
         for pointer, slot in parameters.pointers:
             pointer.value = values[slot].data_ptr()
@@ -213,6 +250,5 @@ class DriverLauncher:
             address = values[tensor_map.slot].data_ptr()
             if address != tensor_map.address:
                 tensor_map.point_at(address)
-        self._config.stream = stream
         if status := self._driver.cuLaunchKernelEx(*self._arguments):
             _check(status)

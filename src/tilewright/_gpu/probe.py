@@ -6,8 +6,9 @@ from functools import cache
 
 import torch
 
-from tilewright._core.device import INTERPRETER, STAND_IN_CARD, Device, closest, named
+from tilewright._core.device import INTERPRETER, STAND_IN_CARD, Device, named, real_card
 from tilewright._core.launch import Target
+from tilewright._gpu.cuda_driver import green_sm_count
 
 OLDEST_CAPABILITY = 75
 
@@ -56,19 +57,35 @@ def card_for(where: torch.device, name: str | Device | None) -> tuple[Device, to
     return here or named(STAND_IN_CARD if name is None else name), where if here else None
 
 
-@cache
+def sms_of_stream(where: torch.device) -> int | None:
+    """None if the current stream has the whole card, as it does outside a green context."""
+    if where.type != "cuda" or torch.version.hip or not torch.cuda.is_initialized():
+        return None
+    return green_sm_count(where.index, torch._C._cuda_getCurrentRawStream(where.index))
+
+
 def probe_gpu(index: int) -> Device:
+    """With the SMs that the current stream may use."""
+    return _describe(index, sms_of_stream(torch.device("cuda", index)))
+
+
+@cache
+def _describe(index: int, sm_count: int | None) -> Device:
     card = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         target = Target("hip", card.gcnArchName.partition(":")[0], card.warp_size)
     else:
         target = Target("cuda", 10 * card.major + card.minor, card.warp_size)
-    described = closest(card.name, target)
+    # The clocks are in kHz, and memory moves data on both edges. ROCm counts them another way.
+    clock_mhz, dram_bytes_per_us = 0.0, 0.0
+    if not torch.version.hip:
+        clock_mhz = card.clock_rate / 1e3
+        dram_bytes_per_us = 2 * card.memory_clock_rate / 1e3 * card.memory_bus_width / 8
+    sm_count = sm_count or card.multi_processor_count
+    described = real_card(card.name, target, sm_count, clock_mhz, dram_bytes_per_us)
     return replace(
         described,
-        name=card.name,
-        target=target,
-        sm_count=card.multi_processor_count,
         smem_bytes=getattr(card, "shared_memory_per_block_optin", described.smem_bytes),
         l2_bytes=max(card.L2_cache_size, described.l2_bytes if described.is_amd else 0),
+        memory_bytes=card.total_memory,
     )

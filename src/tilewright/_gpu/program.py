@@ -14,6 +14,7 @@ from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu import counters
 from tilewright._gpu.cuda_driver import DriverLauncher
 from tilewright._gpu.pool import POOL
+from tilewright._gpu.probe import sms_of_stream
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -50,8 +51,9 @@ def wait_for_binaries(futures: list[Future[Binary]], device: Device) -> list[Bin
 def load(plan: Plan, device: Device, where: torch.device) -> Program:
     binaries = wait_for_binaries(start_compiling(plan, device), device)
     if device.capability and not device.interpreted:
+        green_sms = sms_of_stream(where)
         launchers: list[Any] = [
-            DriverLauncher(launch, binary, where.index)
+            DriverLauncher(launch, binary, where.index, green_sms)
             for launch, binary in zip(plan.launches, binaries, strict=True)
         ]
     else:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright._core.device import MIB, Device
-from tilewright._gpu.snapshot import free_bytes
+from tilewright._gpu.capacity import free_bytes
 
 Run = Callable[[], Any]
 

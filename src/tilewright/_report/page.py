@@ -34,6 +34,7 @@ def _card(name: str, found: list[Finding]) -> dict[str, Any]:
     return {
         "name": name,
         "findings": found,
+        "rates": next((f.device.constants.origin for f in found if f.device), ""),
         "speed": geometric_mean(speeds) if speeds else None,
         "timed": sum(len(finding.speeds) for finding in found),
         "median_error": median(errors) if errors else None,

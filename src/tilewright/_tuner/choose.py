@@ -28,6 +28,7 @@ from tilewright._core.store import Store
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.probe import capturing
 from tilewright._gpu.program import is_compiled, start_compiling, wait_for_binaries
+from tilewright._torch.machinery import unobserved
 from tilewright._triton.build import triton_build
 from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.task import Task
@@ -56,6 +57,11 @@ class Choice:
 
 
 def choose(task: Task, where: torch.device) -> Choice:
+    with unobserved(), settings.repeatable(task.must_repeat()):
+        return _choose(task, where)
+
+
+def _choose(task: Task, where: torch.device) -> Choice:
     config = settings.current()
     scope, store = Scope(config.backends, config.effort), open_store(config)
     if recorder.is_recording():
@@ -69,7 +75,7 @@ def choose(task: Task, where: torch.device) -> Choice:
         return _from_bucket(task, bucket, where, scope, store)
     if config.mode == "frozen":
         raise _not_tuned(task, store, record, scope)
-    if config.mode == "predict" or capturing(where):
+    if config.mode == "predict" or task.must_repeat() or capturing(where):
         return predict(task, scope, capturing(where), _winners_elsewhere(task, store, scope, True))
     search_id = (store.path(key), scope)
     if config.mode == "background" and not _compiling.get(search_id, bool)():
@@ -91,12 +97,17 @@ def start_early(task: Task, reuses: bool = False) -> None:
 
     If it `reuses`, kernels that are already on their way count as compiled, so there are fewer.
     """
+    with settings.repeatable(task.must_repeat()):
+        _start_early(task, reuses)
+
+
+def _start_early(task: Task, reuses: bool) -> None:
     config = settings.current()
     scope, task = Scope(config.backends, config.effort), task.bucket(config.varying)
     if not _stored(task, open_store(config).load(store_key(task)), scope):
         ranking = rank(task, scope)
         needed = [ranking[0].candidate]
-        if config.mode != "predict":
+        if config.mode != "predict" and not task.must_repeat():
             needed = _guide(
                 task,
                 ranking,

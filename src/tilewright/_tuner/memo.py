@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from tilewright._gpu.probe import sms_of_stream
+
 T = TypeVar("T")
 Guard = Callable[[Any], bool]
 
@@ -32,6 +34,14 @@ class Memo(Generic[T]):
             else:
                 return value
         return None
+
+    def find_for_stream(
+        self, key: Hashable, tensors: Sequence[Tensor | None]
+    ) -> tuple[Hashable, T | None]:
+        """A stream with part of a card has keys of its own. Asking is too slow for every call."""
+        if key is None or tensors[0] is None or not (sms := sms_of_stream(tensors[0].device)):
+            return key, None
+        return (key, sms), self.find((key, sms), tensors)
 
     def add(self, key: Hashable, tensors: Sequence[Tensor | None], value: T) -> None:
         if self._count >= LIMIT:

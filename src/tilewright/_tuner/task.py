@@ -31,6 +31,9 @@ class Task(Protocol):
     def key(self) -> dict[str, Any]:
         """As JSON, all that the op needs to match before a choice is reused."""
 
+    def must_repeat(self) -> bool:
+        """Whether PyTorch has been asked for the same bits in every run, so that no time counts."""
+
     def bucket(self, varying: str) -> "Task":
         """What is tuned in its stead if the sizes of those axes vary; or the task itself."""
 

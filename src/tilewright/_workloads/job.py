@@ -10,6 +10,7 @@ import torch
 from tilewright._bench.cases import AnyCase
 from tilewright._bench.race import race
 from tilewright._core import model, settings
+from tilewright._core.calibration import constants_for
 from tilewright._core.device import INTERPRETER
 from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.record import Scope, candidate_to_json
@@ -41,6 +42,8 @@ class Job:
                 f"{cause}: every time is predicted, and nothing is stored. The kernels were "
                 f"compiled for {arch if self.device.is_amd else f'sm_{arch}'}."
             )
+        if (constants := constants_for(self.device)).doubt > 1:
+            self.remark += f" The model is not fitted to this card ({constants.origin})."
 
     def start(self, items: Iterable[Item]) -> None:
         """The problems compile together, rather than each leaving cores idle in its turn."""

@@ -1,26 +1,26 @@
 """Our functions as PyTorch operators, `torch.ops.tilewright.*`, which is how a trace records them.
 
-An operator has its function's arguments, and then `varying`: the axes whose sizes are symbolic.
-An eager call never comes this way, as the dispatcher would double its cost.
+An operator has its function's arguments, and then two that a trace fills in. `varying` names the
+axes whose sizes are symbolic, and `traced_dtype` is the inputs' type, which autocast then keeps.
+An eager call comes this way only if a mode is watching, as the dispatcher would double its cost.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings
-from tilewright._gpu.program import DTYPE_NAMES
+from tilewright._torch import flop_counter
+from tilewright._torch.machinery import STAND_INS, is_transformed, needs_pytorchs_rules
+from tilewright.ops import _autocast
 
-# What a tracer other than Dynamo passes for a tensor.
-STAND_INS = frozenset((FakeTensor, FunctionalTensor))
 TRACEABLE = (Tensor, torch.nn.Parameter, *STAND_INS, type(None))
-AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 
 Arguments = dict[str, Any]
 
@@ -31,67 +31,85 @@ def define(
     schema: str,
     function: Callable[..., Any],
     shape: Callable[[Arguments], Tensor | None],
+    flops: Callable[[Arguments, Any], int] | None = None,
     differentiable: Callable[[Arguments], Tensor] | None = None,
-    casts: Iterable[str] = (),
+    casts: Sequence[str] = (),
     takes_any_strides: bool = True,
 ) -> None:
-    """`shape` gives an empty result. `casts` names the arguments that autocast converts.
+    """`shape` gives an empty result, and `flops` takes the arguments and the result.
 
-    `differentiable` computes the result in steps that autograd knows.
+    `differentiable` computes the result in steps that autograd knows. `casts` names the arguments
+    that have the inputs' type under autocast.
     """
+    if casts:
+        schema = schema.replace(") ->", ", ScalarType? traced_dtype=None) ->")
     layout = torch.Tag.flexible_layout if takes_any_strides else torch.Tag.needs_exact_strides
     name = _library.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
     operator = getattr(torch.ops.tilewright, name).default
     defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    defaults.pop("varying", None)
+    defaults.pop("varying", None), defaults.pop("traced_dtype", None)
 
-    def named(*args: Any, varying: str = "", **kwargs: Any) -> Arguments:
+    def named(*args: Any, varying: str = "", traced_dtype: Any = None, **kwargs: Any) -> Arguments:
         return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
-    def run(*args: Any, varying: str = "", **kwargs: Any) -> Any:
+    def run(*args: Any, varying: str = "", traced_dtype: Any = None, **kwargs: Any) -> Any:
         if not varying:
             return function(*args, **kwargs)
         with settings.overriding(varying=varying):
             return function(*args, **kwargs)
 
     def differentiate(*args: Any, **kwargs: Any) -> Any:
+        if differentiable and needs_pytorchs_rules((*args, *kwargs.values())):
+            return run(*args, **kwargs)
         if torch.is_grad_enabled():
             if differentiable and torch._C._any_requires_grad(*args, **kwargs):
                 return differentiable(named(*args, **kwargs))
             with torch.no_grad():
                 return differentiate(*args, **kwargs)
+        if casts:  # for whatever traces the call below
+            kwargs["traced_dtype"] = args[0].dtype
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*args, **kwargs)
 
-    def autocast(kind: str, *args: Any, varying: str = "", **kwargs: Any) -> Any:
+    def autocast(*args: Any, **kwargs: Any) -> Any:
+        if (dtype := kwargs.get("traced_dtype")) is None:
+            return run(*args, **kwargs)
+        # The graph's buffers have that type, though PyTorch's ops before this one may be autocast.
         arguments = named(*args, **kwargs)
-        arguments |= {name: cast(arguments[name], kind) for name in casts}
-        with torch.autocast(kind, enabled=False):
-            return operator(**arguments, varying=varying)
+        arguments |= {
+            name: _autocast.cast(arguments[name], dtype) for name in defaults.keys() & casts
+        }
+        traced = {"varying": kwargs.get("varying", ""), "traced_dtype": dtype}
+        return _autocast.switched_off(args[0], operator, **arguments, **traced)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, differentiate, "Autograd")
-    for kind, key in AUTOCAST_KEYS.items() if casts else ():
-        _library.impl(name, partial(autocast, kind), key)
+    for key in AUTOCAST_KEYS if casts else ():
+        _library.impl(name, autocast, key)
     torch.library.register_fake(operator, lambda *a, **k: shape(named(*a, **k)), lib=_library)
+    if flops:
+        packet = operator.overloadpacket
+        flop_counter.register(packet, lambda *a, out_val, **k: flops(named(*a, **k), out_val))
 
 
-def cast(value: Any, kind: str) -> Any:
-    """As autocast on that kind of device would."""
-    is_eligible = isinstance(value, Tensor) and value.dtype in DTYPE_NAMES
-    return value.to(torch.get_autocast_dtype(kind)) if is_eligible else value
+def operator_for(op: str) -> Any:
+    """For a call that a mode or a tracer is about to see."""
+    if not is_dynamo_compiling():
+        flop_counter.update_active_counters()
+    return getattr(torch.ops.tilewright, op)
 
 
 def can_record(*tensors: Any) -> bool:
     """A subclass, or a transform such as vmap, has rules for PyTorch's operators but not ours."""
-    is_transformed = torch._C._are_functorch_transforms_active()
-    return not is_transformed and all(type(tensor) in TRACEABLE for tensor in tensors)
+    return not is_transformed() and all(type(tensor) in TRACEABLE for tensor in tensors)
 
 
 def varying_axes(axes: str, sizes: Iterable[Any]) -> str:
     """Those of `axes` whose sizes are symbolic. The sizes are matched from the last."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # imports SymPy
 
+    if torch.jit.is_tracing():  # whose sizes are tensors
+        return ""
     pairs = zip(axes[::-1], list(sizes)[::-1], strict=False)
     return "".join([axis for axis, size in pairs if axis != "." and not has_static_value(size)])
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tilewright._core.dtypes import ITEM_BYTES
+from tilewright._core.store import call_of
 from tilewright._core.trial import Candidate
 from tilewright.ops._conv.problem import Conv, Images
 from tilewright.ops._eight_bit.problem import EightBit
@@ -47,8 +48,7 @@ def subject_of(key: Mapping[str, Any]) -> str:
     try:
         if key["op"] != "kernel":
             return str(problem_of(key["op"], key["problem"]))
-        arguments = ", ".join(f"{name}={value}" for name, value in key["arguments"].items())
-        return f"{key['kernel']}({arguments})"
+        return call_of(key)
     except (AttributeError, KeyError, TypeError, ValueError):
         return f"{key.get('op')}, of another release"
 

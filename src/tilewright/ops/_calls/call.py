@@ -10,15 +10,16 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
+from tilewright.ops import _autocast
 from tilewright.ops._calls.gradient import differentiated_as
 from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._custom_ops import cast, varying_axes
-from tilewright.ops._matmul.detours import autocasts_on
+from tilewright.ops._custom_ops import fixed, operator_for, varying_axes
 from tilewright.ops._matmul.vendor import Route
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 FLOATS = (*SIXTEEN_BIT, torch.float32)
 
+Values = tuple[Any, ...]
 # Makes the other call's values of this one's; and, unless they are the same, this result of that.
 Rewriting = tuple[Callable[..., Sequence[Any]], Callable[[Tensor], Tensor] | None]
 
@@ -30,6 +31,7 @@ class Call(ABC):
     option_names: ClassVar[tuple[str, ...]] = ()
     required: ClassVar[tuple[str, ...]] = ("a", "b")
     cast_by_autocast: ClassVar[tuple[str, ...]] = ()
+    addends: ClassVar[tuple[str, ...]] = ()  # not cast, and fused only if they have the same type
 
     def __init__(self, op: str, options: Sequence[Any], values: Sequence[Any]) -> None:
         self.op, self.values = op, values
@@ -45,12 +47,17 @@ class Call(ABC):
         return cls(op, [*map(arguments.get, cls.option_names)], [*map(arguments.get, cls.slots)])
 
     @classmethod
-    def record(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
+    def record(cls, op: str, options: Values, values: Values) -> Tensor:
         """Calls the operator. Dynamo traces this."""
-        pairs = zip(cls.slots + cls.option_names, values + options, strict=True)
-        given = {name: value for name, value in pairs if value is not None and name != "tf32"}
-        varying = cls.varying_axes(*values[:2])
-        return getattr(torch.ops.tilewright, op)(**given, varying=varying)  # type: ignore[no-any-return]
+        pairs = zip(cls.slots + cls.option_names, values + fixed(options), strict=True)
+        given = {name: value for name, value in pairs if value is not None and name != "switches"}
+        return operator_for(op)(**given, **cls.traced(*values[:2]))  # type: ignore[no-any-return]
+
+    @classmethod
+    def traced(cls, a: Tensor, b: Tensor) -> dict[str, Any]:
+        """The arguments that a trace adds to the operator's."""
+        types = {"traced_dtype": a.dtype} if cls.cast_by_autocast else {}
+        return {"varying": cls.varying_axes(a, b), **types}
 
     @staticmethod
     def varying_axes(a: Tensor, b: Tensor) -> str:
@@ -58,14 +65,25 @@ class Call(ABC):
         return varying_axes("m.", a.shape)
 
     @classmethod
-    def autocast(cls, values: Sequence[Any]) -> list[Any]:
-        named = zip(cls.slots, values, strict=True)
-        kind = values[0].device.type
-        return [cast(v, kind) if name in cls.cast_by_autocast else v for name, v in named]
+    def is_autocast(cls, first: Any) -> bool:
+        return bool(cls.cast_by_autocast) and _autocast.dtype_for(first) is not None
 
     @classmethod
-    def is_autocast(cls, first: Any) -> bool:
-        return bool(cls.cast_by_autocast) and torch.is_tensor(first) and autocasts_on(first.device)
+    def cast(cls, options: Values, values: Values) -> tuple[Values, Values]:
+        """The options and the values that reach a kernel, under autocast or not."""
+        if not cls.cast_by_autocast or (dtype := _autocast.dtype_for(values[0])) is None:
+            return options, values
+        named = zip(cls.slots, values, strict=True)
+        cast = [_autocast.cast(v, dtype) if n in cls.cast_by_autocast else v for n, v in named]
+        return options, tuple(cast)
+
+    @classmethod
+    def autocast(cls, route: Route, op: str, options: Values, values: Values) -> Tensor:
+        """`route` takes the op, and what `cast` gives."""
+        return route(op, *cls.cast(options, values))
+
+    def flops(self, result: Tensor) -> int:
+        return 2 * result.numel() * self.values[0].shape[-1]  # type: ignore[no-any-return]
 
     @property
     @abstractmethod

@@ -28,7 +28,8 @@ def define(kind: type[Call], op: str, function: Callable[..., Tensor], parameter
         f"{op}({parameters}, str varying='') -> Tensor",
         function,
         lambda arguments: checked(arguments).empty_result(),
+        lambda arguments, result: kind.of(op, arguments).flops(result),
         differentiable,
-        kind.cast_by_autocast,
+        (*kind.cast_by_autocast, *kind.addends),
         takes_any_strides=kind.result_strides is Call.result_strides,
     )

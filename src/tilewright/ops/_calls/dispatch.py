@@ -11,12 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from tilewright._core.settings import fingerprint
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
+from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
+from tilewright._torch.machinery import is_watched, may_be_intercepted, needs_pytorchs_rules
+from tilewright._torch.switches import is_deterministic
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
-from tilewright.ops._calls.call import Call
+from tilewright.ops._autocast import switched_off
+from tilewright.ops._calls.call import Call, Values
 from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._custom_ops import STAND_INS, can_record
+from tilewright.ops._custom_ops import can_record
 from tilewright.ops._matmul import detours
 from tilewright.ops._matmul.plan import OUT
 from tilewright.ops._matmul.vendor import Route
@@ -24,24 +28,28 @@ from tilewright.ops._matmul.vendor import Route
 _memo: Memo[Route] = Memo()
 
 
-def run(kind: type[Call], op: str, options: tuple[Any, ...], *values: Any) -> Tensor:
-    if is_dynamo_compiling() or type(values[0]) in STAND_INS:
-        if values[0] is not None and values[1] is not None and can_record(*values):
-            return kind.record(op, options, values)
-        if is_dynamo_compiling():
-            return _untraced(kind, op, options, *values)
+def run(kind: type[Call], op: str, options: Values, *values: Any) -> Tensor:
+    if may_be_intercepted(values[0]):
+        result = _intercepted(kind, op, options, values)
+        if result is not None:
+            return result
     key: Hashable
     try:
         alignments = [None if value is None else value.data_ptr() & 15 for value in values]
-        key = (op, options, values[0].numel(), is_grad_enabled(), fingerprint(), *alignments)
+        state = (is_grad_enabled(), is_deterministic(), fingerprint())
+        key = (op, options, values[0].numel(), state, *alignments)
         route = _memo.find(key, values)
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
         key = route = None
+    if route is not None:
+        try:
+            return route(*values)
+        except OtherSMsError:  # that route is the whole card's
+            pass
+    if kind.is_autocast(values[0]):
+        return kind.autocast(partial(_without_autocast, kind), op, options, values)
+    key, route = _memo.find_for_stream(key, values)
     if route is None:
-        if kind.is_autocast(values[0]):
-            cast = kind.autocast(values)
-            with torch.autocast(values[0].device.type, enabled=False):
-                return run(kind, op, options, *cast)
         call = kind(op, options, values)
         call.check()
         route = _find_route(call, key, options)
@@ -55,7 +63,26 @@ def run(kind: type[Call], op: str, options: tuple[Any, ...], *values: Any) -> Te
 _untraced: Callable[..., Tensor] = torch._disable_dynamo(run)  # type: ignore[attr-defined]
 
 
-def _find_route(call: Call, key: Hashable, options: tuple[Any, ...]) -> Route:
+def _intercepted(kind: type[Call], op: str, options: Values, values: Values) -> Tensor | None:
+    """None if the call can take its usual way after all."""
+    if not is_dynamo_compiling() and needs_pytorchs_rules(values):
+        return kind.autocast(partial(_by_pytorchs_rules, kind), op, options, values)
+    has_inputs = values[0] is not None and values[1] is not None
+    if is_watched(values[0]) and has_inputs and can_record(*values):
+        return kind.autocast(kind.record, op, options, values)
+    return _untraced(kind, op, options, *values) if is_dynamo_compiling() else None
+
+
+def _by_pytorchs_rules(kind: type[Call], op: str, options: Values, values: Values) -> Tensor:
+    (call := kind(op, options, values)).check()
+    return call.plain_route()(*values)
+
+
+def _without_autocast(kind: type[Call], op: str, options: Values, values: Values) -> Tensor:
+    return switched_off(values[0], run, kind, op, options, *values)
+
+
+def _find_route(call: Call, key: Hashable, options: Values) -> Route:
     first, tensors = call.values[0], call.tensors.values()
     again = partial(run, type(call), call.op, options)
     if key is None or not all(detours.is_plain(t) and not t.is_neg() for t in tensors):

@@ -27,8 +27,7 @@ def task_of(
 
 def checked(call: Call) -> Call:
     """As autocast leaves it."""
-    if call.is_autocast(call.values[0]):
-        call = type(call)(call.op, [*call.options.values()], call.autocast(call.values))
+    call = type(call)(call.op, *call.cast((*call.options.values(),), (*call.values,)))
     call.check()
     return call
 

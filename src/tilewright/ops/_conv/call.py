@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
+from math import prod
 from operator import index
 from typing import Any
 
@@ -11,19 +12,16 @@ from torch._prims_common import suggest_memory_format
 
 from tilewright._core.device import Device
 from tilewright._gpu.program import DTYPE_NAMES
-from tilewright.ops._calls.call import Call, Rewriting
+from tilewright._torch.switches import convolutions_use_tf32
+from tilewright.ops import _autocast
+from tilewright.ops._calls.call import Call, Rewriting, Values
 from tilewright.ops._conv import gradient, vendor
 from tilewright.ops._conv.problem import Conv, Images, Pair, dense_strides
 from tilewright.ops._conv.task import ConvTask
-from tilewright.ops._custom_ops import fixed, varying_axes
-from tilewright.ops._matmul.problem import ACTIVATIONS, ADD_RELU
+from tilewright.ops._custom_ops import fixed, operator_for, varying_axes
+from tilewright.ops._matmul.plan import RESIDUAL
+from tilewright.ops._matmul.problem import ACTIVATIONS, ADD_RELU, broadcasts_to
 from tilewright.ops._matmul.vendor import Route, add_epilogue
-
-
-def tf32_allowed() -> bool:
-    """A trace cannot read the setting, and need not: the operator does, on every call."""
-    cudnn: Any = torch.backends.cudnn
-    return not torch.compiler.is_dynamo_compiling() and bool(cudnn.conv.fp32_precision == "tf32")
 
 
 class ConvCall(Call):
@@ -35,10 +33,11 @@ class ConvCall(Call):
         "groups",
         "output_padding",
         "activation",
-        "tf32",
+        "switches",
     )
     required = ("x", "weight")
-    cast_by_autocast = slots[:4]
+    cast_by_autocast = slots[:3]
+    addends = ("residual",)
 
     @classmethod
     def of(cls, op: str, arguments: Mapping[str, Any]) -> Call:
@@ -48,17 +47,40 @@ class ConvCall(Call):
         return super().of(op, {n: tuple(v) if type(v) is list else v for n, v in given.items()})
 
     @classmethod
-    def record(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
-        (x, weight, bias, residual, _), operators = values, torch.ops.tilewright
+    def record(cls, op: str, options: Values, values: Values) -> Tensor:
+        (x, weight, bias, residual, _), operator = values, operator_for(op)
         stride, padding, dilation, groups, extra, activation, _ = fixed(options)
-        named: dict[str, Any] = {"varying": cls.varying_axes(x, weight)}
+        named = cls.traced(x, weight)
         if op == "conv_transpose2d":
             knobs = (stride, padding, extra, groups, dilation)
-            return operators.conv_transpose2d(x, weight, bias, *knobs, **named)  # type: ignore[no-any-return]
+            return operator(x, weight, bias, *knobs, **named)  # type: ignore[no-any-return]
         if isinstance(padding, str) and padding in ("same", "valid"):
             named, padding = named | {"same": padding == "same"}, 0
         named |= {"activation": activation, "residual": residual}
-        return operators.conv2d(x, weight, bias, stride, padding, dilation, groups, **named)  # type: ignore[no-any-return]
+        return operator(x, weight, bias, stride, padding, dilation, groups, **named)  # type: ignore[no-any-return]
+
+    @classmethod
+    def cast(cls, options: Values, values: Values) -> tuple[Values, Values]:
+        """Leaves out a residual that has to be added afterwards, and the ReLU that follows it."""
+        options, (x, weight, bias, residual, out) = super().cast(options, values)
+        if not cls.is_autocast(x) or not _autocast.stays_apart(residual, x):
+            return options, (x, weight, bias, residual, out)
+        *knobs, activation, switches = options
+        activation = None if activation == ADD_RELU else activation
+        return (*knobs, activation, switches), (x, weight, bias, None, out)
+
+    @classmethod
+    def autocast(cls, route: Route, op: str, options: Values, values: Values) -> Tensor:
+        cast_options, cast = cls.cast(options, values)
+        result = route(op, cast_options, cast)
+        if values[RESIDUAL] is None or cast[RESIDUAL] is not None:
+            return result
+        result = _autocast.add_residual(op, result, values[RESIDUAL])
+        return result.relu() if options[-2] == ADD_RELU else result
+
+    def flops(self, result: Tensor) -> int:
+        x, weight = self.values[:2]
+        return 2 * (x if self.is_transposed else result).numel() * prod(weight.shape[1:])
 
     @staticmethod
     def varying_axes(a: Tensor, b: Tensor) -> str:
@@ -140,12 +162,10 @@ class ConvCall(Call):
         self._check_sizes()
         shape = self.result_shape
         self.check_shape("bias", (shape[-3],))
-        if (residual := self.tensors.get("residual")) is not None:
-            pairs = zip(reversed(residual.shape), reversed(shape), strict=False)
-            if residual.dim() > len(shape) or any(have not in (1, want) for have, want in pairs):
-                self.refuse(
-                    "residual", f"of shape {[*residual.shape]} does not broadcast to {[*shape]}"
-                )
+        residual = self.tensors.get("residual")
+        if residual is not None and not broadcasts_to(residual.shape, shape):
+            found = f"of shape {[*residual.shape]}"
+            self.refuse("residual", f"{found} does not broadcast to {[*shape]}")
 
     def rewriting(self) -> Rewriting | None:
         x, residual, shape = self.values[0], self.tensors.get("residual"), self.result_shape
@@ -216,7 +236,7 @@ class ConvCall(Call):
             knobs.groups,
             self.is_transposed,
             self.channels_last,
-            tf32=x.dtype is torch.float32 and device.has_tf32 and tf32_allowed(),
+            tf32=x.dtype is torch.float32 and device.has_tf32 and convolutions_use_tf32(),
         )
         return ConvTask(conv, device)
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._torch.switches import convolutions_use_tf32, is_cudnn_deterministic
 from tilewright.ops._calls.custom_ops import define
 from tilewright.ops._calls.dispatch import run
-from tilewright.ops._conv.call import ConvCall, tf32_allowed
+from tilewright.ops._conv.call import ConvCall
 from tilewright.ops._conv.layout import best_layout
 
 CALLS = {"conv2d": ConvCall, "conv_transpose2d": ConvCall}
@@ -70,8 +71,9 @@ def best_conv_layout(
 
 
 def _options(x: Any, *options: Any) -> tuple[Any, ...]:
-    tf32 = getattr(x, "dtype", None) is torch.float32 and tf32_allowed()
-    return *[tuple(option) if isinstance(option, list) else option for option in options], tf32
+    tf32 = getattr(x, "dtype", None) is torch.float32 and convolutions_use_tf32()
+    hashable = [tuple(option) if isinstance(option, list) else option for option in options]
+    return *hashable, (tf32, is_cudnn_deterministic())
 
 
 def _conv2d_operator(*args: Any, same: bool = False, **kwargs: Any) -> Tensor:

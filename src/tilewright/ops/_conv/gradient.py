@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright import ops
 from tilewright._core import settings
 from tilewright.ops._conv.vendor import Knobs
-from tilewright.ops._matmul.vendor import add_epilogue
+from tilewright.ops._matmul.vendor import apply_epilogue
 
 
 def differentiable(
@@ -23,7 +23,7 @@ def differentiable(
     x, weight, bias, residual, _ = values
     apply: Callable[..., Tensor] = _Convolution.apply
     sums = apply(convolve, knobs, layout, x if x.dim() == 4 else x[None], weight, bias)
-    return add_epilogue(sums if x.dim() == 4 else sums[0], activation, residual)
+    return apply_epilogue(sums if x.dim() == 4 else sums[0], activation, residual)
 
 
 class _Convolution(torch.autograd.Function):

@@ -14,6 +14,7 @@ from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
 from tilewright._gpu.probe import capturing
 from tilewright._gpu.program import ELEMENT_TYPES
+from tilewright._torch.switches import is_cudnn_deterministic
 from tilewright.ops._calls.task import SlotTask
 from tilewright.ops._conv import reference, vendor
 from tilewright.ops._conv.config import ConvConfig
@@ -41,6 +42,9 @@ class ConvTask(SlotTask[Conv]):
     @property
     def config_type(self) -> type[Config]:
         return Config if self.problem.plain_product else ConvConfig
+
+    def must_repeat(self) -> bool:
+        return super().must_repeat() or is_cudnn_deterministic()
 
     def space(self, effort: str) -> Space[Any]:
         return space(self.problem, self.device, effort)

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
+from tilewright._torch.machinery import is_transformed
 from tilewright.ops._conv.problem import Conv, Pair
-from tilewright.ops._matmul.vendor import Route, add_epilogue
+from tilewright.ops._matmul.vendor import Route, add_epilogue, apply_epilogue
 
 CUDNN, FUSED = "cudnn", "cudnn_relu"
 FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -57,8 +58,9 @@ def plain(
 ) -> Tensor:
     x, weight, bias, residual, _ = values
     result = _convolve(knobs, x if x.dim() == 4 else x[None], weight, bias)
-    result = result.contiguous(memory_format=layout)  # a trace has been promised it
-    return add_epilogue(result if x.dim() == 4 else result[0], activation, residual)
+    if not is_transformed():  # vmap has no memory formats
+        result = result.contiguous(memory_format=layout)  # a trace has been promised it
+    return apply_epilogue(result if x.dim() == 4 else result[0], activation, residual)
 
 
 def route(conv: Conv, candidate: Candidate, searches: bool) -> Route:

@@ -9,13 +9,13 @@ from torch import Tensor
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._gpu.program import DTYPE_NAMES
+from tilewright._torch.switches import products_use_tf32
 from tilewright.ops._calls.call import Call
 from tilewright.ops._calls.dispatch import run
 from tilewright.ops._custom_ops import varying_axes
 from tilewright.ops._grouped import vendor
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
-from tilewright.ops._matmul.dispatch import tf32_allowed
 from tilewright.ops._matmul.problem import Operand
 from tilewright.ops._matmul.tensors import describe
 from tilewright.ops._matmul.vendor import Route
@@ -24,13 +24,13 @@ from tilewright.ops._matmul.vendor import Route
 def multiply(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     if isinstance(offs, Tensor) and offs.layout is torch.strided:
         offs = offs.contiguous()
-    tf32 = getattr(a, "dtype", None) is torch.float32 and tf32_allowed()
+    tf32 = getattr(a, "dtype", None) is torch.float32 and products_use_tf32()
     return run(GroupedCall, "grouped_mm", (tf32,), a, b, None, None, None, offs, None, None)
 
 
 class GroupedCall(Call):
     slots = ("a", "b", "bias", "residual", "out", "offs", "starts", "gather")
-    option_names = ("tf32",)
+    option_names = ("switches",)
     required = ("a", "b", "offs")
     cast_by_autocast = ("a", "b")
 
@@ -66,6 +66,9 @@ class GroupedCall(Call):
         if not self.along_k:
             self.check_shape("offs", b.shape[:1])
 
+    def flops(self, result: Tensor) -> int:
+        return 2 * self.values[0].numel() * result.shape[-1]  # type: ignore[no-any-return]
+
     def plain_route(self) -> Route:
         return vendor.looped
 
@@ -79,7 +82,7 @@ class GroupedCall(Call):
     def task(self, device: Device) -> GroupedTask:
         a, b = map(describe, self.values[:2])
         shape: Any = (1, *self.result_shape)[-3:]
-        tf32 = a.dtype == "fp32" and device.has_tf32 and tf32_allowed()
+        tf32 = a.dtype == "fp32" and device.has_tf32 and products_use_tf32()
         problem = Grouped(a, b, Operand.dense(a.dtype, shape), tf32=tf32, along_k=self.along_k)
         return GroupedTask(problem, device)
 

@@ -11,7 +11,7 @@ from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._calls.call import SIXTEEN_BIT, Call
 from tilewright.ops._calls.dispatch import run
-from tilewright.ops._custom_ops import define, varying_axes
+from tilewright.ops._custom_ops import Arguments, define, operator_for, varying_axes
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
 from tilewright.ops._grouped.vendor import looped_contiguous
@@ -67,9 +67,8 @@ class _ContiguousCall(Call):
         if cls is _AlongK:
             varying = "k" if varying_axes(".k", a.shape) + varying_axes("k.", b.shape) else ""
         accumulates = residual is not None
-        torch.ops.tilewright._contiguous_mm(
-            d, a, b, *tables, op, *options, accumulates, varying=varying
-        )
+        operator = operator_for("_contiguous_mm")
+        operator(d, a, b, *tables, op, *options, accumulates, varying=varying)
         return d  # type: ignore[no-any-return]
 
     @property
@@ -153,10 +152,17 @@ def _operator(d: Tensor, a: Tensor, b: Tensor, *others: Any) -> None:
     run(kind, op, (alignment, gathered), a, b, None, d if accumulates else None, d, *tables)
 
 
+def _flops(arguments: Arguments, _: None) -> int:
+    d, a, gather = (arguments[name] for name in ("d", "a", "gather"))
+    depth = len(gather) if d.dim() == 3 else a.shape[1]
+    return 2 * d.shape[-2] * d.shape[-1] * depth  # type: ignore[no-any-return]
+
+
 define(
     "_contiguous_mm(Tensor(a!) d, Tensor a, Tensor b, Tensor? table, Tensor? starts, "
     "Tensor? gather, str op, int alignment, str? gathered, bool accumulates, *, "
     "str varying='') -> ()",
     _operator,
     lambda _: None,
+    _flops,
 )

@@ -18,7 +18,7 @@ MAX_GROUPS = 1023
 
 def is_native(problem: Grouped, device: Device) -> bool:
     """Elsewhere, `torch._grouped_mm` refuses the problem or loops on the host itself."""
-    if device.interpreted or device.capability not in (90, 100) or problem.alignment:
+    if device.interpreted or device.capability // 10 not in (9, 10) or problem.alignment:
         return False
     a, b = problem.a, problem.b
     if problem.along_k:  # it stops the process if a group along contiguous memory is not aligned

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright.ops import _custom_ops
-from tilewright.ops._custom_ops import Arguments, can_record, fixed, varying_axes
+from tilewright.ops._custom_ops import Arguments, fixed, operator_for, varying_axes
 from tilewright.ops._matmul.gradient import differentiable
 from tilewright.ops._matmul.request import Multiply, Request
 
@@ -29,32 +27,36 @@ def define(function: Callable[..., Tensor], multiply: Multiply) -> None:
         f"{op}{SCHEMAS[op]} -> Tensor",
         lambda *args, **kwargs: function(*args, **kwargs).contiguous(),
         partial(_empty_result, op),
+        lambda arguments, result: 2 * result.numel() * Request.of(op, arguments).a.shape[-1],
         lambda arguments: differentiable(multiply, _checked(op, arguments)),
         casts=TENSORS.get(op, ("a", "b")),
     )
 
 
-def record(request: Request) -> Tensor | None:
-    """Calls the operator, unless that cannot stand for this call."""
-    op, activation, out_dtype, a, b, bias, residual, out, alpha, beta = request
-    if a is None or b is None or not can_record(a, b, bias, residual, out):
-        return None
-    operators: Any = torch.ops.tilewright
-    varying = varying_of(request)
-    if op == "linear":
-        return operators.linear(  # type: ignore[no-any-return]
-            a, b, bias, activation=activation, residual=residual, varying=varying
-        )
-    if op == "addmm":
-        alpha, beta = fixed((alpha, beta))
-        product = partial(operators.addmm, bias, a, b, beta=beta, alpha=alpha, varying=varying)
-    else:
-        product = partial(getattr(operators, op), a, b, out_dtype=out_dtype, varying=varying)
+def can_record(request: Request) -> bool:
+    """Whether the operator can stand for this call."""
+    a, b, out = request.a, request.b, request.out
+    if a is None or b is None or not _custom_ops.can_record(*request.slots):
+        return False
     if out is None:
-        return product()  # type: ignore[no-any-return]
+        return True
     fits = out.shape == request.result_shape and out.dtype == request.result_dtype
-    is_cast = torch.is_autocast_enabled(a.device.type)  # which a call with `out` is not
-    return out.copy_(product()) if fits and not is_cast and not request.needs_gradient else None
+    return fits and not request.needs_gradient
+
+
+def record(request: Request) -> Tensor:
+    """Calls the operator. Dynamo traces this."""
+    op, activation, out_dtype, a, b, bias, residual, out, alpha, beta = request
+    operator, traced = operator_for(op), {"varying": varying_of(request), "traced_dtype": a.dtype}
+    result: Tensor
+    if op == "linear":
+        result = operator(a, b, bias, activation=activation, residual=residual, **traced)
+    elif op == "addmm":
+        alpha, beta = fixed((alpha, beta))
+        result = operator(bias, a, b, beta=beta, alpha=alpha, **traced)
+    else:
+        result = operator(a, b, out_dtype=out_dtype, **traced)
+    return result if out is None else out.copy_(result)
 
 
 def varying_of(request: Request) -> str:

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tilewright._core import settings
 from tilewright._core.errors import NoKernelError
 from tilewright._gpu.probe import capturing
-from tilewright.ops._custom_ops import cast
+from tilewright.ops import _autocast
 from tilewright.ops._matmul.plan import BIAS, OUT, A, B
 from tilewright.ops._matmul.problem import Matmul
-from tilewright.ops._matmul.request import ROLES, Multiply, Request
+from tilewright.ops._matmul.request import Multiply, Request
 from tilewright.ops._matmul.tensors import memory_of
-from tilewright.ops._matmul.vendor import Route, add_epilogue
+from tilewright.ops._matmul.vendor import Route, add_epilogue, apply_epilogue
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -45,20 +46,44 @@ def until(
     return run
 
 
-def autocasts_on(where: torch.device) -> bool:
-    return where.type in ("cuda", "cpu") and torch.is_autocast_enabled(where.type)
-
-
-def autocast(multiply: Multiply, request: Request) -> Tensor:
+def autocast(route: Callable[[Request], Tensor], request: Request) -> Tensor:
     """Casts first, so that the result's type does not depend on which backend won."""
-    request = cast_request(request)
-    with torch.autocast(request.a.device.type, enabled=False):
-        return multiply(*request)
+    result = route(cast := cast_request(request))
+    if request.residual is None or cast.residual is not None:
+        return result
+    return _autocast.add_residual(request.op, result, request.residual)
+
+
+def is_autocast(request: Request) -> bool:
+    return request.out is None and _autocast.dtype_for(request.a) is not None
 
 
 def cast_request(request: Request) -> Request:
-    kind = request.a.device.type
-    return request._replace(**{role: cast(getattr(request, role), kind) for role in ROLES})
+    """As autocast leaves it, and without a residual that has to be added afterwards."""
+    op, activation, out_dtype, a, b, bias, residual, out, alpha, beta = request
+    dtype = _autocast.dtype_for(a) if out is None else None
+    # PyTorch casts nothing for a product with an `out_dtype`.
+    if dtype is None or (out_dtype is not None and a.dtype == getattr(b, "dtype", None)):
+        return request
+    a, b, bias = (_autocast.cast(tensor, dtype) for tensor in (a, b, bias))
+    residual = None if _autocast.stays_apart(residual, a) else residual
+    return Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
+
+
+def plain(request: Request) -> Tensor:
+    """In PyTorch's ordinary operations, none in place, which work for any tensors on any device."""
+    op, activation, out_dtype, a, b, bias, residual, out, alpha, beta = request
+    if op == "linear" and bias is not None and bias.dim() > 1:
+        return apply_epilogue(functional.linear(a, b) + bias, activation, residual)
+    if op == "linear":
+        return apply_epilogue(functional.linear(a, b, bias), activation, residual)
+    if bias is not None:
+        return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
+    product: Multiply = getattr(torch, op)
+    if out_dtype in (None, a.dtype):
+        return product(a, b, out=out)
+    result = product(a.float(), b.float())
+    return result.to(out_dtype) if out is None else out.copy_(result)
 
 
 def guard_overlap(route: Route, problem: Matmul) -> Route:

@@ -12,10 +12,13 @@ from tilewright._core.device import Device
 from tilewright._core.settings import fingerprint
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
+from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
+from tilewright._torch.machinery import is_watched, may_be_intercepted, needs_pytorchs_rules
+from tilewright._torch.switches import is_deterministic, products_use_tf32
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
-from tilewright.ops._custom_ops import STAND_INS
+from tilewright.ops._autocast import switched_off
 from tilewright.ops._matmul import custom_ops, detours, vendor
 from tilewright.ops._matmul.config import Config
 from tilewright.ops._matmul.gradient import differentiable
@@ -41,12 +44,10 @@ def multiply(
     alpha: float = 1,
     beta: float = 1,
 ) -> Tensor:
-    if is_dynamo_compiling() or type(a) in STAND_INS:
+    if may_be_intercepted(a):
         request = Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
-        if (recorded := custom_ops.record(request)) is not None:
-            return recorded
-        if is_dynamo_compiling():
-            return _untraced(*request)
+        if (result := _intercepted(request)) is not None:
+            return result
     key: Hashable
     tensors = (a, b, bias, residual, out)
     try:
@@ -62,17 +63,28 @@ def multiply(
             op == "addmm" and (_scale(alpha), _scale(beta)),
             None if residual is None else residual.data_ptr() & 15,
             None if out is None else out.data_ptr() & 15,
-            a.dtype is float32 and tf32_allowed(),
+            a.dtype is float32 and products_use_tf32(),
             is_grad_enabled(),
+            is_deterministic(),
             fingerprint(),
         )
         route = _memo.find(key, tensors)
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
         key = route = None
+    if route is not None:
+        try:
+            return route(a, b, bias, residual, out, alpha, beta)
+        except OtherSMsError:  # that route is the whole card's
+            pass
+    return _miss(Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta), key)
+
+
+def _miss(request: Request, key: Hashable) -> Tensor:
+    a, out = request.a, request.out
+    if detours.is_autocast(request):
+        return detours.autocast(lambda cast: switched_off(a, multiply, *cast), request)
+    key, route = _memo.find_for_stream(key, request.slots)
     if route is None:
-        request = Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
-        if out is None and isinstance(a, Tensor) and detours.autocasts_on(a.device):
-            return detours.autocast(multiply, request)
         request.check()
         if out is not None and out.shape != request.result_shape:
             out.resize_(request.result_shape)
@@ -80,17 +92,26 @@ def multiply(
         route = _find_route(request, key)
         # What is chosen during a capture is a guess, which a later call should replace.
         if key is not None and not capturing(a.device):
-            _memo.add(key, tensors, route)
-    return route(a, b, bias, residual, out, alpha, beta)
+            _memo.add(key, request.slots, route)
+    return route(*request[3:])
 
 
 # Where no operator stands for a call, torch.compile breaks its graph.
 _untraced: Multiply = torch._disable_dynamo(multiply)  # type: ignore[attr-defined]
 
 
-def tf32_allowed() -> bool:
-    """A trace cannot read the setting, and need not: the operator does, on every call."""
-    return not is_dynamo_compiling() and bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+def _intercepted(request: Request) -> Tensor | None:
+    """None if the call can take its usual way after all."""
+    if not is_dynamo_compiling() and needs_pytorchs_rules(request.slots):
+        return detours.autocast(_by_pytorchs_rules, request)
+    if is_watched(request.a) and custom_ops.can_record(request):
+        return detours.autocast(custom_ops.record, request)
+    return _untraced(*request) if is_dynamo_compiling() else None
+
+
+def _by_pytorchs_rules(request: Request) -> Tensor:
+    request.check()
+    return switched_off(request.a, detours.plain, request)
 
 
 def _scale(factor: float) -> tuple[type, bool, bool]:
@@ -153,7 +174,7 @@ def _problem(request: Request, operands: dict[str, Operand], device: Device) -> 
         request.activation,
         has_alpha=bool(request.alpha != 1),
         has_beta=request.beta not in (0, 1),
-        tf32=a.dtype == "fp32" and device.has_tf32 and tf32_allowed(),
+        tf32=a.dtype == "fp32" and device.has_tf32 and products_use_tf32(),
     )
 
 
@@ -185,4 +206,5 @@ def _vendor_route(request: Request, candidate: Candidate) -> Route:
 
 def _fall_back(request: Request, subject: str) -> Route:
     detours.require_torch(request.op, subject)
-    return _vendor_route(request, vendor.CUBLAS)
+    header = request[:3]
+    return lambda *values: detours.plain(Request(*header, *values))

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright._core import settings
 from tilewright._core.errors import NotTunedError
 from tilewright.ops._matmul.request import Multiply, Request
-from tilewright.ops._matmul.vendor import add_epilogue
+from tilewright.ops._matmul.vendor import apply_epilogue
 
 
 class _Product(torch.autograd.Function):
@@ -50,4 +50,4 @@ def differentiable(multiply: Multiply, request: Request) -> Tensor:
         result = result * request.alpha
     if request.bias is not None and request.beta != 0:
         result = result.add(request.bias, alpha=request.beta)
-    return add_epilogue(result, request.activation, request.residual)
+    return apply_epilogue(result, request.activation, request.residual)

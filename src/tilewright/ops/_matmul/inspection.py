@@ -27,13 +27,7 @@ def task_of(
 
 
 def _request(op: str, given: Mapping[str, Any]) -> Request:
-    request = Request.of(op, given)
-    if (
-        request.out is None
-        and torch.is_tensor(request.a)
-        and detours.autocasts_on(request.a.device)
-    ):
-        request = detours.cast_request(request)
+    request = detours.cast_request(Request.of(op, given))
     request.check()
     if request.a.dtype not in DTYPE_NAMES:
         raise ArgumentError(f"{op}: {request.a.dtype} goes to PyTorch, so nothing is chosen")

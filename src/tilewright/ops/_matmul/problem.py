@@ -17,6 +17,9 @@ AXES = {"a": "bmk", "b": "bkn", "scale_a": ".m."} | dict.fromkeys(
     ("out", "bias", "residual"), "bmn"
 )
 
+# Marks a field that is left out of the store's key at its default, so that older results still hit.
+KEYED_IF_SET = {"keyed_if_set": True}
+
 Triple = tuple[int, int, int]
 P = TypeVar("P", bound="Matmul")
 
@@ -24,6 +27,11 @@ P = TypeVar("P", bound="Matmul")
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from the first to the last."""
     return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(have in (1, want) for have, want in pairs)
 
 
 def strides_like(strides: Sequence[int], shape: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.program import DTYPE_NAMES
-from tilewright.ops._matmul.problem import ACTIVATIONS
+from tilewright.ops._matmul.problem import ACTIVATIONS, broadcasts_to
 
 Multiply = Callable[..., Tensor]  # takes a Request's fields
 
@@ -39,6 +39,10 @@ class Request(NamedTuple):
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {role: tensor for role in ROLES if (tensor := getattr(self, role)) is not None}
+
+    @property
+    def slots(self) -> tuple[Tensor | None, ...]:
+        return self.a, self.b, self.bias, self.residual, self.out
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -109,9 +113,7 @@ class Request(NamedTuple):
             self._refuse("b", f"of shape {list(b.shape)} cannot multiply {other}")
         shape = self.result_shape
         for role, tensor in self.tensors.items():
-            pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-            fits = tensor.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
-            if role in ("bias", "residual") and not fits:
+            if role in ("bias", "residual") and not broadcasts_to(tensor.shape, shape):
                 self._refuse(
                     role, f"of shape {list(tensor.shape)} does not broadcast to {[*shape]}"
                 )

@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -19,7 +19,9 @@ from tilewright._core.ranking import Estimate, Ranking
 from tilewright._core.space import Space, Table
 from tilewright._core.trial import Candidate
 from tilewright._core.work import Work
+from tilewright._torch.switches import is_deterministic
 from tilewright.ops._matmul.config import POINTER_FAMILIES, Config, summary
+from tilewright.ops._matmul.problem import KEYED_IF_SET
 
 OPS = Path(__file__).parents[1]
 OTHER_SOURCES = {
@@ -71,8 +73,15 @@ class TiledTask(ABC, Generic[P]):
     def __str__(self) -> str:
         return str(self.problem)
 
+    def must_repeat(self) -> bool:
+        return is_deterministic()
+
     def key(self) -> dict[str, Any]:
-        problem = json.loads(json.dumps(asdict(self.problem)))  # type: ignore[call-overload]
+        described: Any = self.problem
+        problem = json.loads(json.dumps(asdict(described)))
+        for field in fields(described):
+            if field.metadata == KEYED_IF_SET and problem[field.name] == field.default:
+                del problem[field.name]
         return {"op": self.op, "problem": problem, "source": source_of(self.op)}
 
     def bucket(self: T, varying: str) -> T:

@@ -1,6 +1,7 @@
 """PyTorch's own routes: candidates like any other, and what runs where our kernels cannot."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,14 @@ IN_PLACE: dict[str, Callable[[Tensor], Any]] = {
     "gelu": lambda x: torch.ops.aten.gelu_.default(x),
     "gelu_tanh": lambda x: torch.ops.aten.gelu_.default(x, approximate="tanh"),
     "silu": lambda x: functional.silu(x, inplace=True),
+}
+
+ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
 }
 
 # Takes a, b, bias, residual, out (or None), alpha and beta, as a kernel's slots do.
@@ -83,15 +92,21 @@ def linear_route(candidate: Candidate, activation: str | None, out_dtype: torch.
     return fused if candidate == CUBLASLT else eager
 
 
+def apply_epilogue(result: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
+    """Leaves `result` alone: it may be a shard's partial sum, or saved by a checkpoint."""
+    if activation == ADD_RELU:
+        return apply_epilogue(result, None, residual).relu()
+    result = ACTIVATE[activation](result)
+    return result if residual is None else result + residual
+
+
 def add_epilogue(result: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
-    """In place, as far as autograd allows."""
+    """In place, for a plain tensor that needs no gradient."""
     if activation == ADD_RELU:
         return add_epilogue(result, None, residual).relu_()
     if activation is not None:
         IN_PLACE[activation](result)
-    if residual is None:
-        return result
-    return result + residual if result.requires_grad else result.add_(residual)
+    return result if residual is None else result.add_(residual)
 
 
 def _converting_product(a: Tensor, b: Tensor, out: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,13 @@
 """The checks of `mixed_mm`, and the problem that a call stands for."""
 
+import logging
+from collections.abc import Hashable
+from functools import cache, partial
+
 import torch
 
 from tilewright._core.device import Device
+from tilewright._core.settings import fingerprint
 from tilewright.ops._calls.call import FLOATS, SIXTEEN_BIT, Call
 from tilewright.ops._matmul.problem import Operand
 from tilewright.ops._matmul.tensors import describe
@@ -12,9 +17,12 @@ from tilewright.ops._mixed.problem import Mixed
 from tilewright.ops._mixed.task import MixedTask
 from tilewright.ops._mixed.vendor import widened
 
+logger = logging.getLogger("tilewright")
+
 
 class MixedCall(Call):
     slots = ("a", "b", "bias", "residual", "out", "scale")
+    option_names = ("group_size",)
     cast_by_autocast = ("a",)
 
     @property
@@ -37,19 +45,56 @@ class MixedCall(Call):
         for name in ("scale", "bias"):
             self.check_dtype(name, FLOATS)
         self.check_shape("bias", (n,), (1, n))
-        if "scale" in self.tensors:
-            shape = self.tensors["scale"].shape
-            is_grouped = (
-                len(shape) == 2 and shape[1] == n and (k % shape[0] if shape[0] else k) == 0
-            )
-            if not is_grouped and shape not in ((), (1,), (1, 1), (n,)):
-                wanted = f"one element, or shape [{n}] or [{k} // group, {n}]"
-                self.refuse("scale", f"has shape {list(shape)}, but must have {wanted}")
+        if self.options["group_size"] is not None:
+            self._check_groups(k, n)
+        elif "scale" in self.tensors:
+            self._check_scale(k, n)
 
     def plain_route(self) -> Route:
-        return widened
+        return partial(widened, self.options["group_size"])
 
     def task(self, device: Device) -> MixedTask:
         operands = {name: describe(torch.atleast_2d(t)) for name, t in self.tensors.items()}
-        out = Operand.dense(operands["a"].dtype, (1, *self.result_shape))
-        return MixedTask(Mixed(out=out, **operands), device)  # type: ignore[arg-type]
+        out, group = (
+            Operand.dense(operands["a"].dtype, (1, *self.result_shape)),
+            self.options["group_size"],
+        )
+        # Groups that divide K make the same problem, whether they are stated or inferred.
+        k = operands["a"].shape[2]
+        short = group if group and group < k and k % group else None
+        return MixedTask(Mixed(out=out, group_size=short, **operands), device)  # type: ignore[arg-type]
+
+    def _check_groups(self, k: int, n: int) -> None:
+        group, scale = self.options["group_size"], self.tensors.get("scale")
+        if type(group) is not int or not 0 < group < 2**31:
+            self.refuse("group_size", f"must be a positive integer, not {group!r}")
+        if scale is None:
+            self.refuse("group_size", "is given, but there is no `scale`")
+        rows = (k + group - 1) // group
+        if scale.shape != (rows, n) and not (rows == 1 and scale.shape == (n,)):
+            wanted = f"groups of {group} in a K of {k} need [{rows}, {n}]"
+            self.refuse("scale", f"has shape {list(scale.shape)}, but {wanted}")
+
+    def _check_scale(self, k: int, n: int) -> None:
+        shape = self.tensors["scale"].shape
+        is_grouped = len(shape) == 2 and shape[1] == n and (k % shape[0] if shape[0] else k) == 0
+        if not is_grouped and shape not in ((), (1,), (1, 1), (n,)):
+            wanted = f"one element, or shape [{n}] or [{k} // group, {n}]"
+            advice = "; if the last group is short, give `group_size`" * (len(shape) == 2)
+            self.refuse("scale", f"has shape {list(shape)}, but must have {wanted}{advice}")
+        # A trace's sizes may be symbols, and every call that it makes comes here too.
+        if is_grouped and type(k) is type(shape[0]) is int and shape[0] > 1:
+            _warn_if_unusual(k, shape[0], fingerprint())
+
+
+@cache
+def _warn_if_unusual(k: int, groups: int, settings: Hashable) -> None:
+    """Once for each shape of weights, not for each number of tokens."""
+    if (group := k // groups) & (group - 1):
+        logger.warning(
+            "mixed_mm: taking %d rows of `scale` for groups of %d in a K of %d. That is a guess, "
+            "and wrong if the groups are larger and the last one short: give `group_size`",
+            groups,
+            group,
+            k,
+        )

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tilewright._core.errors import ArgumentError
+from tilewright._torch.machinery import is_watched
 from tilewright.ops import _custom_ops
 from tilewright.ops._calls.custom_ops import define
 from tilewright.ops._calls.dispatch import run
@@ -15,14 +15,20 @@ CALLS = {"mixed_mm": MixedCall}
 
 
 def mixed_mm(
-    a: Tensor, b: Tensor, scale: Tensor | None = None, *, bias: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    group_size: int | None = None,
 ) -> Tensor:
     """`a @ (b * scale) + bias` for fp16 or bf16 `a` of [M, K], in the type of `a`.
 
     `b` is int8 of [K, N] with any strides, or what `pack_int4` made of such a tensor. `scale` has
-    one element, or one for each column, or is [K // group, N].
+    one element, or one for each column, or is [ceil(K / group_size), N]: `group_size` rows of `b`
+    share a scale, and the last group may be short. Without it, the groups are taken to divide K.
     """
-    return run(MixedCall, "mixed_mm", (), a, b, bias, None, None, scale)
+    return run(MixedCall, "mixed_mm", (group_size,), a, b, bias, None, None, scale)
 
 
 def pack_int4(b: Tensor) -> Tensor:
@@ -35,7 +41,7 @@ def pack_int4(b: Tensor) -> Tensor:
     if b.dtype is not torch.int8 or b.dim() != 2:
         found = f"has dtype {b.dtype} and shape {list(b.shape)}"
         raise ArgumentError(f"pack_int4: `b` must be a matrix of dtype torch.int8, but {found}")
-    if is_dynamo_compiling() or type(b) in _custom_ops.STAND_INS:
+    if is_watched(b) and _custom_ops.can_record(b):
         return torch.ops.tilewright.pack_int4(b)  # type: ignore[no-any-return]
     if b.numel() and not b.is_meta:
         least, most = map(int, b.aminmax())
@@ -50,6 +56,9 @@ def _empty_packing(arguments: _custom_ops.Arguments) -> Tensor:
 
 
 define(
-    MixedCall, "mixed_mm", mixed_mm, "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None"
+    MixedCall,
+    "mixed_mm",
+    mixed_mm,
+    "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None, int? group_size=None",
 )
 _custom_ops.define("pack_int4(Tensor b) -> Tensor", pack_int4, _empty_packing)

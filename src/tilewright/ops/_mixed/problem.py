@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright.ops._matmul.problem import KEYED_IF_SET, Matmul, Operand
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,7 @@ class Mixed(Matmul):
     """out = a @ (b * scale) + bias, where `b` is as it is stored."""
 
     scale: Operand | None = None  # [1, groups, N or 1]
+    group_size: int | None = field(default=None, metadata=KEYED_IF_SET)  # if the last is short
 
     @property
     def bits(self) -> int:
@@ -19,7 +20,9 @@ class Mixed(Matmul):
     @property
     def group(self) -> int | None:
         """The weights along K that share a scale, unless all do."""
-        return self.k // self.scale.shape[1] if self.scale and self.scale.shape[1] > 1 else None
+        if not self.scale or self.scale.shape[1] == 1:
+            return None
+        return self.group_size or self.k // self.scale.shape[1]
 
     @cached_property
     def swapped(self) -> "Swapped":

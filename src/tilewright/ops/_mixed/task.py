@@ -1,5 +1,6 @@
 """A product with quantised weights, as the tuner sees it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class MixedTask(SlotTask[Mixed]):
         return int(not self.problem.a.has_aligned_rows)
 
     def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
-        return vendor.widened
+        return partial(vendor.widened, self.problem.group)
 
     def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem = self.problem
@@ -69,7 +70,9 @@ class MixedTask(SlotTask[Mixed]):
 
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:
             scales = None if scale is None else scale.expand(-1, b.shape[1])[:, cols]
-            weights = vendor.widen(b[:, cols], scales, self.problem.k, torch.float64)
+            weights = vendor.widen(
+                b[:, cols], scales, self.problem.k, torch.float64, self.problem.group
+            )
             return torch.mm(a[rows].double(), weights)[None]
 
         tensors = {"out": result[None]} | ({} if bias is None else {"bias": bias})

@@ -1,0 +1,1 @@
+"""The state that PyTorch keeps around a call, most of which only its private API can read."""

@@ -1,0 +1,94 @@
+"""Finds the modes, tracers and transforms around a call, and hides a search from them.
+
+PyTorch's own ops meet these in its dispatcher. An eager call of ours skips that, so it must ask.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, overrides
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+# What a tracer other than Dynamo passes for a tensor.
+STAND_INS = frozenset((FakeTensor, FunctionalTensor))
+
+is_transformed = torch._C._are_functorch_transforms_active
+_set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+
+
+def may_be_intercepted(first: Any) -> bool:
+    """A call with this first argument goes straight to a kernel if the answer is no."""
+    return bool(
+        is_dynamo_compiling()
+        or type(first) in STAND_INS
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or is_transformed()
+        or _is_tracing()
+    )
+
+
+def is_watched(first: Any) -> bool:
+    """A tracer or a mode must be shown the call, which only an operator can do."""
+    if is_dynamo_compiling() or type(first) in STAND_INS or _is_tracing():
+        return True
+    if _is_torch_function_mode_enabled() and not all(map(_sets_device, _function_modes())):
+        return True
+    is_muted = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    return _len_torch_dispatch_stack() > 0 and not is_muted
+
+
+def needs_pytorchs_rules(values: Iterable[Any]) -> bool:
+    """Forward-mode AD and `torch.func` have rules for PyTorch's operators alone."""
+    if is_transformed():
+        return True
+    return forward_ad._current_level >= 0 and any(
+        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+        for value in values
+    )
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode, tracer, transform, autocast or autograd sees what runs inside.
+
+    A default device stays in force, since the caller's hooks may count on it.
+    """
+    with ExitStack() as stack:
+        modes = _function_modes()
+        _set_function_modes(filter(_sets_device, modes))
+        stack.callback(_set_function_modes, modes)
+        if _is_tracing():
+            stack.callback(_set_tracing_state, torch._C._get_tracing_state())
+            _set_tracing_state(None)
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(forward_ad._set_fwd_grad_enabled(False))
+        stack.enter_context(torch.no_grad())
+        yield
+
+
+def _sets_device(mode: Any) -> bool:
+    return isinstance(mode, DeviceContext)
+
+
+def _function_modes() -> list[Any]:
+    return list(overrides._get_current_function_mode_stack())
+
+
+def _set_function_modes(modes: Iterable[Any]) -> None:
+    for _ in _function_modes():
+        overrides._pop_mode()
+    for mode in modes:
+        overrides._push_mode(mode)
