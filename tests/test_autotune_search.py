@@ -109,7 +109,7 @@ def test_finished_trials_survive_a_kill(tmp_path):
         """,
     )
     killed, resumed = (run_python(path, limit).stdout.split() for limit in ("3", "9"))
-    assert (len(killed), len(resumed)) == (3, 2) and not set(killed) & set(resumed)
+    assert (len(killed), len(resumed)) == (3, 3) and set(killed) & set(resumed) == {killed[-1]}
 
 
 def test_nearby_sizes_shorten_the_search_and_it_follows_a_moving_optimum():

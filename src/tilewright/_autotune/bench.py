@@ -24,10 +24,12 @@ from tilewright._core.search import Trials, working
 from tilewright._core.stragglers import Evidence, likeliest_first
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.closeness import warm_up
+from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._triton.compiler import describe_error
 from tilewright._tuner.progress import Progress
 
 POLL_S = 0.05
+MAX_SUSPECT_BYTES = 2**30  # of arguments, which reach the other process through a file
 
 
 class KernelBench:
@@ -46,7 +48,9 @@ class KernelBench:
         hooked = any(self._hooks) or any(config.pre_hook for config in offer.values())
         self.memory = Memory(call, hooked or callable(options.verify))
         self.jury = Jury(call, options, self.memory, self._launch)
-        self.quarantine = Quarantine(call, hooked) if options.isolate else None
+        self._isolates_all = options.isolate
+        self._new_quarantine = partial(Quarantine, call, hooked)
+        self._quarantine = self._new_quarantine() if options.isolate else None
         self._stopwatch = Stopwatch(call, self.memory, self._launch)
         self._builder = builder
         self._progress = Progress(call.jit.__name__)
@@ -54,6 +58,8 @@ class KernelBench:
         self._binaries: dict[Hashable, Candidate] = {}
         self._needs_witnesses = options.verify is True
         self.trusted: Collection[Candidate] = ()  # earlier winners
+        self.suspects: Collection[Candidate] = ()  # that a process died while launching
+        self.drops_twins = not any(self._hooks)
         self.waits_for_all = any(self._hooks)  # hooks expect to see every config
         self.deadline = float("inf")
         self.contested = False
@@ -91,8 +97,8 @@ class KernelBench:
 
     def close(self) -> None:
         """Lets go of the caller's tensors now, not when the garbage collector next runs."""
-        if self.quarantine:
-            self.quarantine.close()
+        if self._quarantine:
+            self._quarantine.close()
         vars(self).clear()
 
     def _advance(self, planned: dict[Candidate, Build]) -> Iterator[Trial]:
@@ -130,17 +136,35 @@ class KernelBench:
                 return Trial(candidate, Status.SKIPPED, f"the same binary as {original}")
             self.memory.guard(kernel, config)
             self.memory.reset()
-            if self.quarantine and candidate not in self._trials:
-                self._between_hooks(config, partial(self.quarantine.try_out, kernel=kernel))
-            with self._journal.launching(candidate):
+            with self._journal.launching(candidate, candidate in self.suspects):
+                self._try_in_isolation(candidate, kernel)
+                if self.memory.may_stray:
+                    self._between_hooks(config, self.memory.find_strays)
+                    self.memory.reset()
                 samples_us = self._first_samples(candidate)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, CannotRestoreError):
             raise  # says nothing about the candidate
         except Exception as error:
             return self._failure(candidate, error)
         self._launched.add(candidate)
         resources = kernel and Resources(kernel.metadata.shared, kernel.n_regs, 4 * kernel.n_spills)
         return Trial(candidate, samples_us=samples_us, compile_s=compile_s, resources=resources)
+
+    def _try_in_isolation(self, candidate: Candidate, kernel: Any) -> None:
+        """A suspect that cannot be tried there gets its second chance in this process."""
+        is_asked = self._isolates_all and candidate not in self._trials
+        storage_bytes = sum(t.untyped_storage().nbytes() for t in self._call.tensors)
+        can_move = storage_bytes <= MAX_SUSPECT_BYTES and not self.memory.follows_addresses
+        if not is_asked and not (candidate in self.suspects and can_move):
+            return
+        self._quarantine = self._quarantine or self._new_quarantine()
+        try_out = partial(self._quarantine.try_out, kernel=kernel)
+        try:
+            self._between_hooks(self._offer[candidate], try_out)
+        except CandidateError as error:
+            if is_asked or error.status is Status.FATAL:
+                raise
+        self.memory.reset()
 
     def _load(self, config: Config, build: Build) -> tuple[float, Any]:
         try:
@@ -154,7 +178,7 @@ class KernelBench:
         """An earlier config that launches the same binary in the same way."""
         config, tuner = self._offer[candidate], self._call.tuner
         judged = has_own_bench(tuner) or (judge_of(tuner) and not self._stopwatch.wraps_stock)
-        if kernel is None or any(self._hooks) or candidate in self._trials:
+        if kernel is None or not self.drops_twins or candidate in self._trials:
             return None
         launch = self._call.launch_of(kernel, config)
         original = self._binaries.get(launch)

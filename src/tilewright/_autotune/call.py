@@ -1,7 +1,7 @@
 """One call of an autotuned kernel, and Triton's conventions about it."""
 
 import copy
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -145,6 +145,20 @@ class Call:
         for descriptor, base in zip(descriptors, bases, strict=True):
             descriptor.base = base
         return twin
+
+    def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> "Call":
+        """The same call with each tensor converted, also inside a descriptor."""
+
+        def converted(leaf: Any) -> Any:
+            if (tensor := tensor_of(leaf)) is None or not tensor.numel():
+                return leaf
+            if tensor is leaf:
+                return convert(tensor)
+            wrapper = copy.copy(leaf)
+            wrapper.base = convert(tensor)
+            return wrapper
+
+        return self._mapped(converted)
 
     def offer(self) -> dict[Candidate, Config]:
         """The configs that are left after pruning."""

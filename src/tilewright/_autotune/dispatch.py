@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -21,6 +20,8 @@ from tilewright._autotune.shelf import Shelf
 from tilewright._core import recorder, settings
 from tilewright._core.launch import leaves
 from tilewright._gpu.probe import capturing
+from tilewright._torch.machinery import unobserved
+from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted
 from tilewright._tuner.choose import SEARCHING
@@ -47,7 +48,6 @@ class State:
         self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
         self.guesses: dict[Key, Guess] = {}
         self.shelves: dict[Hashable, Shelf] = {}
-        self.has_warned = False
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
         if self.interpreted:
@@ -56,6 +56,17 @@ class State:
             logger.warning(
                 "%s: key names %r, which is no argument", innermost(tuner).__name__, name
             )
+
+    def shelf(self, call: Call, config: settings.Settings) -> Shelf:
+        place = (config.store, config.bundle, config.bundle and config.mode)
+        if place not in self.shelves:
+            self.shelves[place] = Shelf(call, self.options, config)
+        return self.shelves[place]
+
+    def cached(self, tuner: Any, key: Key) -> Config:
+        """Deterministic mode takes an entry of `.cache` only if the caller has put it there."""
+        config = tuner.cache.get(key)
+        return None if is_deterministic() and config is self.winners.get(key) else config
 
 
 def _is_plain(kernel: Any) -> bool:
@@ -78,7 +89,7 @@ def launch(
         config = state.only or tuner.cache[state.keys[binding.quick_key(args, kwargs)]]
     except (AttributeError, KeyError, TypeError):
         config = None
-    if config is None or tuner.configs != state.configs:
+    if config is None or tuner.configs != state.configs or is_deterministic():
         state = current_state(tuner)
         if (binding := state.bindings.get(form)) is None:
             binding = state.bindings[form] = Binding(tuner, len(args), kwargs)
@@ -97,10 +108,14 @@ def launch(
     ):
         return binding.run(config, grid, warmup, args, kwargs)
     kwargs = dict(grid=grid, warmup=warmup, **kwargs)
-    if state.interpreted:
-        with SEARCHING:  # the interpreter patches Triton's modules, so threads must take turns
-            return _run(tuner, config, args, kwargs)
-    return _run(tuner, config, args, kwargs)
+    if config.pre_hook is not None:
+        named = dict(zip(tuner.arg_names, args, strict=False))
+        config.pre_hook(named | kwargs | config.all_kwargs())
+    if not state.interpreted:
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    # The interpreter patches Triton's modules, so threads take turns; and it copies the tensors.
+    with SEARCHING, unobserved():
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
 # Dynamo meets `launch` only if it could not record the kernel: inside a trace, or as a frame of its
@@ -110,14 +125,6 @@ _frames = torch._C._dynamo.eval_frame
 _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 _frames.set_code_exec_strategy(launch.__code__, _skip)
 _frames.set_code_exec_strategy(launcher(None, None).__code__, _skip)
-
-
-def _run(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if config.pre_hook is not None:
-        config.pre_hook(
-            dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
-        )
-    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
 def _other_gpu(*values: Any) -> int | None:
@@ -144,37 +151,29 @@ def _find_config(
     key = call.key()
     if quick and all(tensor_of(leaf) is None for _, leaf in leaves(quick)):
         state.keys[quick] = key
-    if config := tuner.cache.get(key) or tuner.cache.get(call.key_in_call_order()):
+    if config := state.cached(tuner, key) or state.cached(tuner, call.key_in_call_order()):
         return config
     guess = state.guesses.get(key)
     if guess and (guess.holds() or capturing(call.where)):
         return guess.config
-    with torch.cuda.device(call.where) if call.where.type == "cuda" else nullcontext():
+    with unobserved(), torch.cuda.device(call.where if call.where.type == "cuda" else -1):
         return _resolve(call, state, key, guess)
 
 
 def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
-    tuner, config = call.tuner, settings.current()
-    place = (config.store, config.bundle, config.bundle and config.mode)
+    tuner = call.tuner
     if recorder.is_recording() and not call.kwargs.get("warmup"):
         transcript.note(call)
 
-    def keep(config: Config) -> Config:
+    def keep(config: Config) -> Config | Guess:
+        if is_deterministic():  # `.cache` serves the calls that are not
+            return Guess(config)
         state.guesses.pop(key, None)
         tuner.cache[key] = state.winners[key] = config
         return config
 
-    if place not in state.shelves:
-        state.shelves[place] = Shelf(call, state.options, config)
-    miss = Miss(call, state.options, state.shelves[place], earlier)
-    found = miss.resolve(keep, lambda: tuner.cache.get(key))
-    if miss.contested and not state.has_warned:
-        state.has_warned = True
-        logger.warning(
-            "%s: the configs' results differ and none has a majority; keeping the fastest. "
-            "Name outputs that may differ in scratch=[...], or pass a reference as verify=",
-            miss,
-        )
+    miss = Miss(call, state.options, state.shelf(call, settings.current()), earlier)
+    found = miss.resolve(keep, lambda: state.cached(tuner, key))
     if call.kwargs.get("warmup"):
         return found.config if isinstance(found, Guess) else found
     if earlier is None:

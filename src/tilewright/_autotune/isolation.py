@@ -21,6 +21,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from tilewright._autotune.call import Call, Config
+from tilewright._autotune.memory import is_alive
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu.workers import child_environment
 
@@ -38,7 +39,7 @@ class Quarantine:
             self._start()  # it takes seconds, which hide behind the compiling
 
     def try_out(self, config: Config, kernel: Any) -> None:
-        """Raises CandidateError if the launch is fatal."""
+        """Raises CandidateError: as FATAL if the launch is, and else if it cannot be made."""
         if self._call.interpreted:
             _raise_if_fatal(_status_of_fork(lambda: self._call.run(config)))
             return
@@ -46,15 +47,18 @@ class Quarantine:
             raise CandidateError(Status.LAUNCH_ERROR, "isolate cannot see through its decorators")
         if self._process is None:
             self._start()
-        request = self._request(config, kernel)
+        request, has_begun = self._request(config, kernel), False
         try:
             self._connection.send_bytes(request)
+            has_begun = self._connection.recv()
             fault = self._connection.recv()
         except (OSError, EOFError):
-            _raise_if_fatal(self._stop() or 1)
+            status = self._stop() or 1
+            _raise_if_fatal(status if has_begun else 0)
+            fault = (Status.LAUNCH_ERROR, f"isolate's process did not start (status {status})")
         if fault:
             self._stop()
-            raise CandidateError(Status.FATAL, fault)
+            raise CandidateError(*fault)
 
     def close(self) -> None:
         self._stop()
@@ -131,17 +135,20 @@ def _status_of_fork(launch: Callable[[], Any]) -> int:
 
 
 def _serve(caller: Connection, device_index: int, memory_file: str) -> None:
-    torch.cuda.set_device(device_index)
+    torch.cuda.set_device(where := torch.device("cuda", device_index))
     torch.zeros(1, device="cuda")
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     while True:
         request = caller.recv_bytes()
+        caller.send(True)
         try:
             _launch(request, torch.load(memory_file, weights_only=True))
         except torch.OutOfMemoryError:
-            caller.send("isolate has too little memory for its copy of the arguments")
+            reason = "isolate has too little memory for its copy of the arguments"
+            caller.send((Status.LAUNCH_ERROR, reason))
         except Exception as error:
-            caller.send(str(error).strip().partition("\n")[0] or repr(error))
+            status = Status.LAUNCH_ERROR if is_alive(where) else Status.FATAL
+            caller.send((status, str(error).strip().partition("\n")[0] or repr(error)))
         else:
             caller.send(None)
 

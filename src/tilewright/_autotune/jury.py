@@ -1,7 +1,6 @@
 """Decides whether a config's result is right: by a reference, or by the other configs."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -41,17 +40,20 @@ class Jury:
             self._digests[twin] = self._digests[original]
 
     def disputed(self) -> bool:
-        voters = list(self._votes())
+        voters = list({digest: c for c, digest in self._digests.items()}.values())
         return any(self._compare(voters[0], c) is not Relation.SAME for c in voters[1:])
 
     def verdict(self, leader: Candidate) -> Verdict:
         if callable(self._options.verify):
             return self._by_reference(leader, self._options.verify)
-        return vote(leader, self._votes(), self._compare) if self._options.verify else Verdict()
+        if not self._options.verify:
+            return Verdict()
+        return vote(leader, self._digests, self._layout_of, self._compare)
 
-    def _votes(self) -> dict[Candidate, int]:
-        speakers = {digest: c for c, digest in reversed(self._digests.items())}
-        return {speakers[d]: count for d, count in Counter(self._digests.values()).items()}
+    def _layout_of(self, candidate: Candidate) -> Hashable:
+        """What the kernel or a hook is told of a config; the rest only instructs the compiler."""
+        told = (*self._call.tuner.arg_names, "pre_hook", "variant")
+        return tuple(param for param in candidate.params if param[0] in told)
 
     def _compare(self, ours: Candidate, theirs: Candidate) -> Relation:
         pair = (self._digests[ours], self._digests[theirs])
@@ -98,9 +100,7 @@ class Jury:
             ]
             if len(values) != len(outputs):  # without the IR, every argument may be an output
                 self._run(leader)
-                outputs = [
-                    o for o in outputs if not torch.equal(o.region.live.cpu(), o.region.saved.cpu())
-                ]
+                outputs = [output for output in outputs if not output.region.is_unchanged()]
             if len(values) != len(outputs):
                 raise ArgumentError("verify must return a dict from outputs' names to their values")
             return [(o, _like(o, value)) for o, value in zip(outputs, values, strict=True)]

@@ -7,8 +7,8 @@ from typing import Any
 from tilewright._autotune import install
 from tilewright._autotune.call import Call, Config
 from tilewright._autotune.dispatch import TUNERS, current_state
-from tilewright._autotune.shelf import Shelf
 from tilewright._core import settings
+from tilewright._torch.switches import is_deterministic
 from tilewright._triton.jit import innermost
 
 logger = logging.getLogger("tilewright")
@@ -36,15 +36,18 @@ def known_winner(traced: Any, arguments: dict[str, Any]) -> Config | None:
 
 
 def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
-    options, config = current_state(tuner).options, settings.current()
+    state, config = current_state(tuner), settings.current()
     names = takewhile(arguments.__contains__, tuner.arg_names)
     positional = {name: arguments[name] for name in names}
     keywords = {name: value for name, value in arguments.items() if name not in positional}
     call = Call(tuner, (*positional.values(),), keywords)
-    if winner := tuner.cache.get(call.key()):
+    if winner := state.cached(tuner, call.key()):
         return winner
-    shelf, offer = Shelf(call, options, config), call.offer()
-    found = shelf.winner(
-        shelf.load(shelf.key(call)), shelf.scope(call, offer, config.effort), offer
-    )
+    shelf, offer = state.shelf(call, config), call.offer()
+    record = shelf.load(shelf.key(call))
+    found = shelf.winner(call, record, offer, config)
+    if found and record.is_disputed(found):
+        shelf.warn_of_dispute(record.key)
+    if found is None and is_deterministic():  # or else Inductor would time them
+        found = next(iter(offer))
     return found and offer[found]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tilewright._triton.jit import pointer_arguments
 logger = logging.getLogger("tilewright")
 
 POISON = 0x7B  # large but finite in every float type
+LARGE_BYTES = 8 * 2**30
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,16 @@ class Memory:
         ]
         self.outputs: list[Output] = []
         self.has_atomics = False
+        self.follows_addresses = False
 
     @contextmanager
     def protected(self) -> Iterator[None]:
         call, hooked = self._call, self._hooked
         versioned = tuple(t for t in call.tensors if hooked and not t.is_inference())
         versions = tuple(tensor._version for tensor in versioned)
-        synchronize(call.where)  # other streams may be writing beside the arguments
+        synchronize(call.where)  # so that no config is blamed for the caller's own fault
         for tensor in call.tensors * hooked:
-            self._snapshot.watch(tensor, reread=False)
+            self._watch(tensor, reread=False)
         for tensor in tensors_in(tuple(map(call.named.get, call.tuner.restore_value))):
             self._declared.append(self._snapshot.watch(tensor, reread=True))
         for tensor in tensors_in(tuple(map(call.named.get, call.tuner.reset_to_zero))):
@@ -69,7 +72,7 @@ class Memory:
         self._snapshot.restore()
         self.reset_descriptors()
         for region in self._poisoned:
-            region.live.fill_(POISON)
+            region.fill(POISON)
 
     def reset_descriptors(self) -> None:
         for descriptor, block_shape in self._block_shapes:
@@ -82,7 +85,7 @@ class Memory:
         self._snapshot.restore(self._declared)
 
     def start_of(self, output: Output) -> Tensor:
-        if any(output.region is region for region in self._poisoned):
+        if output.region in self._poisoned:
             byte = torch.full((16,), POISON, dtype=torch.uint8).view(output.tensor.dtype)[0]
             return byte.to(output.tensor.device).expand(output.tensor.shape)
         return output.region.view(output.tensor, output.region.saved)
@@ -98,12 +101,32 @@ class Memory:
         read = {tensor.untyped_storage().data_ptr() for _, tensor, a in accesses if a.reads}
         for name, tensor, access in accesses:
             if access.writes:
-                region = self._snapshot.watch(tensor, tensor.untyped_storage().data_ptr() in read)
+                region = self._watch(tensor, tensor.untyped_storage().data_ptr() in read)
                 if not any(output.tensor is tensor for output in self.outputs):
                     self.outputs.append(Output(name, tensor, region))
         self.has_atomics |= found.has_atomics if found else False
+        self.follows_addresses |= bool(found and (found.indirect.reads or found.indirect.writes))
         if found and found.indirect.writes:
             self._guard_tables(found.indirect)
+
+    @property
+    def may_stray(self) -> bool:
+        """A kernel gets an address, not a view, so it may write beside a slice."""
+        return any(output.region.has_surroundings for output in self.outputs)
+
+    def find_strays(self, config: Config) -> None:
+        """Launches on private copies, where no write can be another thread's."""
+        regions = {o.region.live.data_ptr(): o.region for o in self.outputs}
+        copies = {r: r.private_copy() for r in regions.values() if r.has_surroundings}
+
+        def moved(tensor: Tensor) -> Tensor:
+            region = regions.get(tensor.untyped_storage().data_ptr())
+            return region.view(tensor, copies[region]) if region in copies else tensor
+
+        self._call.with_tensors(moved).run(config)
+        synchronize(self._call.where)
+        for region, copy in copies.items():
+            region.note_strays(copy)
 
     def result_digest(self, scratch: Any) -> Hashable:
         regions = {id(o.region): o.region for o in self.outputs if o.name not in scratch}
@@ -113,12 +136,16 @@ class Memory:
         """A recycled buffer may hold the right answer already, and hide what a config skips."""
         for output in self.outputs:
             region = output.region
-            same_device = region.saved.device == region.live.device
-            if not region.reread and same_device and torch.equal(region.live, region.saved):
+            if not region.reread and region.is_unchanged():
                 self._poisoned.append(region)
         if self._poisoned:
             self.reset()
             run()
+
+    def _watch(self, tensor: Tensor, reread: bool) -> Region:
+        if tensor.nbytes > LARGE_BYTES:
+            _warn_of_copy(self._call.jit.__name__)
+        return self._snapshot.watch(tensor, reread)
 
     def _accesses(
         self, kernel: Any, found: Effects | None, config: Config
@@ -142,6 +169,16 @@ class Memory:
                 "what its trials write there cannot be undone",
                 self._call.jit.__name__,
             )
+
+
+@cache
+def _warn_of_copy(kernel: str) -> None:
+    logger.warning(
+        "tuning %s saves a copy of a tensor of over %d GiB that it writes to. To avoid that, call "
+        "it first on a small tensor with the same key, or set the mode to predict",
+        kernel,
+        LARGE_BYTES >> 30,
+    )
 
 
 def is_alive(where: torch.device) -> bool:

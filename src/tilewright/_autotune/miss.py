@@ -15,40 +15,48 @@ from tilewright._autotune.bench import KernelBench
 from tilewright._autotune.builds import Builder, loaded_kernel
 from tilewright._autotune.call import Call, Config, user_hook
 from tilewright._autotune.options import Options
-from tilewright._autotune.shelf import Shelf
+from tilewright._autotune.shelf import DETERMINISTIC, Shelf
 from tilewright._autotune.stopwatch import LONG_US, judge_of
 from tilewright._core import settings
 from tilewright._core.difference import not_tuned
 from tilewright._core.errors import NoKernelError, NotTunedError
-from tilewright._core.journal import Journal
+from tilewright._core.journal import Journal, is_suspect
 from tilewright._core.neighbour_guide import Limits, NeighbourGuide
 from tilewright._core.record import Record
-from tilewright._core.search import FINALS, Trials, all_failed, search, working
+from tilewright._core.search import FINALS, Trials, all_failed, first_right, search, working
+from tilewright._core.store import call_of
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
+from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.probe import capturing
+from tilewright._torch.switches import is_deterministic
 from tilewright._triton.compiler import describe_error
-from tilewright._triton.jit import in_background
+from tilewright._triton.jit import in_background, tell_listener
 from tilewright._tuner.choose import SEARCHING, announce
 
 logger = logging.getLogger("tilewright")
 
 CONDEMNED = (Status.WRONG, Status.FATAL)
-# What background mode compiles of a space that has a time budget but no max_trials.
-MAX_BACKGROUND_CONFIGS = 48
+PATIENT = ("exhaustive", DETERMINISTIC)  # efforts that wait for every compilation
+# What is compiled, where no clock can decide, of a space with a time budget but no max_trials.
+MAX_UNCLOCKED_CONFIGS = 48
+
+
+def _conditions() -> Hashable:
+    return settings.fingerprint(), is_deterministic()
 
 
 @dataclass
 class Guess:
-    """A config that is used, unmeasured, while the settings stay as they are."""
+    """A config that no race chose, which is used while the settings stay as they are."""
 
     config: Config
-    settings: Hashable
     builder: Builder = field(default_factory=Builder)
     compiling: Collection[Candidate] = ()
     is_compiled: Callable[[], bool] = bool
+    conditions: Hashable = field(default_factory=_conditions)
 
     def holds(self) -> bool:
-        return self.settings == settings.fingerprint() and not self.is_compiled()
+        return self.conditions == _conditions() and not self.is_compiled()
 
 
 class Miss:
@@ -57,13 +65,12 @@ class Miss:
         self._settings = settings.current()
         self._offer = call.offer()
         self._key = shelf.key(call)
-        self._scope = shelf.scope(call, self._offer, self._settings.effort)
+        self._scope = shelf.scope(call, self._offer, shelf.effort(self._settings))
+        self._is_timed = self._scope.effort != DETERMINISTIC
         self._limits = Limits(options.max_trials, options.time_budget_s)
-        self.contested = False
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self._key["arguments"].items())
-        return f"{self._key['kernel']}({arguments})"
+        return call_of(self._key)
 
     def resolve(self, keep: Callable[[Config], Any], kept: Callable[[], Config]) -> Config | Guess:
         """`keep` enters a winner in `.cache`, and `kept` looks for one that another thread has."""
@@ -77,7 +84,7 @@ class Miss:
             raise self._not_tuned(record)
         if mode == "predict" or capturing(call.where):
             return self._guess(record)
-        if mode == "background" and not (earlier and earlier.is_compiled()):
+        if mode == "background" and self._is_timed and not (earlier and earlier.is_compiled()):
             return self._compile_behind(self._guess(record))
         with SEARCHING:
             record = self._shelf.load(self._key)
@@ -85,18 +92,37 @@ class Miss:
                 return keep(kept() or self._stored(record) or self._measure(record))
             except torch.OutOfMemoryError:
                 logger.warning("too little free memory to tune %s; using a guess", self)
+            except CannotRestoreError as error:
+                logger.warning("cannot tune %s, as %s; using a guess", self, error)
         return self._guess(record)
 
     def _stored(self, record: Record) -> Config:
         if len(self._offer) == 1:
             return next(iter(self._offer.values()))
-        if winner := self._shelf.winner(record, self._scope, self._offer):
+        if winner := self._shelf.winner(self._call, record, self._offer, self._settings):
             try:
                 loaded_kernel(self._call, self._offer[winner])
             except Exception:
                 return None  # an argument outside the key has changed what it compiles to
-            return self._offer[winner]
+            return self._adopt(record, winner, record.trials)
         return None
+
+    def _adopt(
+        self, record: Record, winner: Candidate, trials: Trials, took_s: float | None = None
+    ) -> Config:
+        """Does for a winner what stock does. `took_s` is None for a stored one."""
+        tuner, config, offer = self._call.tuner, self._offer[winner], self._offer
+        if record.is_disputed(winner):
+            self._shelf.warn_of_dispute(self._key)
+        tuner.configs_timings = {
+            offer[c]: _quantiles_ms(t) for c, t in trials.items() if c in offer
+        }
+        if took_s is not None:
+            tuner.bench_time = took_s
+            if pre_hook := user_hook(tuner, "pre_hook"):
+                pre_hook(self._call.hook_arguments(config), reset_only=True)
+        tell_listener(tuner, self._call.key(), config, took_s)
+        return config
 
     def _not_tuned(self, record: Record) -> NotTunedError:
         if record.winners:
@@ -110,14 +136,18 @@ class Miss:
         known = record.trials | self._journal().recover()
         by_model = map(id, self._call.by_model(list(self._offer.values())))
         candidates = {id(config): candidate for candidate, config in self._offer.items()}
-        nearby = (precedent.winner for precedent in self._shelf.precedents(self._key))
-        preferred = dict.fromkeys(
-            [*record.winners.values(), *nearby, *map(candidates.get, by_model)]
-        )
+        # Each earlier winner, with whether it is disputed.
+        earlier = {c: record.is_disputed(c) for c in record.winners.values()}
+        for precedent in self._shelf.precedents(self._key):
+            earlier.setdefault(precedent.winner, precedent.is_disputed)
+        earlier = earlier if self._is_timed else {}
+        suspects = {c for c, trial in known.items() if is_suspect(trial)}
+        preferred = dict.fromkeys([*earlier, *map(candidates.__getitem__, by_model)])
         builder, failures, errors = Builder(), [], []
-        for candidate in (c for c in preferred if c in self._offer):
-            assert candidate is not None
-            if candidate in known and known[candidate].status in CONDEMNED:
+        for candidate in sorted(
+            filter(self._offer.__contains__, preferred), key=suspects.__contains__
+        ):
+            if candidate in known.keys() - suspects and known[candidate].status in CONDEMNED:
                 failures.append(known[candidate])
                 continue
             config = self._offer[candidate]
@@ -129,14 +159,16 @@ class Miss:
                 errors.append(error)
                 failures.append(Trial(candidate, Status.COMPILE_ERROR, describe_error(error)))
             else:
-                return Guess(config, settings.fingerprint(), builder)
+                if earlier.get(candidate):
+                    self._shelf.warn_of_dispute(self._key)
+                return Guess(config, builder)
         raise _common_error(errors, len(failures)) or all_failed(failures)
 
     def _compile_behind(self, guess: Guess) -> Guess:
         chosen = list(self._offer)
         if self._limits != Limits():
             guide = NeighbourGuide(chosen, self._shelf.precedents(self._key), self._limits)
-            chosen = guide.opening([], self._limits.trials or MAX_BACKGROUND_CONFIGS)
+            chosen = guide.opening([], self._limits.trials or MAX_UNCLOCKED_CONFIGS)
         builds = [guess.builder.plan(self._call, self._offer[c]) for c in chosen]
         front_end = in_background(lambda: guess.builder.submit(builds))
         guess.compiling = chosen
@@ -152,9 +184,11 @@ class Miss:
         if self._earlier is None:
             call.zero_what_is_asked()
         with closing(self._journal()) as journal:
-            trials = self._still_valid(record.trials | journal.recover())
+            known = record.trials | journal.recover()
+            suspects = [c for c, trial in known.items() if is_suspect(trial)]
+            trials = self._still_valid({c: t for c, t in known.items() if c not in suspects})
             try:
-                winner = self._search(record, trials, journal)
+                winner, is_disputed = self._search(record, trials, suspects, journal)
             except Exception:
                 if not working(self._offer, trials) and len(trials) >= len(self._offer):
                     journal.discard()  # the fault is likelier the caller's than every config's
@@ -165,54 +199,62 @@ class Miss:
                 # The winner that was stored before this search is one that no longer loads.
                 if earlier == record.winners.get(self._scope):
                     stored.winners.pop(self._scope, None)
-                return stored.merged(trials, self._scope, winner.candidate)
+                return stored.merged(trials, self._scope, winner.candidate, is_disputed)
 
             saved = self._shelf.save(self._key, change)
             journal.discard()
-        chosen = saved.trials[saved.winners[self._scope]]
-        tuner, config = call.tuner, self._offer[chosen.candidate]
-        tuner.bench_time = time.perf_counter() - start
-        tuner.configs_timings = {
-            self._offer[c]: _quantiles_ms(trial) for c, trial in trials.items()
-        }
-        announce(str(self), chosen, trials, tuner.bench_time)
-        if pre_hook := user_hook(tuner, "pre_hook"):
-            pre_hook(call.hook_arguments(config), reset_only=True)
-        return config
+        chosen, took_s = saved.winners[self._scope], time.perf_counter() - start
+        announce(str(self), saved.trials[chosen], trials, took_s)
+        return self._adopt(saved, chosen, trials, took_s)
 
     def _still_valid(self, known: Trials) -> Trials:
         """Failures may have been the machine's, and a config was skipped for the sake of others."""
         valid = {Status.OK, *CONDEMNED}
-        is_patient = self._settings.effort == "exhaustive" or self._limits.time_s
+        is_patient = self._scope.effort in PATIENT or self._limits.time_s
         if not is_patient and all(c in self._offer for c in working(known, known)):
             valid.add(Status.SKIPPED)
         return {
             c: trial for c, trial in known.items() if c in self._offer and trial.status in valid
         }
 
-    def _search(self, record: Record, trials: Trials, journal: Journal) -> Trial:
+    def _search(
+        self, record: Record, trials: Trials, suspects: list[Candidate], journal: Journal
+    ) -> tuple[Trial, bool]:
+        """The winner, and whether its result is disputed."""
+        builder = self._earlier.builder if self._earlier else Builder()
+        bench = KernelBench(self._call, self._offer, self._options, trials, journal, builder)
+        bench.suspects = suspects
+        bench.waits_for_all |= self._scope.effort in PATIENT
+        with closing(bench), bench.memory.protected():
+            try:
+                if self._is_timed:
+                    return self._fastest(record, trials, bench), bench.contested
+                return self._first_right(trials, bench), bench.contested
+            except NoKernelError as error:
+                raise _common_error(bench.errors, len(trials)) or error from error.__cause__
+
+    def _fastest(self, record: Record, trials: Trials, bench: KernelBench) -> Trial:
         call, effort, earlier = self._call, self._settings.effort, self._earlier
-        order, limits = list(self._offer), self._limits
+        order = list(self._offer)
         if earlier and earlier.compiling:
             order = [c for c in order if c in earlier.compiling] or order
+        # Earlier winners always go first. But slow configs are left out only if no witness is lost.
         precedents = self._shelf.precedents(self._key)
-        if effort == "exhaustive":  # earlier winners still go first, but nothing is left out
+        if effort == "exhaustive" or any(precedent.is_disputed for precedent in precedents):
             precedents = [replace(precedent, trials={}) for precedent in precedents]
         final = replace(FINALS["quick" if call.interpreted else effort], duel_below_us=LONG_US)
         if judge_of(call.tuner):
             final = replace(final, tie=1)
-        builder = earlier.builder if earlier else Builder()
-        bench = KernelBench(call, self._offer, self._options, trials, journal, builder)
-        guide = NeighbourGuide(order, precedents, limits, bench.jury.disputed)
-        bench.deadline, bench.trusted = guide.deadline, list(record.winners.values())
-        bench.waits_for_all |= effort == "exhaustive"
-        with closing(bench), bench.memory.protected():
-            try:
-                winner = search(guide, bench, final, trials)
-            except NoKernelError as error:
-                raise _common_error(bench.errors, len(trials)) or error from error.__cause__
-            self.contested = bench.contested
-        return winner
+        guide = NeighbourGuide(order, precedents, self._limits, bench.jury.disputed)
+        bench.deadline = guide.deadline
+        bench.trusted = [c for c in record.winners.values() if not record.is_disputed(c)]
+        return search(guide, bench, final, trials)
+
+    def _first_right(self, trials: Trials, bench: KernelBench) -> Trial:
+        order, limits = list(self._offer), self._limits
+        size = limits.trials or (MAX_UNCLOCKED_CONFIGS if limits.time_s else len(order))
+        bench.drops_twins = False  # which of two is dropped depends on which compiled first
+        return first_right((order[i : i + size] for i in range(0, len(order), size)), bench, trials)
 
 
 def _common_error(errors: list[Exception], failures: int) -> Exception | None:

@@ -23,6 +23,7 @@ cache = typer.Typer(help="Look at, ship and merge tuning results.")
 Match = Annotated[
     str | None, typer.Option(help="Only results whose problem or card contains this text.")
 ]
+DISPUTES = " A disputed winner may be wrong: its kernel's configs disagree, with no majority."
 SHORT_ID = 10
 DAY_S = 86400
 ABANDONED_S = 3600  # no writer takes this long over a file
@@ -37,13 +38,15 @@ def list_(match: Match = None, store: Source = None, as_json: AsJson = False) ->
     if as_json:
         print_json({"store": str(source), "results": rows})
         return
+    has_disputes = any(row["disputed"] for row in rows)
     cells = [
         {"id": row["id"].rpartition("/")[2][:SHORT_ID]}
         | {name: str(row[name]) for name in ("problem", "device", "triton", "summary", "trials")}
         | {"time": f"{row['time_us']:.1f} us" if row["time_us"] else ""}
+        | ({"note": "disputed" * row["disputed"]} if has_disputes else {})
         for row in rows
     ]
-    print_long_table(cells, f"{_count(len(rows))} in {source}.")
+    print_long_table(cells, f"{_count(len(rows))} in {source}.{DISPUTES * has_disputes}")
 
 
 @cache.command()
@@ -59,7 +62,8 @@ def show(
         return
     won: dict[Candidate, list[str]] = {}
     for scope, winner in record.winners.items():
-        won.setdefault(winner, []).append(f"{','.join(scope.backends)} at {scope.effort}")
+        doubt = ", disputed" * (scope in record.disputed)
+        won.setdefault(winner, []).append(f"{','.join(scope.backends)} at {scope.effort}{doubt}")
     trials = sorted(record.trials.values(), key=lambda t: t.time_us if t.samples_us else math.inf)
     cells = [
         {
@@ -209,6 +213,7 @@ def _row(record: Record) -> Row:
         "summary": summary_of(record.key, best.candidate) if best else "",
         "time_us": best and best.time_us,
         "trials": len(record.trials),
+        "disputed": bool(record.disputed),
     }
 
 

@@ -3,7 +3,6 @@
 Rewriting the record around every launch would take longer than the launches.
 """
 
-import fcntl
 import json
 import os
 import uuid
@@ -11,9 +10,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tilewright._core.files import is_locked, lock, read_at_most
 from tilewright._core.record import trial_from_json, trial_to_json
 from tilewright._core.store import UNREADABLE
 from tilewright._core.trial import Candidate, Status, Trial
+
+MAX_BYTES = 64 * 2**20
+# A scheduler's kill looks the same, so one such death only casts suspicion.
+DIED_ONCE = "a process hung or died while launching it"
+DIED_TWICE = "two processes in turn hung or died while launching it"
+
+
+def is_suspect(trial: Trial) -> bool:
+    return trial.status is Status.FATAL and trial.reason == DIED_ONCE
 
 
 class Journal:
@@ -25,20 +34,26 @@ class Journal:
         self._descriptor: int | None = None
 
     def recover(self) -> dict[Candidate, Trial]:
-        """The trials of searches that died. A live search holds a lock on its journal."""
-        trials: dict[Candidate, Trial] = {}
+        """The trials of searches that died. A live search holds a lock on its journal.
+
+        Without locks a live one is read too, which costs its config in hand a test in isolation.
+        """
+        found: list[Trial] = []
         for path in sorted(self._folder().glob("*.jsonl")) if self._record else ():
             lines: list[Trial] = []
             with suppress(*UNREADABLE, IndexError), open(path, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if is_locked(file):
+                    continue
                 self._files.append(path)
-                for data in map(json.loads, file):  # the last may be cut short
+                # The last line may be cut short.
+                for data in map(json.loads, read_at_most(file, MAX_BYTES).splitlines()):
                     if data is None:
                         lines.pop()
                     else:
                         lines.append(trial_from_json(data))
-            trials |= {trial.candidate: trial for trial in lines}
-        return trials
+            found += lines
+        found.sort(key=lambda trial: (trial.status is Status.FATAL, not is_suspect(trial)))
+        return {trial.candidate: trial for trial in found}
 
     def note(self, trial: Trial | None) -> None:
         if self._record is None:
@@ -48,14 +63,14 @@ class Journal:
                 self._folder().mkdir(parents=True, exist_ok=True)
                 self._files.append(self._folder() / f"{uuid.uuid4().hex}.jsonl")
                 self._descriptor = os.open(self._files[-1], os.O_WRONLY | os.O_CREAT, 0o666)
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+                lock(self._descriptor)
             line = json.dumps(trial and trial_to_json(trial)) + "\n"
             os.write(self._descriptor, line.encode())
 
     @contextmanager
-    def launching(self, candidate: Candidate) -> Iterator[None]:
+    def launching(self, candidate: Candidate, was_suspect: bool = False) -> Iterator[None]:
         """Blames the candidate beforehand, and takes that back if it lives to."""
-        self.note(Trial(candidate, Status.FATAL, "a process hung or died while launching it"))
+        self.note(Trial(candidate, Status.FATAL, DIED_TWICE if was_suspect else DIED_ONCE))
         try:
             yield
         finally:

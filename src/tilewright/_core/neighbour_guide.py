@@ -29,6 +29,7 @@ class Precedent:
     distance: float  # in doublings of the key's sizes
     winner: Candidate
     trials: Mapping[Candidate, Trial]
+    is_disputed: bool = False
 
 
 @dataclass(frozen=True)

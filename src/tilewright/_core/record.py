@@ -30,13 +30,20 @@ class Record:
     key: dict[str, Any]
     trials: dict[Candidate, Trial] = field(default_factory=dict)
     winners: dict[Scope, Candidate] = field(default_factory=dict)
+    disputed: frozenset[Scope] = frozenset()  # whose winner has no majority for its result
 
     def merged(
-        self, trials: Mapping[Candidate, Trial], scope: Scope, winner: Candidate
+        self,
+        trials: Mapping[Candidate, Trial],
+        scope: Scope,
+        winner: Candidate,
+        is_disputed: bool = False,
     ) -> "Record":
         """Adds a search. The first to publish wins, so ranks that share a store agree."""
         joined = self.overlaid(Record(self.key, dict(trials)))
-        return Record(self.key, joined.trials, {scope: winner} | joined.winners)
+        # Whoever has seen the configs disagree has cast doubt on any winner among them.
+        disputed = joined.disputed | {scope} if is_disputed else joined.disputed
+        return Record(self.key, joined.trials, {scope: winner} | joined.winners, disputed)
 
     def overlaid(self, other: "Record") -> "Record":
         """With all of another for the same key, which decides wherever the two differ."""
@@ -47,7 +54,13 @@ class Record:
             if trial.status is not Status.SKIPPED or c not in self.trials
         }
         winners = {s: c for s, c in self.winners.items() if trials[c].status is Status.OK}
-        return Record(self.key, trials, winners | other.winners)
+        kept = {
+            s for s, c in winners.items() if s in self.disputed and other.winners.get(s, c) == c
+        }
+        return Record(self.key, trials, winners | other.winners, other.disputed | kept)
+
+    def is_disputed(self, candidate: Candidate) -> bool:
+        return any(self.winners.get(scope) == candidate for scope in self.disputed)
 
     @property
     def best(self) -> Trial | None:
@@ -71,6 +84,7 @@ class Record:
                     "effort": scope.effort,
                     **({"offer": scope.offer} if scope.offer else {}),
                     "candidate": candidate_to_json(candidate),
+                    **({"disputed": True} if scope in self.disputed else {}),
                 }
                 for scope, candidate in self.winners.items()
             ],
@@ -83,15 +97,17 @@ class Record:
         if _typed(data["format"], int) > FORMAT:
             raise NewerFormatError(f"it has format {data['format']}; this release reads {FORMAT}")
         trials = {t.candidate: t for t in map(trial_from_json, _typed(data["trials"], list))}
-        winners = {}
+        winners, disputed = {}, set()
         for entry in _typed(data["winners"], list):
             backends = tuple(_typed(name, str) for name in _typed(entry["backends"], list))
             winner = trials.get(_candidate(entry["candidate"]))
             if winner is None or winner.status is not Status.OK:
                 raise ValueError("its winner is not a trial that worked")
             effort, offer = _typed(entry["effort"], str), _typed(entry.get("offer", ""), str)
-            winners[Scope(backends, effort, offer)] = winner.candidate
-        return cls(_typed(data["key"], dict), trials, winners)
+            winners[scope := Scope(backends, effort, offer)] = winner.candidate
+            if _typed(entry.get("disputed", False), bool):
+                disputed.add(scope)
+        return cls(_typed(data["key"], dict), trials, winners, frozenset(disputed))
 
 
 def candidate_to_json(candidate: Candidate) -> dict[str, Any]:

@@ -75,6 +75,15 @@ def search(guide: Guide, bench: Bench, final: Final, trials: Trials) -> Trial:
             return winner
 
 
+def first_right(batches: Iterable[list[Candidate]], bench: Bench, trials: Trials) -> Trial:
+    """The first that runs and passes the check. No time counts, so every run picks the same."""
+    for batch in batches:
+        wanted = [c for c in batch if c not in trials or trials[c].status is Status.OK]
+        if winner := _first_to_pass(_prepare(wanted, bench, trials), bench, trials):
+            return winner
+    raise all_failed(trials.values())
+
+
 def working(candidates: Iterable[Candidate], trials: Mapping[Candidate, Trial]) -> list[Candidate]:
     return [c for c in candidates if c in trials and trials[c].status is Status.OK]
 
@@ -104,7 +113,11 @@ def _race(finalists: list[Candidate], bench: Bench, final: Final, trials: Trials
         ranked = sorted(running, key=lambda c: trials[c].time_us)
         running = [c for c in running if c in (*ranked[:2], *_best_of_each_backend(ranked))]
         _sample(running, _rounds(running, final, trials), bench, trials, keep_earlier=False)
-    for leader in _within(final.tie, running, trials):
+    return _first_to_pass(_within(final.tie, running, trials), bench, trials)
+
+
+def _first_to_pass(leaders: list[Candidate], bench: Bench, trials: Trials) -> Trial | None:
+    for leader in leaders:
         fault = bench.check(leader)
         if fault is None:
             return trials[leader]

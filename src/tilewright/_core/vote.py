@@ -1,7 +1,9 @@
 """Judges a config's result by the other configs' results, where there is no reference."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from enum import Enum
+from fractions import Fraction
 from typing import NamedTuple
 
 from tilewright._core.trial import Candidate
@@ -21,12 +23,44 @@ class Verdict(NamedTuple):
     contested: bool = False  # results differ, and none has a majority
 
 
+Compare = Callable[[Candidate, Candidate], Relation]
+
+
 def vote(
     leader: Candidate,
-    votes: Mapping[Candidate, int],
-    compare: Callable[[Candidate, Candidate], Relation],
+    results: Mapping[Candidate, Hashable],
+    layout_of: Callable[[Candidate], Hashable],
+    compare: Compare,
 ) -> Verdict:
-    """`votes` has a config for each distinct result, with the number of configs that give it."""
+    """`results` are equal for configs that write the same bits.
+
+    Configs of one layout differ only in how they are launched, so they share one voice. Where
+    layouts disagree with no majority, the leader must still agree with most of its own.
+    """
+    sizes = Counter(map(layout_of, results))
+    shares = {c: Fraction(1, sizes[layout_of(c)]) for c in results}
+    verdict = _by_majority(leader, _pooled(shares, results), compare)
+    if not verdict.contested:
+        return verdict
+    own = {c: share for c, share in shares.items() if layout_of(c) == layout_of(leader)}
+    among_own = _by_majority(leader, _pooled(own, results), compare)
+    return among_own if among_own.fault else verdict
+
+
+def _pooled(
+    shares: Mapping[Candidate, Fraction], results: Mapping[Candidate, Hashable]
+) -> dict[Candidate, Fraction]:
+    """One config for each distinct result, with the shares of all that give it."""
+    speakers: dict[Hashable, Candidate] = {}
+    votes: dict[Candidate, Fraction] = defaultdict(Fraction)
+    for candidate in sorted(shares, key=str):  # not in the order in which they compiled
+        votes[speakers.setdefault(results[candidate], candidate)] += shares[candidate]
+    return votes
+
+
+def _by_majority(
+    leader: Candidate, votes: Mapping[Candidate, Fraction], compare: Compare
+) -> Verdict:
     relations = {other: compare(leader, other) for other in votes}
     for other, relation in relations.items():
         if relation is Relation.PART:
@@ -37,12 +71,12 @@ def vote(
     if 2 * sum(dissenters.values()) < total:
         return Verdict()
     # Boyer and Moore's count finds a majority in one pass; every comparison costs launches.
-    rival, lead = leader, 0
+    rival, lead = leader, Fraction()
     for other, count in dissenters.items():
         lead += count if lead and compare(rival, other) is Relation.SAME else -count
         if lead < 0:
             rival, lead = other, -lead
     agreeing = sum(n for c, n in dissenters.items() if compare(rival, c) is Relation.SAME)
     if 2 * agreeing > total:
-        return Verdict(f"{agreeing} of {total} configs, such as {rival}, agree on another result")
+        return Verdict(f"a majority of the configs, such as {rival}, agree on another result")
     return Verdict(contested=True)

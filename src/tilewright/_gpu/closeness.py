@@ -1,13 +1,14 @@
 """Compares two results of a kernel, allowing for rounding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from tilewright._core.vote import Relation
-from tilewright._gpu.snapshot import digest, free_bytes
+from tilewright._gpu.capacity import free_bytes
+from tilewright._gpu.snapshot import digest, pieces
 
 # Of an element's size plus the typical element's. Each is some units in the last place: another
 # tile sums in another order, and fp32 kernels multiply in TF32 unless told otherwise.
@@ -34,8 +35,8 @@ def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relat
     if theirs.is_complex():
         views = tuple(map(torch.view_as_real, views))  # type: ignore[assignment]
     findings = []
-    for pieces in zip(*(_pieces(view, limit) for view in views), strict=True):
-        a, b, before = (piece.to(theirs.device) for piece in pieces)
+    for parts in zip(*(pieces(view, limit) for view in views), strict=True):
+        a, b, before = (part.to(theirs.device) for part in parts)
         a_wrote, b_wrote = (_bits(x) != _bits(before) for x in (a, b))
         differs = _bits(a) != _bits(b)
         if a.is_floating_point():
@@ -68,12 +69,3 @@ def _close(a: Tensor, b: Tensor, written: Tensor, allowed: float) -> Tensor:
 
 def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(BITS[tensor.element_size()])
-
-
-def _pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    if tensor.numel() <= limit:
-        yield tensor
-        return
-    axis = next(axis for axis, extent in enumerate(tensor.shape) if extent > 1)
-    for half in tensor.chunk(2, axis):
-        yield from _pieces(half, limit)

@@ -10,6 +10,10 @@ from torch import Tensor
 MAX_TABLE_ENTRIES = 2**20
 
 
+class CannotRestoreError(Exception):
+    """What a trial would write could not be undone, so there must be no trial."""
+
+
 def pointed_at(arguments: Iterable[Any], where: torch.device) -> Iterator[Tensor]:
     """PyTorch's live blocks that hold any 64-bit integer among the arguments or in them."""
     tables = [np.zeros(0, np.int64)]
@@ -20,7 +24,13 @@ def pointed_at(arguments: Iterable[Any], where: torch.device) -> Iterator[Tensor
             entries = value.flatten()[:MAX_TABLE_ENTRIES]
             tables.append(entries.cpu().numpy().astype(np.int64))
     addresses = np.sort(np.concatenate(tables))
-    for segment in torch.cuda.memory_snapshot() if where.type == "cuda" else ():
+    try:
+        segments = torch.cuda.memory_snapshot() if where.type == "cuda" else ()
+    except RuntimeError:
+        raise CannotRestoreError(
+            "it writes through a table of addresses, and this allocator cannot say where they lead"
+        ) from None
+    for segment in segments:
         for block in segment["blocks"] if segment["device"] == where.index else ():
             start, size = block["address"], block["requested_size"]
             below, up_to_end = np.searchsorted(addresses, (start, start + size))

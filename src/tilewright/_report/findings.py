@@ -28,6 +28,7 @@ class Finding:
     compile_s: float
     timing_s: float
     rejections: Counter[tuple[str, str]]  # by status and reason
+    is_disputed: bool
     # The rest is known only for an op of this release.
     device: Device | None = None
     precision: str = ""
@@ -71,6 +72,7 @@ def _finding(record: Record, best: Trial, counted: set[tuple[object, ...]]) -> F
         sum(compile_s for compile_s, *_ in compilations),
         sum(us + SAMPLE_OVERHEAD_US for trial in trials for us in trial.samples_us) / 1e6,
         Counter((t.status.value, t.reason) for t in trials if t.status is not Status.OK),
+        bool(record.disputed),
     )
     with suppress(*UNREADABLE, AttributeError, ArithmeticError, IndexError):
         _add_model(finding, record, [t for t in timed if t.candidate.backend == "triton"])

@@ -42,6 +42,19 @@ def compiler_options() -> set[str]:
     return set(vars(make_backend(driver.active.get_current_target()).parse_options({})))
 
 
+def tell_listener(tuner: Any, key: Any, winner: Any, took_s: float | None) -> None:
+    """Triton 3.9 has one for its autotuner's results. `took_s` is None for a stored one."""
+    if listener := getattr(knobs.autotuning, "listener", None):
+        listener(
+            fn=innermost(tuner),
+            key=key,
+            best_config=winner,
+            configs_timings=tuner.configs_timings,
+            duration=took_s,
+            cache_hit=took_s is None,
+        )
+
+
 def through_heuristics(kernel: Any, arguments: Arguments) -> Arguments | None:
     """The arguments as they reach the JITFunction; None if something unknown stands between."""
     args, kwargs = arguments

@@ -11,7 +11,6 @@ from tilewright._autotune.dispatch import current_state
 from tilewright._autotune.install import install
 from tilewright._autotune.locations import find
 from tilewright._autotune.miss import Guess, Miss
-from tilewright._autotune.shelf import Shelf
 from tilewright._autotune.transcript import Reader
 from tilewright._core import settings
 from tilewright._core.device import Device
@@ -44,8 +43,10 @@ def _tune(transcript: dict[str, Any], device: Device, where: torch.device) -> di
     tuner, reader = find(transcript["location"]), Reader(transcript, where)
     args, keywords = reader.arguments()
     call = Call(tuner, tuple(args), {"grid": reader.grid(), "warmup": False} | keywords)
-    options = current_state(tuner).options
-    shelf = Shelf(call, options, settings.current())
+    options, shelf = (
+        current_state(tuner).options,
+        current_state(tuner).shelf(call, settings.current()),
+    )
     if not shelf.store.persists:
         raise ArgumentError("its results do not persist; see cache_results")
     before = shelf.load(key := shelf.key(call))
