@@ -137,7 +137,9 @@ def test_the_transforms_of_torch_func(op):
             torch.func.jvp(of_one, (x,), (x.clone(),)),
         )
 
-    assert_alike(transformed(op.ours), transformed(op.pytorchs))
+    with tilewright.settings(mode="predict"):
+        op.ours(*call[0], **call[1])  # which is remembered, and must not serve a transform
+        assert_alike(transformed(op.ours), transformed(op.pytorchs))
 
 
 @every
@@ -190,11 +192,11 @@ def test_selective_checkpointing(op, policy, unsearched):
 
     def checkpointed(*args, **kwargs):
         return checkpoint.checkpoint(
-            lambda: op.ours(*args, **kwargs).sin(), use_reentrant=False, context_fn=contexts
+            lambda: op.ours(*args, **kwargs).asinh(), use_reentrant=False, context_fn=contexts
         )
 
     call = op.arguments()
-    expected = with_gradients(lambda *args, **kwargs: op.pytorchs(*args, **kwargs).sin(), *call)
+    expected = with_gradients(lambda *args, **kwargs: op.pytorchs(*args, **kwargs).asinh(), *call)
     assert_alike(with_gradients(checkpointed, *call), expected, 3e-2)
 
 
@@ -209,10 +211,12 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
 def test_a_trace_of_the_first_call_computes_the_product(op, tracer):
-    graph = TRACERS[tracer](*over_tensors(op.ours, detached(op.arguments())))
-    run, others = over_tensors(op.pytorchs, detached(op.arguments()))
-    assert_alike(graph(*others), run(*others))
-    assert graph.code.count("tilewright.") == 1 and "normal" not in graph.code
+    for _ in ("cold", "warm"):
+        graph = TRACERS[tracer](*over_tensors(op.ours, detached(op.arguments())))
+        run, others = over_tensors(op.pytorchs, args := detached(op.arguments()))
+        assert_alike(graph(*others), run(*others))
+        assert graph.code.count("tilewright.") == 1 and "normal" not in graph.code
+        op.ours(*args[0], **args[1])
 
 
 class Wrapped(Tensor):

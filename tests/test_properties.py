@@ -263,6 +263,11 @@ def dequantised(a, b, scale, bias, group_size):
     return scaled(a, b if scale is None else b * scale, None, None, bias)
 
 
+def convolved(x, weight, **knobs):
+    """PyTorch's result has no channels if the input has none, so a channel of zeros is added."""
+    return functional.conv2d(*(functional.pad(t, (0, 0, 0, 0, 0, 1)) for t in (x, weight)), **knobs)
+
+
 def fused(product):
     def function(*args, bias, residual, **kwargs):
         result = product(*args, **kwargs)
@@ -309,7 +314,7 @@ def calls(draw, name):
         args = (tensors((min(g, 2), k, m, 3), dtype), tensors((n, k, *taps), dtype))
         kwargs = dict.fromkeys(("stride", "dilation"), st.sampled_from([1, 1, 1, 2, (2, 1), 0]))
         kwargs |= {"padding": st.sampled_from([0, 1, "valid"]), "bias": bias}
-        kwargs, reference = kwargs | {"residual": optional((1,), dtype)}, fused(functional.conv2d)
+        kwargs, reference = kwargs | {"residual": optional((1,), dtype)}, fused(convolved)
     return draw(st.tuples(*args)), draw(st.fixed_dictionaries(kwargs)), reference
 
 
@@ -338,3 +343,10 @@ def test_an_op_gives_the_right_result_or_names_the_argument(name, backend, new_c
     else:
         expected = reference(*map(exactly, args), **{n: exactly(v) for n, v in kwargs.items()})
         torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("linear", torch.bool), ("bmm", FP8), ("conv2d", FP8)])
+def test_a_type_that_pytorch_cannot_multiply_either_is_named(name, dtype):
+    shape = (2,) * {"linear": 2, "bmm": 3, "conv2d": 4}[name]
+    with pytest.raises(ArgumentError, match=str(dtype)):
+        getattr(ops, name)(*torch.ones(2, *shape, device=WHERE).to(dtype))

@@ -1,6 +1,7 @@
 """A search keeps to the caller's stream, SMs and allocator. All of it needs a GPU."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,10 +66,13 @@ extern "C" void* take(size_t size, int, cudaStream_t) {
 extern "C" void give(void* memory, size_t, int, cudaStream_t) { cudaFree(memory); }
 """
 PLUGGED = """
-from tilewright import ops
-from test_autotune_safety import add_through_table
+import sys, torch
 memory = torch.cuda.memory
 memory.change_current_allocator(memory.CUDAPluggableAllocator(sys.argv[1], "take", "give"))
+sys.path.insert(0, sys.argv[2])
+from user_kernels import *
+from test_autotune_safety import add_through_table
+from tilewright import ops
 a, b = torch.randn(2, 256, 256, device="cuda").half() / 4
 torch.testing.assert_close(ops.mm(a, b), (a.double() @ b.double()).half(), rtol=2e-3, atol=2e-3)
 tuned = tilewright.autotune(blocks(16, 32), ["n"])
@@ -82,7 +86,7 @@ def test_a_pluggable_allocator(tmp_path):
     (source := tmp_path / "allocator.cpp").write_text(ALLOCATOR)
     library = str(tmp_path / "allocator.so")
     subprocess.run(["nvcc", "-shared", "-Xcompiler", "-fPIC", source, "-o", library], check=True)
-    done = run_python(script(tmp_path, PLUGGED), library)
+    done = run_python("-c", PLUGGED, library, str(Path(__file__).parent))
     assert done.stdout == "stored 110.0\n" and "cannot say where" in done.stderr, done.stderr
 
 

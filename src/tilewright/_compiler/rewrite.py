@@ -17,6 +17,7 @@ from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._tuner.choose import start_early
 from tilewright._tuner.task import Task
+from tilewright.ops._custom_ops import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 
@@ -117,7 +118,7 @@ def _call(build: Builder, op: str, arguments: products.Arguments, varying: str) 
     args = [arguments[p.name] for p in parameters if not p.kwarg_only]
     kwargs = {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
     if any(parameter.name == "traced_dtype" for parameter in operator._schema.arguments):
-        kwargs["traced_dtype"] = value(args[0]).dtype
+        kwargs["traced_dtype"] = dtype_name(value(args[0]))
     return build(operator, *args, **kwargs, varying=varying)
 
 

@@ -55,6 +55,12 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+@cache
+def _driver_holding_gil() -> ctypes.CDLL:
+    """For calls that take less time than releasing the GIL would."""
+    return ctypes.PyDLL("libcuda.so.1")
+
+
 def _check(status: int) -> None:
     if status:
         message = ctypes.c_char_p()
@@ -213,42 +219,48 @@ class DriverLauncher:
             (c_void_p * len(cells))(*map(ctypes.addressof, cells)),
             None,
         )
-        self._driver = _driver()
+        parameters = self._parameters
+        self._pointers, self._floats = parameters.pointers, parameters.floats
+        self._tensor_maps, self._launch = parameters.tensor_maps, _driver().cuLaunchKernelEx
+        self._get_context = _driver_holding_gil().cuCtxGetCurrent
         self._context = _context(device_index)
         self._whole_card = self._context.value if green_sms is None else -1
-        self._stream = c_void_p.from_buffer(self._config, _LaunchConfig.stream.offset)
+        self._last_stream = -1
         self._current = c_void_p()
         self._current_ref = byref(self._current)
         self._lock = threading.Lock()  # threads share the cells until the driver has copied them
 
     def __call__(self, values: Sequence[Any], stream: int) -> None:
         with self._lock:
-            self._stream.value = stream
-            self._driver.cuCtxGetCurrent(self._current_ref)
-            if stream and self._current.value == self._whole_card:
-                self._driver.cuStreamGetCtx(self._stream, self._current_ref)
-            if self._current.value == self._whole_card:
-                return self._launch(values)
-            if (green_sms := green_sm_count(self._device_index, stream)) != self._green_sms:
-                raise OtherSMsError
-            if green_sms and _is_current(self._device_index):
-                return self._launch(values)
-            # Another device is current, or this thread has not used CUDA yet.
-            _check(self._driver.cuCtxPushCurrent_v2(self._context))
+            self._get_context(self._current_ref)
+            is_elsewhere = False
+            if self._current.value != self._whole_card or stream != self._last_stream:
+                is_elsewhere = self._enter(stream)
             try:
-                self._launch(values)
+                for pointer, slot in self._pointers:
+                    pointer.value = values[slot].data_ptr()
+                for number, slot in self._floats:
+                    number.value = values[slot]
+                for tensor_map in self._tensor_maps:
+                    address = values[tensor_map.slot].data_ptr()
+                    if address != tensor_map.address:
+                        tensor_map.point_at(address)
+                if status := self._launch(*self._arguments):
+                    _check(status)
             finally:
-                self._driver.cuCtxPopCurrent_v2(None)
+                if is_elsewhere:
+                    _driver().cuCtxPopCurrent_v2(None)
 
-    def _launch(self, values: Sequence[Any]) -> None:
-        parameters = self._parameters
-        for pointer, slot in parameters.pointers:
-            pointer.value = values[slot].data_ptr()
-        for number, slot in parameters.floats:
-            number.value = values[slot]
-        for tensor_map in parameters.tensor_maps:
-            address = values[tensor_map.slot].data_ptr()
-            if address != tensor_map.address:
-                tensor_map.point_at(address)
-        if status := self._driver.cuLaunchKernelEx(*self._arguments):
-            _check(status)
+    def _enter(self, stream: int) -> bool:
+        """Readies a stream other than the last, or a context. True if it has pushed one."""
+        green_sms = green_sm_count(self._device_index, stream)
+        if green_sms != self._green_sms:
+            raise OtherSMsError
+        self._config.stream = self._last_stream = stream
+        if self._current.value == self._context.value or (
+            green_sms and _is_current(self._device_index)
+        ):
+            return False
+        # Another device is current, or this thread has not used CUDA yet.
+        _check(_driver().cuCtxPushCurrent_v2(self._context))
+        return True

@@ -25,17 +25,20 @@ is_transformed = torch._C._are_functorch_transforms_active
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 
 
-def may_be_intercepted(first: Any) -> bool:
-    """A call with this first argument goes straight to a kernel if the answer is no."""
-    return bool(
+def may_be_intercepted(first: Any) -> object:
+    """A warm call with this first argument goes straight to its kernel if the answer is false."""
+    return (
         is_dynamo_compiling()
         or type(first) in STAND_INS
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
-        or is_transformed()
-        or _is_tracing()
     )
+
+
+def is_intercepted(first: Any) -> bool:
+    """As above, and with what changes the dispatch keys, which the guards of a warm call check."""
+    return bool(may_be_intercepted(first) or is_transformed() or _is_tracing())
 
 
 def is_watched(first: Any) -> bool:

@@ -16,7 +16,12 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings
 from tilewright._torch import flop_counter
-from tilewright._torch.machinery import STAND_INS, is_transformed, needs_pytorchs_rules
+from tilewright._torch.machinery import (
+    STAND_INS,
+    is_intercepted,
+    is_transformed,
+    needs_pytorchs_rules,
+)
 from tilewright.ops import _autocast
 
 TRACEABLE = (Tensor, torch.nn.Parameter, *STAND_INS, type(None))
@@ -35,51 +40,57 @@ def define(
     differentiable: Callable[[Arguments], Tensor] | None = None,
     casts: Sequence[str] = (),
     takes_any_strides: bool = True,
+    may_come_strided: bool = False,
 ) -> None:
     """`shape` gives an empty result, and `flops` takes the arguments and the result.
 
     `differentiable` computes the result in steps that autograd knows. `casts` names the arguments
-    that have the inputs' type under autocast.
+    that have the inputs' type under autocast. If the function's result `may_come_strided`, the
+    operator's is made contiguous, as `shape` has promised.
     """
     if casts:
-        schema = schema.replace(") ->", ", ScalarType? traced_dtype=None) ->")
+        schema = schema.replace(") ->", ", str traced_dtype='') ->")
     layout = torch.Tag.flexible_layout if takes_any_strides else torch.Tag.needs_exact_strides
     name = _library.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
     operator = getattr(torch.ops.tilewright, name).default
     defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
     defaults.pop("varying", None), defaults.pop("traced_dtype", None)
 
-    def named(*args: Any, varying: str = "", traced_dtype: Any = None, **kwargs: Any) -> Arguments:
+    def named(*args: Any, varying: str = "", traced_dtype: str = "", **kwargs: Any) -> Arguments:
         return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
-    def run(*args: Any, varying: str = "", traced_dtype: Any = None, **kwargs: Any) -> Any:
-        if not varying:
-            return function(*args, **kwargs)
-        with settings.overriding(varying=varying):
-            return function(*args, **kwargs)
+    def run(*args: Any, varying: str = "", traced_dtype: str = "", **kwargs: Any) -> Any:
+        if varying:
+            with settings.overriding(varying=varying):
+                return run(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return result.contiguous() if may_come_strided else result
 
     def differentiate(*args: Any, **kwargs: Any) -> Any:
-        if differentiable and needs_pytorchs_rules((*args, *kwargs.values())):
+        is_alone = not is_intercepted(args[0])
+        if differentiable and not is_alone and needs_pytorchs_rules((*args, *kwargs.values())):
             return run(*args, **kwargs)
         if torch.is_grad_enabled():
             if differentiable and torch._C._any_requires_grad(*args, **kwargs):
                 return differentiable(named(*args, **kwargs))
             with torch.no_grad():
                 return differentiate(*args, **kwargs)
+        if is_alone and type(args[0]) is Tensor and not args[0].is_meta:
+            return run(*args, **kwargs)  # a second pass through the dispatcher takes 8 us
         if casts:  # for whatever traces the call below
-            kwargs["traced_dtype"] = args[0].dtype
+            kwargs["traced_dtype"] = dtype_name(args[0])
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*args, **kwargs)
 
     def autocast(*args: Any, **kwargs: Any) -> Any:
-        if (dtype := kwargs.get("traced_dtype")) is None:
+        if not (traced_dtype := kwargs.get("traced_dtype")):
             return run(*args, **kwargs)
         # The graph's buffers have that type, though PyTorch's ops before this one may be autocast.
-        arguments = named(*args, **kwargs)
+        arguments, dtype = named(*args, **kwargs), getattr(torch, traced_dtype)
         arguments |= {
             name: _autocast.cast(arguments[name], dtype) for name in defaults.keys() & casts
         }
-        traced = {"varying": kwargs.get("varying", ""), "traced_dtype": dtype}
+        traced = {"varying": kwargs.get("varying", ""), "traced_dtype": traced_dtype}
         return _autocast.switched_off(args[0], operator, **arguments, **traced)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -90,6 +101,11 @@ def define(
     if flops:
         packet = operator.overloadpacket
         flop_counter.register(packet, lambda *a, out_val, **k: flops(named(*a, **k), out_val))
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """For `traced_dtype`: the dispatcher takes 2 us longer over a dtype than over a string."""
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def operator_for(op: str) -> Any:

@@ -13,7 +13,7 @@ from tilewright._core.errors import ArgumentError
 from tilewright.ops import _autocast
 from tilewright.ops._calls.gradient import differentiated_as
 from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._custom_ops import fixed, operator_for, varying_axes
+from tilewright.ops._custom_ops import dtype_name, fixed, operator_for, varying_axes
 from tilewright.ops._matmul.vendor import Route
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
@@ -56,7 +56,7 @@ class Call(ABC):
     @classmethod
     def traced(cls, a: Tensor, b: Tensor) -> dict[str, Any]:
         """The arguments that a trace adds to the operator's."""
-        types = {"traced_dtype": a.dtype} if cls.cast_by_autocast else {}
+        types = {"traced_dtype": dtype_name(a)} if cls.cast_by_autocast else {}
         return {"varying": cls.varying_axes(a, b), **types}
 
     @staticmethod

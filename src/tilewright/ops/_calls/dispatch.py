@@ -13,7 +13,12 @@ from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
-from tilewright._torch.machinery import is_watched, may_be_intercepted, needs_pytorchs_rules
+from tilewright._torch.machinery import (
+    is_intercepted,
+    is_watched,
+    may_be_intercepted,
+    needs_pytorchs_rules,
+)
 from tilewright._torch.switches import is_deterministic
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
@@ -36,8 +41,15 @@ def run(kind: type[Call], op: str, options: Values, *values: Any) -> Tensor:
     key: Hashable
     try:
         alignments = [None if value is None else value.data_ptr() & 15 for value in values]
-        state = (is_grad_enabled(), is_deterministic(), fingerprint())
-        key = (op, options, values[0].numel(), state, *alignments)
+        key = (
+            op,
+            options,
+            values[0].numel(),
+            is_grad_enabled(),
+            is_deterministic(),
+            fingerprint(),
+            *alignments,
+        )
         route = _memo.find(key, values)
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
         key = route = None
@@ -46,6 +58,15 @@ def run(kind: type[Call], op: str, options: Values, *values: Any) -> Tensor:
             return route(*values)
         except OtherSMsError:  # that route is the whole card's
             pass
+    return _miss(kind, op, options, values, key)
+
+
+def _miss(kind: type[Call], op: str, options: Values, values: Values, key: Hashable) -> Tensor:
+    if (
+        is_intercepted(values[0])
+        and (result := _intercepted(kind, op, options, values)) is not None
+    ):
+        return result
     if kind.is_autocast(values[0]):
         return kind.autocast(partial(_without_autocast, kind), op, options, values)
     key, route = _memo.find_for_stream(key, values)
@@ -88,7 +109,8 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
     if key is None or not all(detours.is_plain(t) and not t.is_neg() for t in tensors):
         return _fall_back(call, "tensors without plain strided memory")
     if not call.has_kernels:
-        return _fall_back(call, f"these {first.dtype} tensors")
+        route = _fall_back(call, f"these {first.dtype} tensors")
+        return detours.naming_the_type(call.op, call.slots[0], route)
     if (device := probe(first.device)) is None:
         return _fall_back(call, f"tensors on {first.device}")
     if rewriting := call.rewriting():

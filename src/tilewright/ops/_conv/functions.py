@@ -72,8 +72,9 @@ def best_conv_layout(
 
 def _options(x: Any, *options: Any) -> tuple[Any, ...]:
     tf32 = getattr(x, "dtype", None) is torch.float32 and convolutions_use_tf32()
-    hashable = [tuple(option) if isinstance(option, list) else option for option in options]
-    return *hashable, (tf32, is_cudnn_deterministic())
+    if list in map(type, options):
+        options = tuple([tuple(option) if type(option) is list else option for option in options])
+    return *options, (tf32, is_cudnn_deterministic())
 
 
 def _conv2d_operator(*args: Any, same: bool = False, **kwargs: Any) -> Tensor:

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from tilewright.ops import _custom_ops
-from tilewright.ops._custom_ops import Arguments, fixed, operator_for, varying_axes
+from tilewright.ops._custom_ops import Arguments, dtype_name, fixed, operator_for, varying_axes
 from tilewright.ops._matmul.gradient import differentiable
 from tilewright.ops._matmul.request import Multiply, Request
 
@@ -25,11 +25,12 @@ def define(function: Callable[..., Tensor], multiply: Multiply) -> None:
     op = function.__name__
     _custom_ops.define(
         f"{op}{SCHEMAS[op]} -> Tensor",
-        lambda *args, **kwargs: function(*args, **kwargs).contiguous(),
+        function,
         partial(_empty_result, op),
         lambda arguments, result: 2 * result.numel() * Request.of(op, arguments).a.shape[-1],
         lambda arguments: differentiable(multiply, _checked(op, arguments)),
         casts=TENSORS.get(op, ("a", "b")),
+        may_come_strided=True,
     )
 
 
@@ -47,7 +48,10 @@ def can_record(request: Request) -> bool:
 def record(request: Request) -> Tensor:
     """Calls the operator. Dynamo traces this."""
     op, activation, out_dtype, a, b, bias, residual, out, alpha, beta = request
-    operator, traced = operator_for(op), {"varying": varying_of(request), "traced_dtype": a.dtype}
+    operator, traced = (
+        operator_for(op),
+        {"varying": varying_of(request), "traced_dtype": dtype_name(a)},
+    )
     result: Tensor
     if op == "linear":
         result = operator(a, b, bias, activation=activation, residual=residual, **traced)

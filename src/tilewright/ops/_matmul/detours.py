@@ -1,6 +1,7 @@
 """Calls that cannot go straight to a kernel."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright._core import settings
-from tilewright._core.errors import NoKernelError
+from tilewright._core.errors import ArgumentError, NoKernelError
 from tilewright._gpu.probe import capturing
 from tilewright.ops import _autocast
 from tilewright.ops._matmul.plan import BIAS, OUT, A, B
@@ -29,6 +30,19 @@ def require_torch(op: str, subject: str) -> None:
             f"{op}: no Triton kernel can run on {subject}; "
             "add torch to the backends setting to fall back on PyTorch"
         )
+
+
+def naming_the_type(op: str, name: str, route: Route) -> Route:
+    """For a type that we have no kernel for, and PyTorch perhaps none either."""
+
+    def run(*values: Any) -> Tensor:
+        try:
+            return route(*values)
+        except NotImplementedError as error:
+            found = f"has dtype {values[0].dtype}, which PyTorch does not take here either"
+            raise ArgumentError(f"{op}: `{name}` {found}: {error}") from None
+
+    return run
 
 
 def until(
@@ -70,20 +84,36 @@ def cast_request(request: Request) -> Request:
     return Request(op, activation, out_dtype, a, b, bias, residual, out, alpha, beta)
 
 
-def plain(request: Request) -> Tensor:
+def plain_route(request: Request) -> Route:
     """In PyTorch's ordinary operations, none in place, which work for any tensors on any device."""
-    op, activation, out_dtype, a, b, bias, residual, out, alpha, beta = request
-    if op == "linear" and bias is not None and bias.dim() > 1:
-        return apply_epilogue(functional.linear(a, b) + bias, activation, residual)
+    op, activation, out_dtype = request[:3]
     if op == "linear":
-        return apply_epilogue(functional.linear(a, b, bias), activation, residual)
-    if bias is not None:
-        return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
+        return partial(_plain_linear, activation)
+    if op == "addmm":
+        return lambda a, b, bias, _, out, alpha, beta: torch.addmm(
+            bias, a, b, beta=beta, alpha=alpha, out=out
+        )
     product: Multiply = getattr(torch, op)
-    if out_dtype in (None, a.dtype):
-        return product(a, b, out=out)
-    result = product(a.float(), b.float())
-    return result.to(out_dtype) if out is None else out.copy_(result)
+    if out_dtype in (None, request.a.dtype):
+        if request.out is None:
+            return lambda a, b, *_: product(a, b)
+        return lambda a, b, _, __, out, *___: product(a, b, out=out)
+
+    def converting(
+        a: Tensor, b: Tensor, _: None, __: None, out: Tensor | None, *___: Any
+    ) -> Tensor:
+        result = product(a.float(), b.float())
+        return result.to(out_dtype) if out is None else out.copy_(result)
+
+    return converting
+
+
+def _plain_linear(
+    activation: str | None, x: Tensor, weight: Tensor, bias: Any, residual: Any, *_: Any
+) -> Tensor:
+    if bias is not None and bias.dim() > 1:  # PyTorch broadcasts these only for some inputs
+        return apply_epilogue(functional.linear(x, weight) + bias, activation, residual)
+    return apply_epilogue(functional.linear(x, weight, bias), activation, residual)
 
 
 def guard_overlap(route: Route, problem: Matmul) -> Route:

@@ -14,7 +14,12 @@ from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
-from tilewright._torch.machinery import is_watched, may_be_intercepted, needs_pytorchs_rules
+from tilewright._torch.machinery import (
+    is_intercepted,
+    is_watched,
+    may_be_intercepted,
+    needs_pytorchs_rules,
+)
 from tilewright._torch.switches import is_deterministic, products_use_tf32
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
@@ -81,6 +86,8 @@ def multiply(
 
 def _miss(request: Request, key: Hashable) -> Tensor:
     a, out = request.a, request.out
+    if is_intercepted(a) and (result := _intercepted(request)) is not None:
+        return result
     if detours.is_autocast(request):
         return detours.autocast(lambda cast: switched_off(a, multiply, *cast), request)
     key, route = _memo.find_for_stream(key, request.slots)
@@ -111,7 +118,7 @@ def _intercepted(request: Request) -> Tensor | None:
 
 def _by_pytorchs_rules(request: Request) -> Tensor:
     request.check()
-    return switched_off(request.a, detours.plain, request)
+    return switched_off(request.a, detours.plain_route(request), *request[3:])
 
 
 def _scale(factor: float) -> tuple[type, bool, bool]:
@@ -125,7 +132,8 @@ def _find_route(request: Request, key: Hashable) -> Route:
     if key is None or not all(map(detours.is_plain, tensors.values())):
         return _fall_back(request, "tensors without plain strided memory")
     if a.dtype not in program.DTYPE_NAMES or any(t.is_neg() for t in tensors.values()):
-        return _fall_back(request, f"these {a.dtype} tensors")
+        route = _fall_back(request, f"these {a.dtype} tensors")
+        return detours.naming_the_type(request.op, request.name("a"), route)
     if (device := probe(a.device)) is None:
         return _fall_back(request, f"tensors on {a.device}")
     if request.needs_gradient:
@@ -206,5 +214,4 @@ def _vendor_route(request: Request, candidate: Candidate) -> Route:
 
 def _fall_back(request: Request, subject: str) -> Route:
     detours.require_torch(request.op, subject)
-    header = request[:3]
-    return lambda *values: detours.plain(Request(*header, *values))
+    return detours.plain_route(request)

@@ -71,11 +71,11 @@ class Request(NamedTuple):
         self._check_kinds()
         self._check_shapes()
 
-    def _name(self, role: str) -> str:
+    def name(self, role: str) -> str:
         return PARAMETER_NAMES.get(self.op, {}).get(role, role)
 
     def _refuse(self, role: str, complaint: str) -> NoReturn:
-        raise ArgumentError(f"{self.op}: `{self._name(role)}` {complaint}")
+        raise ArgumentError(f"{self.op}: `{self.name(role)}` {complaint}")
 
     def _check_kinds(self) -> None:
         required = ("a", "b", "bias") if self.op == "addmm" else ("a", "b")
@@ -83,6 +83,8 @@ class Request(NamedTuple):
             value = getattr(self, role)
             if not isinstance(value, Tensor) and (value is not None or role in required):
                 self._refuse(role, f"must be a tensor, not {type(value).__name__}")
+        if self.a.dtype is torch.bool:
+            self._refuse("a", "must hold numbers, not torch.bool")
         if self.activation not in (None, *ACTIVATIONS):
             self._refuse("activation", f"must be None or in {ACTIVATIONS}, not {self.activation!r}")
         for role in ("alpha", "beta"):
@@ -91,7 +93,7 @@ class Request(NamedTuple):
         converts = self.out_dtype is not None and self.out_dtype is not self.a.dtype
         if converts and not all(d in list(DTYPE_NAMES) for d in (self.out_dtype, self.a.dtype)):
             self._refuse("out_dtype", f"cannot be {self.out_dtype!r} for {self.a.dtype} inputs")
-        first = self._name("a")
+        first = self.name("a")
         for role, tensor in self.tensors.items():
             if tensor.device != self.a.device:
                 self._refuse(role, f"is on {tensor.device}, but `{first}` is on {self.a.device}")
@@ -109,7 +111,7 @@ class Request(NamedTuple):
         if b.dim() != rank:
             self._refuse("b", f"must have {rank} dimensions, but has shape {list(b.shape)}")
         if a.shape[-1] != b.shape[-1 if linear else -2] or (rank == 3 and a.shape[0] != b.shape[0]):
-            other = f"`{self._name('a')}` of shape {list(a.shape)}"
+            other = f"`{self.name('a')}` of shape {list(a.shape)}"
             self._refuse("b", f"of shape {list(b.shape)} cannot multiply {other}")
         shape = self.result_shape
         for role, tensor in self.tensors.items():

@@ -96,7 +96,8 @@ def apply_epilogue(result: Tensor, activation: str | None, residual: Tensor | No
     """Leaves `result` alone: it may be a shard's partial sum, or saved by a checkpoint."""
     if activation == ADD_RELU:
         return apply_epilogue(result, None, residual).relu()
-    result = ACTIVATE[activation](result)
+    if activation is not None:
+        result = ACTIVATE[activation](result)
     return result if residual is None else result + residual
 
 
