@@ -124,7 +124,7 @@ def varying_axes(axes: str, sizes: Iterable[Any]) -> str:
     """Those of `axes` whose sizes are symbolic. The sizes are matched from the last."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # imports SymPy
 
-    if torch.jit.is_tracing():  # whose sizes are tensors
+    if torch._C._is_tracing():  # whose sizes are tensors
         return ""
     pairs = zip(axes[::-1], list(sizes)[::-1], strict=False)
     return "".join([axis for axis, size in pairs if axis != "." and not has_static_value(size)])
