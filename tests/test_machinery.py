@@ -211,6 +211,8 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
 def test_a_trace_of_the_first_call_computes_the_product(op, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     for _ in ("cold", "warm"):
         graph = TRACERS[tracer](*over_tensors(op.ours, detached(op.arguments())))
         run, others = over_tensors(op.pytorchs, args := detached(op.arguments()))
