@@ -15,12 +15,13 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from tilewright._bench import recording
-from tilewright._core.constants import PER_CARD, TUNABLE
 from tilewright._core.device import DEVICES
-from tilewright._core.fit import Timed, fit
-from tilewright._core.model import Price
-from tilewright.ops._matmul.config import Config
+from tilewright._core.model.constants import PER_CARD, TUNABLE
+from tilewright._core.model.fit import Timed, fit
+from tilewright._core.model.price import Price
+from tilewright._sweeps import files as sweep_files
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 # The weight of each problem. The H200's sweeps cover only the default space.
@@ -29,8 +30,8 @@ FOLDS = 3
 
 
 def load(name):
-    (path,) = (ROOT / "tests" / "fixtures" / "recordings").glob(f"{name}.*")
-    return [replace(sweep, device=DEVICES[name[:4]]) for sweep in recording.read(path)]
+    (path,) = (ROOT / "tests" / "fixtures" / "sweeps").glob(f"{name}.*")
+    return [replace(sweep, device=DEVICES[name[:4]]) for sweep in sweep_files.read(path)]
 
 
 def fit_to(recordings):
@@ -83,11 +84,11 @@ def plot():
 
     sweeps = load("h100_held_out")
     predicted, measured = (
-        np.concatenate([f(s) for s in sweeps]) for f in (predict_us, recording.Sweep.times_us)
+        np.concatenate([f(s) for s in sweeps]) for f in (predict_us, sweep_files.Sweep.times_us)
     )
     families = np.array([candidate.family for sweep in sweeps for candidate in sweep.timed])
     figure, axes = pyplot.subplots(figsize=(6, 5), layout="constrained")
-    for family in Config.families():
+    for family in (family.name for family in FAMILIES):
         mine = families == family
         axes.scatter(measured[mine], predicted[mine], s=2, alpha=0.3, linewidths=0, label=family)
     axes.axline((10, 10), (100, 100), color="black", linewidth=0.7)

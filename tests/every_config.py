@@ -2,14 +2,14 @@
 
 import inspect
 import math
-import sys
 
 import torch
 from helpers import DEVICE, WHERE
 
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu import program
-from tilewright.ops._matmul.plan import OUT
+from tilewright.ops._framework.dispatch import CALLS
+from tilewright.ops._gemm.plan import OUT
 
 
 class Forced:
@@ -22,7 +22,7 @@ class Forced:
     def of(cls, function, *args, device=DEVICE, **kwargs):
         given = inspect.signature(function).bind(*args, **kwargs)
         given.apply_defaults()
-        kind = sys.modules[function.__module__].CALLS[function.__name__]
+        kind = CALLS[function.__name__]
         return cls(kind.of(function.__name__, given.arguments), device)
 
     @property
@@ -42,9 +42,8 @@ class Forced:
     def run(self, config):
         call, values = self.call, list(self.call.values)
         if values[OUT] is None:
-            out = program.allocator(
-                call.result_shape, call.result_dtype, WHERE, call.result_strides
-            )()
+            ((shape, dtype, strides),) = call.results
+            out = program.allocator(shape, dtype, WHERE, strides)()
             values[OUT] = out.fill_(math.nan if out.is_floating_point() else -12345)
         program.load(self.plan(config), DEVICE, WHERE)(*values)
         return values[OUT]

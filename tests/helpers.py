@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,12 @@ import torch
 import tilewright
 from tilewright._gpu import program
 from tilewright._gpu.probe import probe
-from tilewright.ops._matmul.plan import make_plan
-from tilewright.ops._matmul.problem import Matmul, Operand
-from tilewright.ops._matmul.tensors import describe
+from tilewright.ops._gemm.plan import Planner
+from tilewright.ops._gemm.problem import Matmul, Operand
+from tilewright.ops._gemm.tensors import describe
 
+TESTS = Path(__file__).parent
+FIXTURES = TESTS / "fixtures"
 WHERE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DEVICE = probe(WHERE)
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -89,10 +92,10 @@ class Product:
 
     def start_compiling(self, configs):
         for config in configs:
-            program.start_compiling(make_plan(self.problem, config, DEVICE), DEVICE)
+            program.start_compiling(Planner(self.problem, config, DEVICE).plan(), DEVICE)
 
     def load(self, config):
-        return program.load(make_plan(self.problem, config, DEVICE), DEVICE, WHERE)
+        return program.load(Planner(self.problem, config, DEVICE).plan(), DEVICE, WHERE)
 
     def run(self, config):
         self.out.fill_(math.nan)
@@ -113,3 +116,15 @@ def run_python(*args, **variables):
     return subprocess.run(
         [sys.executable, *args], env=environment, capture_output=True, text=True, timeout=600
     )
+
+
+def copy_of_the_package(folder):
+    """Gives the copy, and the variables with which `run_python` imports it."""
+    copy = shutil.copytree(Path(tilewright.__file__).parent, folder / "copy" / "tilewright")
+    return copy, {"PYTHONPATH": str(copy.parent)}
+
+
+def edit(file, old, new):
+    text = file.read_text()
+    assert text.count(old) == 1
+    file.write_text(text.replace(old, new))

@@ -10,18 +10,17 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 from helpers import WHERE
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from torch.nn import functional
 
 import tilewright
 from tilewright import ArgumentError, ops
-from tilewright._bench import recording
-from tilewright._core import catalogue
-from tilewright._core.bundle import Bundle
-from tilewright._core.record import Record, Scope
-from tilewright._core.store import Store, entry_id
+from tilewright._core.store import catalogue
+from tilewright._core.store.bundle import Bundle
+from tilewright._core.store.entry import Entry, Scope
+from tilewright._core.store.folder import Store, entry_id
 from tilewright._core.trial import Candidate, Status, Trial
+from tilewright._sweeps import files as sweep_files
 from tilewright._workloads import files
 from tilewright._workloads.options import Options
 
@@ -102,7 +101,7 @@ words = st.sampled_from([*'MNK,;\n\r"\t {}[]:#\0.-é', "M,N,K\n", "8", "1e5", "T
 def test_any_text_is_a_table_or_is_refused(content):
     with TemporaryDirectory() as folder:
         path = written(folder, content, "h100.csv")
-        for read in (lambda: files.read(path, Options()), lambda: recording.read(path)):
+        for read in (lambda: files.read(path, Options()), lambda: sweep_files.read(path)):
             try:
                 assert read()
             except ArgumentError as error:
@@ -143,9 +142,7 @@ def records(draw, names=("a", "b", "../c")):
         samples = st.lists(st.integers(1, 99).map(float), min_size=1, max_size=2).map(tuple)
         trials[candidate] = Trial(candidate, status, draw(st.text(max_size=3)), draw(samples))
     working = st.sampled_from([c for c, trial in trials.items() if trial.status is Status.OK])
-    record = Record(
-        key, trials, draw(st.dictionaries(st.sampled_from(SCOPES), working, min_size=1))
-    )
+    record = Entry(key, trials, draw(st.dictionaries(st.sampled_from(SCOPES), working, min_size=1)))
     return replace(record, disputed=draw(st.frozensets(st.sampled_from([*record.winners]))))
 
 
@@ -158,14 +155,14 @@ def test_a_merge_loses_no_trial_and_no_doubt_and_can_be_read_back(old, new):
     for scope, winner in merged.winners.items():
         doubted = any(scope in r.disputed and r.winners[scope] == winner for r in (old, new))
         assert (scope in merged.disputed) == doubted
-    assert Record.from_json(json.loads(json.dumps(merged.to_json()))) == merged
+    assert Entry.from_json(json.loads(json.dumps(merged.to_json()))) == merged
 
 
 @settings(seeded, max_examples=50)
 @given(st.lists(records(), min_size=1, max_size=5), st.data())
 def test_a_bundle_holds_its_store_and_any_cut_is_refused(given, data):
     names = sorted({entry_id(record.key) for record in given})
-    expected = [reduce(Record.overlaid, [r for r in given if entry_id(r.key) == n]) for n in names]
+    expected = [reduce(Entry.overlaid, [r for r in given if entry_id(r.key) == n]) for n in names]
     with TemporaryDirectory() as folder:
         catalogue.merge(Path(folder, "store"), given)
         catalogue.export(Path(folder, "store"), path := Path(folder, "bundle"), bool)

@@ -39,6 +39,12 @@ def row_sums(x, out, n, BLOCK: tl.constexpr, SKIP_TAIL: tl.constexpr = False):
     tl.store(out + tl.program_id(0), tl.sum(total))
 
 
+@triton.jit
+def add_through_table(table, n, BLOCK: tl.constexpr):
+    x = tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
+    tl.store(x, tl.load(x, tl.arange(0, BLOCK) < n) + 1, tl.arange(0, BLOCK) < n)
+
+
 def blocks(*sizes, **fields):
     return [triton.Config({"BLOCK": size}, **fields) for size in sizes]
 

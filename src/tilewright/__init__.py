@@ -1,4 +1,4 @@
-"""An autotuner for Triton GPU kernels, with tuned products and convolutions built on it."""
+"""tilewright tunes Triton GPU kernels, and has tuned products and convolutions built on that."""
 
 import importlib as _importlib
 import typing as _typing

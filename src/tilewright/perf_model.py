@@ -1,13 +1,13 @@
-"""tilewright's model, for the `prune_configs_by` of anyone's matmul or convolution.
+"""These offer our model to the `prune_configs_by` of anyone's matmul or convolution.
 
 See docs/model.md. `device` is None for the current GPU (an H100 where there is none), or a name
 such as "h100".
 """
 
-from tilewright._pruning.convolution import estimate_conv_time
-from tilewright._pruning.estimate import estimate_matmul_time
-from tilewright._pruning.offer import matmul_configs
-from tilewright._pruning.prune import early_config_prune
+from tilewright._perf_model.configs import matmul_configs
+from tilewright._perf_model.convolution import estimate_conv_time
+from tilewright._perf_model.estimate import estimate_matmul_time
+from tilewright._perf_model.prune import early_config_prune
 
 __all__ = ["early_config_prune", "estimate_conv_time", "estimate_matmul_time", "matmul_configs"]
 

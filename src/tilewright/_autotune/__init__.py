@@ -1,1 +1,1 @@
-"""Tunes anyone's Triton kernel: the decorator, and `install`."""
+"""The decorator and `install` tune anyone's Triton kernel."""

@@ -1,4 +1,4 @@
-"""The search's Bench for a user's kernel, on the caller's own arguments."""
+"""A `KernelBench` tries the configs of a user's kernel on the caller's own arguments."""
 
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -13,19 +13,19 @@ from triton.runtime.errors import OutOfResources
 from tilewright._autotune.builds import Build, Builder, loaded_kernel
 from tilewright._autotune.call import Call, Config, user_hook
 from tilewright._autotune.isolation import Quarantine
-from tilewright._autotune.jury import Jury
-from tilewright._autotune.memory import Memory, is_alive
+from tilewright._autotune.memory import Memory
 from tilewright._autotune.options import Options
 from tilewright._autotune.stopwatch import Stopwatch, has_own_bench, judge_of
-from tilewright._core.errors import NoKernelError
-from tilewright._core.journal import Journal
+from tilewright._autotune.verifier import Verifier
 from tilewright._core.launch import Resources
-from tilewright._core.search import Trials, working
-from tilewright._core.stragglers import Evidence, likeliest_first
+from tilewright._core.search.search import Trials, working
+from tilewright._core.search.stragglers import Evidence, likeliest_first
+from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.closeness import warm_up
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._triton.compiler import describe_error
+from tilewright._tuner.live_bench import stop_if_fatal
 from tilewright._tuner.progress import Progress
 
 POLL_S = 0.05
@@ -36,18 +36,19 @@ class KernelBench:
     def __init__(
         self,
         call: Call,
-        offer: Mapping[Candidate, Config],
+        candidates: Mapping[Candidate, Config],
         options: Options,
         trials: Trials,
         journal: Journal,
         builder: Builder,
     ) -> None:
         """`trials` is the search's own dict."""
-        self._call, self._offer, self._trials, self._journal = call, offer, trials, journal
+        self._call, self._candidates = call, candidates
+        self._trials, self._journal = trials, journal
         self._hooks = [user_hook(call.tuner, name) for name in ("pre_hook", "post_hook")]
-        hooked = any(self._hooks) or any(config.pre_hook for config in offer.values())
+        hooked = any(self._hooks) or any(config.pre_hook for config in candidates.values())
         self.memory = Memory(call, hooked or callable(options.verify))
-        self.jury = Jury(call, options, self.memory, self._launch)
+        self.verifier = Verifier(call, options, self.memory, self._launch)
         self._isolates_all = options.isolate
         self._new_quarantine = partial(Quarantine, call, hooked)
         self._quarantine = self._new_quarantine() if options.isolate else None
@@ -58,7 +59,6 @@ class KernelBench:
         self._binaries: dict[Hashable, Candidate] = {}
         self._needs_witnesses = options.verify is True
         self.trusted: Collection[Candidate] = ()  # earlier winners
-        self.suspects: Collection[Candidate] = ()  # that a process died while launching
         self.drops_twins = not any(self._hooks)
         self.waits_for_all = any(self._hooks)  # hooks expect to see every config
         self.deadline = float("inf")
@@ -67,7 +67,7 @@ class KernelBench:
 
     def prepare(self, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         wanted = [c for c in candidates if c not in self._launched]
-        planned = {c: self._builder.plan(self._call, self._offer[c]) for c in wanted}
+        planned = {c: self._builder.plan(self._call, self._candidates[c]) for c in wanted}
         self._builder.submit(planned[c] for c in likeliest_first(wanted))
         if any(build.job for build in planned.values()):
             self._warm_up()
@@ -75,10 +75,7 @@ class KernelBench:
             with self._progress:
                 while planned:
                     self._progress.show(f"tried {len(wanted) - len(planned)} of {len(wanted)}")
-                    for trial in self._advance(planned):
-                        if trial.samples_us:
-                            self._journal.note(trial)
-                        yield trial
+                    yield from self._advance(planned)
         finally:
             for build in planned.values():
                 if build.job:
@@ -89,21 +86,21 @@ class KernelBench:
 
     def check(self, candidate: Candidate) -> str | None:
         if self._needs_witnesses and candidate not in self.trusted:
-            for _ in self.prepare(working(self._offer, self._trials)):
+            for _ in self.prepare(working(self._candidates, self._trials)):
                 pass  # stored trials have times, but have shown no result yet
-        verdict = self.jury.verdict(candidate)
+        verdict = self.verifier.verdict(candidate)
         self.contested = verdict.contested
         return verdict.fault
 
     def close(self) -> None:
-        """Lets go of the caller's tensors now, not when the garbage collector next runs."""
+        """The caller's tensors are let go now, not when the garbage collector next runs."""
         if self._quarantine:
             self._quarantine.close()
         vars(self).clear()
 
     def _advance(self, planned: dict[Candidate, Build]) -> Iterator[Trial]:
-        """Tries a config that has compiled, or gives up on those that are not worth the wait."""
-        late = time.perf_counter() > self.deadline and working(self._offer, self._trials)
+        """This tries a config that has compiled, or drops those not worth the wait."""
+        late = time.perf_counter() > self.deadline and working(self._candidates, self._trials)
         ready = next((c for c, build in planned.items() if build.done()), None)
         if ready and not (late and ready not in self._trials):
             yield self._try(ready, planned.pop(ready))
@@ -128,15 +125,15 @@ class KernelBench:
             self._stopwatch.timer.sample([tuple], rounds=1)
 
     def _try(self, candidate: Candidate, build: Build) -> Trial:
-        config = self._offer[candidate]
+        config = self._candidates[candidate]
         try:
             compile_s, kernel = self._load(config, build)
             if original := self._twin_of(candidate, kernel):
-                self.jury.add_twin(candidate, original)
+                self.verifier.add_twin(candidate, original)
                 return Trial(candidate, Status.SKIPPED, f"the same binary as {original}")
             self.memory.guard(kernel, config)
             self.memory.reset()
-            with self._journal.launching(candidate, candidate in self.suspects):
+            with self._journal.launching(candidate):
                 self._try_in_isolation(candidate, kernel)
                 if self.memory.may_stray:
                     self._between_hooks(config, self.memory.find_strays)
@@ -155,12 +152,12 @@ class KernelBench:
         is_asked = self._isolates_all and candidate not in self._trials
         storage_bytes = sum(t.untyped_storage().nbytes() for t in self._call.tensors)
         can_move = storage_bytes <= MAX_SUSPECT_BYTES and not self.memory.follows_addresses
-        if not is_asked and not (candidate in self.suspects and can_move):
+        if not is_asked and not (candidate in self._journal.suspects and can_move):
             return
         self._quarantine = self._quarantine or self._new_quarantine()
         try_out = partial(self._quarantine.try_out, kernel=kernel)
         try:
-            self._between_hooks(self._offer[candidate], try_out)
+            self._between_hooks(self._candidates[candidate], try_out)
         except CandidateError as error:
             if is_asked or error.status is Status.FATAL:
                 raise
@@ -175,8 +172,8 @@ class KernelBench:
             raise
 
     def _twin_of(self, candidate: Candidate, kernel: Any) -> Candidate | None:
-        """An earlier config that launches the same binary in the same way."""
-        config, tuner = self._offer[candidate], self._call.tuner
+        """A twin is an earlier config that launches the same binary in the same way."""
+        config, tuner = self._candidates[candidate], self._call.tuner
         judged = has_own_bench(tuner) or (judge_of(tuner) and not self._stopwatch.wraps_stock)
         if kernel is None or not self.drops_twins or candidate in self._trials:
             return None
@@ -188,16 +185,16 @@ class KernelBench:
         return None
 
     def _first_samples(self, candidate: Candidate) -> tuple[float, ...]:
-        witness = partial(self.jury.witness, candidate)
+        witness = partial(self.verifier.witness, candidate)
         if known := self._trials.get(candidate):
             self._stopwatch.first_launch(candidate)
             witness()
             self._stopwatch.take_as_judged(candidate, known.time_us)
             return ()
-        return (self._stopwatch.first(candidate, self._offer[candidate], witness),)
+        return (self._stopwatch.first(candidate, self._candidates[candidate], witness),)
 
     def _launch(self, candidate: Candidate) -> None:
-        self._between_hooks(self._offer[candidate], self._call.run)
+        self._between_hooks(self._candidates[candidate], self._call.run)
 
     def _between_hooks(self, config: Config, run: Callable[[Config], Any]) -> None:
         pre_hook, post_hook = self._hooks
@@ -218,13 +215,7 @@ class KernelBench:
                 post_hook(arguments, exception=failure)
 
     def _failure(self, candidate: Candidate, error: Exception) -> Trial:
-        if not is_alive(self._call.where):
-            reason = describe_error(error).splitlines()[0]
-            self._journal.note(Trial(candidate, Status.FATAL, reason))
-            raise NoKernelError(
-                f"{self._call.jit.__name__}: {candidate} left CUDA unusable ({reason}). "
-                "If results persist, the next run skips it; isolate=True survives such configs."
-            ) from error
+        stop_if_fatal(error, candidate, self._call.where, self._journal, self._call.jit.__name__)
         self.errors.append(error)
         if isinstance(error, CandidateError):
             return Trial(candidate, error.status, str(error))

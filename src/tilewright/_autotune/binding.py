@@ -1,4 +1,4 @@
-"""Code written for one way of calling a kernel, so that a warm launch builds no dicts of names."""
+"""Each way of calling a kernel gets generated code, so that a warm launch builds no dicts."""
 
 from collections.abc import Callable, Hashable, Iterable
 from itertools import takewhile
@@ -12,7 +12,7 @@ AS_GIVEN = "*args, grid=grid, warmup=warmup, **kwargs, **config.all_kwargs()"
 
 
 class Binding:
-    """Serves the calls that give this many arguments by position, and these keywords."""
+    """A binding serves the calls with this many positional arguments, and these keywords."""
 
     def __init__(self, tuner: Any, positions: int, keywords: Iterable[str]) -> None:
         self._kernel, self._names = tuner.fn, tuner.arg_names
@@ -24,7 +24,7 @@ class Binding:
         self.run: Callable[..., Any] = self._learn  # for a plain config of a plain kernel
 
     def _quick_key(self, tuner: Any) -> Callable[..., tuple[Hashable, ...]]:
-        """Gives the values and dtypes that decide the config, in one order for all bindings."""
+        """The key has the values and dtypes that decide the config, always in one order."""
         given = self._positional | self._keywords
         constant = {p.name for p in getattr(innermost(tuner), "params", ()) if p.is_constexpr}
         keys = [name for name in tuner.keys if name in self._names]
@@ -35,7 +35,7 @@ class Binding:
         return _function("args, kwargs", f"({''.join(part + ', ' for part in parts)})")
 
     def _learn(self, config: Any, *rest: Any) -> Any:
-        """Has `run` test for this config's names first: a look-up by them would cost 1 us."""
+        """`run` will test for this config's names first: a look-up by them would cost 1 us."""
         tuned = [*config.kwargs]
         tests = [f"len(config.kwargs) == {len(tuned)}", *(f"{n!r} in config.kwargs" for n in tuned)]
         launch = f"kernel.run({self._arguments(tuned)})"
@@ -44,7 +44,7 @@ class Binding:
         return self.run(config, *rest)
 
     def _arguments(self, tuned: list[str]) -> str:
-        """By position where that means the same, which saves Triton part of what we cost."""
+        """Arguments go by position where that means the same, which Triton binds faster."""
         chosen = {name: f"config.kwargs[{name!r}]" for name in tuned}
         chosen |= {name: f"config.{name}" for name in ("num_warps", "num_stages")}
         # Else Triton's default, 1, is quicker left unsaid.

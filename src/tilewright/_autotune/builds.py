@@ -1,4 +1,4 @@
-"""Has the pool compile a call's configs into Triton's cache, where their launches find them."""
+"""The pool compiles a call's configs into Triton's cache, where their launches find them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tilewright._triton.jit import Compilation, FrontEnd
 
 @dataclass
 class Build:
-    """Holds no tensor, so it may outlive its call."""
+    """A build holds no tensor, so it may outlive its call."""
 
     compilation: Compilation | None = None  # None if the pool has nothing to do
     job: Job | None = None
@@ -23,7 +23,7 @@ class Build:
         return self.job is None or self.job.done()
 
     def finish(self) -> float:
-        """Returns the compile time. Raises CandidateError if there is no binary."""
+        """This returns the compile time, or raises CandidateError if there is no binary."""
         if self.launcher:
             self.launcher.join()
         if self.job is None or self.compilation is None:
@@ -40,7 +40,7 @@ class Builder:
         self._launchers: dict[str, Thread] = {}
 
     def plan(self, call: Call, config: Config) -> Build:
-        """Quick, and the only step that needs the call's arguments."""
+        """This step is quick, and is the only one that needs the call's arguments."""
         if call.interpreted:
             return Build()
         if not call.jit.device_caches:  # its first launch, so a second or two of set-up is coming
@@ -75,7 +75,7 @@ class Builder:
 
 
 def loaded_kernel(call: Call, config: Config) -> Any:
-    """Triton's CompiledKernel, or None if there is no telling. Raises what a launch would."""
+    """The result is Triton's CompiledKernel, if one can be found. Errors are a launch's own."""
     arguments = call.rehearsed(config).jit_arguments(config)
     kernel = arguments and jit.compiled_kernel(call.jit, arguments)
     if kernel is not None:

@@ -1,7 +1,7 @@
-"""One call of an autotuned kernel, and Triton's conventions about it."""
+"""A `Call` is one call of an autotuned kernel, read by Triton's conventions."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +24,7 @@ Config = Any
 
 
 def tensor_of(value: Any) -> Tensor | None:
-    """The value itself, or what a descriptor or triton.reinterpret wraps."""
+    """The tensor is the value itself, or what a descriptor or `triton.reinterpret` wraps."""
     tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
     return tensor if isinstance(tensor, Tensor) else None
 
@@ -40,7 +40,7 @@ def is_descriptor(value: Any) -> bool:
 
 
 def user_hook(tuner: Any, name: str) -> Any:
-    """The tuner's pre_hook or post_hook, unless it only serves restore_value or reset_to_zero."""
+    """A hook that only serves `restore_value` or `reset_to_zero` is not the user's."""
     hook = getattr(tuner, name)
     assigned = getattr(hook, "__module__", "") != Autotuner.__module__
     serves_lists = tuner.restore_value or tuner.reset_to_zero
@@ -86,13 +86,13 @@ class Call:
         return replace(INTERPRETER, name="host")  # a Triton backend for CPUs
 
     def key(self, named: dict[str, Any] | None = None) -> tuple[Any, ...]:
-        """Stock's key of `.cache`: the key's values, then each argument's dtype."""
+        """Triton keys `.cache` by the key's values, then each argument's dtype."""
         named = self.named if named is None else named
         values = (_hashable(named[name]) for name in self.tuner.keys if name in named)
         return (*values, *(str(arg.dtype) for arg in named.values() if hasattr(arg, "dtype")))
 
     def key_in_call_order(self) -> tuple[Any, ...]:
-        """What stock makes of keywords that are out of order."""
+        """Triton makes this key of keywords that are out of order."""
         return self.key(
             {n: v for n, v in (self.positional | self.kwargs).items() if n in self.named}
         )
@@ -107,7 +107,7 @@ class Call:
         return through_heuristics(self.tuner.fn, (self.args, self.kwargs | config.all_kwargs()))
 
     def jit_values(self, config: Config) -> dict[str, Any]:
-        """By name, with heuristics and defaults filled in."""
+        """The values go by name, with heuristics and defaults filled in."""
         args, kwargs = self.jit_arguments(config) or (self.args, self.kwargs | config.all_kwargs())
         defaults = {p.name: p.default for p in getattr(self.jit, "params", ()) if p.has_default}
         given = defaults | dict(zip(self.tuner.arg_names, args, strict=False)) | kwargs
@@ -118,7 +118,7 @@ class Call:
         return (*(grid(self.jit_values(config)) if callable(grid) else grid), 1, 1)[:3]
 
     def launch_of(self, kernel: Any, config: Config) -> Hashable:
-        """Equal for configs that the GPU cannot tell apart."""
+        """The result is equal for configs that the GPU cannot tell apart."""
         values, metadata = self.jit_values(config), kernel.metadata
         at_run_time = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
         chosen = [values[name] for name in at_run_time if name not in self.named]
@@ -131,7 +131,7 @@ class Call:
                 tensor.data.zero_()
 
     def rehearsed(self, config: Config) -> "Call":
-        """The call as the config's pre_hook would leave its descriptors, with no memory touched."""
+        """The config's `pre_hook` runs on copies of the descriptors, and touches no memory."""
         originals = leaves(tuple(self.named.values()))
         if config.pre_hook is None or not any(is_descriptor(leaf) for _, leaf in originals):
             return self
@@ -147,7 +147,7 @@ class Call:
         return twin
 
     def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> "Call":
-        """The same call with each tensor converted, also inside a descriptor."""
+        """Tensors inside descriptors are converted too."""
 
         def converted(leaf: Any) -> Any:
             if (tensor := tensor_of(leaf)) is None or not tensor.numel():
@@ -160,10 +160,10 @@ class Call:
 
         return self._mapped(converted)
 
-    def offer(self) -> dict[Candidate, Config]:
-        """The configs that are left after pruning."""
-        offer: dict[Candidate, Config] = {}
-        for config in self._pruned():
+    def candidates(self, configs: Iterable[Config] | None = None) -> dict[Candidate, Config]:
+        """This names `configs`, which are by default those that the pruners leave."""
+        candidates: dict[Candidate, Config] = {}
+        for config in self._pruned() if configs is None else configs:
             if clashes := self.kwargs.keys() & config.kwargs.keys():
                 raise ArgumentError(
                     f"Conflicting meta-parameters: {', '.join(sorted(clashes))}. "
@@ -174,9 +174,9 @@ class Call:
                 del params["num_ctas"]
             if config.pre_hook is not None:
                 params["pre_hook"] = getattr(config.pre_hook, "__name__", "hook")
-            while offer.setdefault(_candidate(params), config) != config:
+            while candidates.setdefault(_candidate(params), config) != config:
                 params["variant"] = params.get("variant", 0) + 1  # only its hook sets it apart
-        return offer
+        return candidates
 
     def by_model(self, configs: list[Config]) -> list[Config]:
         if not self.tuner.perf_model:

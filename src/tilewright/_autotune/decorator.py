@@ -1,4 +1,4 @@
-"""`tilewright.autotune`"""
+"""`tilewright.autotune` makes a Triton `Autotuner` that tunes our way."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,9 +22,9 @@ class TunedKernel(Autotuner):  # type: ignore[misc]
     __getitem__ = launcher
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """Compiles every config that the pruners leave, in parallel."""
+        """Every config that the pruners leave is compiled, in parallel."""
         call = Call(self, tuple(map(MockTensor.wrap_dtype, args)), kwargs)
-        configs, builder = call.offer().values(), Builder()
+        configs, builder = call.candidates().values(), Builder()
         builder.submit(builds := [builder.plan(call, config) for config in configs])
         for build in builds:
             with suppress(CandidateError):  # Triton raises its own below
@@ -54,7 +54,7 @@ def autotune(
     scratch: Sequence[str] = (),
     isolate: bool = False,
 ) -> Callable[[Any], Autotuner]:
-    """A drop-in for `triton.autotune`, whose arguments come first. See docs/autotune.md.
+    """This replaces `triton.autotune`, whose arguments come first. See docs/autotune.md.
 
     cache_results: by default results persist, unless there is a pre_hook or a post_hook.
     max_trials: time at most this many configs for a key.
@@ -83,21 +83,12 @@ def autotune(
         for what in ("reset_to_zero", "restore_value"):
             if unknown := [name for name in lists[what] or () if name not in kernel.arg_names]:
                 raise ArgumentError(f"{what} names {unknown[0]!r}, which is no argument")
+        # Newer Tritons refuse a key that names no argument, so it is set below, with a warning.
+        first = (kernel, kernel.arg_names, listed, list[str](), reset_to_zero, restore_value)
+        hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}
+        timing = {"warmup": warmup, "rep": rep, "use_cuda_graph": use_cuda_graph}
         tuner = TunedKernel(
-            kernel,
-            kernel.arg_names,
-            listed,
-            [],  # newer Tritons refuse a key that names no argument; it gets a warning here
-            reset_to_zero,
-            restore_value,
-            pre_hook=pre_hook,
-            post_hook=post_hook,
-            prune_configs_by=prune_configs_by,
-            warmup=warmup,
-            rep=rep,
-            use_cuda_graph=use_cuda_graph,
-            do_bench=do_bench,
-            cache_results=bool(cache_results),
+            *first, **hooks, **timing, do_bench=do_bench, cache_results=bool(cache_results)
         )
         tuner.keys = key if isinstance(key, list) else list(key or ())
         tuner._tilewright = State(tuner, options)

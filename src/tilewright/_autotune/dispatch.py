@@ -1,4 +1,4 @@
-"""Every launch's path: a key, two look-ups and the launch. Everything else happens on a miss."""
+"""Every launch makes a key, does two look-ups and runs. Everything else happens on a miss."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -11,20 +11,21 @@ from torch.compiler import is_dynamo_compiling
 from triton import Config as StockConfig
 from triton.runtime import JITFunction
 
-from tilewright._autotune import transcript
+from tilewright._autotune import recorded_call
 from tilewright._autotune.binding import Binding
 from tilewright._autotune.call import Call, Config, tensor_of
-from tilewright._autotune.miss import Guess, Miss
+from tilewright._autotune.miss import Guess, KernelMiss
 from tilewright._autotune.options import Options
-from tilewright._autotune.shelf import Shelf
-from tilewright._core import recorder, settings
+from tilewright._autotune.stored_winners import StoredWinners
+from tilewright._core import settings, workload_log
 from tilewright._core.launch import leaves
 from tilewright._gpu.probe import capturing
-from tilewright._torch.machinery import unobserved
+from tilewright._torch.cuda import current_device
+from tilewright._torch.machinery import never_trace, unobserved, untraced
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted
-from tilewright._tuner.choose import SEARCHING
+from tilewright._tuner.policy import SEARCHING, resolve
 
 logger = logging.getLogger("tilewright")
 
@@ -34,7 +35,7 @@ TUNERS: WeakSet[Any] = WeakSet()  # all that tune our way
 
 
 class State:
-    """What we keep beside a Triton Autotuner's own attributes."""
+    """We keep this state beside a Triton Autotuner's own attributes."""
 
     def __init__(self, tuner: Any, options: Options) -> None:
         TUNERS.add(tuner)
@@ -47,7 +48,7 @@ class State:
         self.keys: dict[Hashable, Key] = {}  # from a quick key to the key of `.cache`
         self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
         self.guesses: dict[Key, Guess] = {}
-        self.shelves: dict[Hashable, Shelf] = {}
+        self.stores: dict[Hashable, StoredWinners] = {}
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
         if self.interpreted:
@@ -57,11 +58,11 @@ class State:
                 "%s: key names %r, which is no argument", innermost(tuner).__name__, name
             )
 
-    def shelf(self, call: Call, config: settings.Settings) -> Shelf:
+    def stored(self, call: Call, config: settings.Settings) -> StoredWinners:
         place = (config.store, config.bundle, config.bundle and config.mode)
-        if place not in self.shelves:
-            self.shelves[place] = Shelf(call, self.options, config)
-        return self.shelves[place]
+        if place not in self.stores:
+            self.stores[place] = StoredWinners(call, self.options, config)
+        return self.stores[place]
 
     def cached(self, tuner: Any, key: Key) -> Config:
         """Deterministic mode takes an entry of `.cache` only if the caller has put it there."""
@@ -120,20 +121,18 @@ def launch(
 
 # Dynamo meets `launch` only if it could not record the kernel: inside a trace, or as a frame of its
 # own. Neither way may it follow a search.
-_untraced: Callable[..., Any] = torch._disable_dynamo(launch)  # type: ignore[attr-defined]
-_frames = torch._C._dynamo.eval_frame
-_skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-_frames.set_code_exec_strategy(launch.__code__, _skip)
-_frames.set_code_exec_strategy(launcher(None, None).__code__, _skip)
+_untraced = untraced(launch)
+never_trace(launch)
+never_trace(launcher(None, None))
 
 
 def _other_gpu(*values: Any) -> int | None:
-    """The first tensor's GPU, unless that is the current one."""
+    """The result is the first tensor's GPU, unless that is the current one."""
     for value in values:
         # As tensor_of, whose call would add 0.05 us to every launch on a host with many GPUs.
         tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
         if isinstance(tensor, Tensor) and (index := tensor.get_device()) >= 0:
-            return None if index == torch._C._cuda_getDevice() else index
+            return None if index == current_device() else index
     return None
 
 
@@ -162,8 +161,8 @@ def _find_config(
 
 def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
     tuner = call.tuner
-    if recorder.is_recording() and not call.kwargs.get("warmup"):
-        transcript.note(call)
+    if workload_log.is_on() and not call.kwargs.get("warmup"):
+        recorded_call.note(call)
 
     def keep(config: Config) -> Config | Guess:
         if is_deterministic():  # `.cache` serves the calls that are not
@@ -172,8 +171,8 @@ def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Confi
         tuner.cache[key] = state.winners[key] = config
         return config
 
-    miss = Miss(call, state.options, state.shelf(call, settings.current()), earlier)
-    found = miss.resolve(keep, lambda: state.cached(tuner, key))
+    winners = state.stored(call, settings.current())
+    found = resolve(KernelMiss(call, winners, earlier, keep, lambda: state.cached(tuner, key)))
     if call.kwargs.get("warmup"):
         return found.config if isinstance(found, Guess) else found
     if earlier is None:

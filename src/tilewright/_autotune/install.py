@@ -1,4 +1,4 @@
-"""`tilewright.install` and `tilewright.uninstall`"""
+"""`install` takes over Triton's own autotuner, and `uninstall` gives it back."""
 
 import functools
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _installed: _Installation | None = None
 
 
 def install() -> None:
-    """Has every Triton autotuner in this process tune our way, whenever it was decorated."""
+    """Every Triton autotuner in this process now tunes our way, whenever it was decorated."""
     global _installed
     from triton.runtime.autotuner import Autotuner
 
@@ -38,7 +38,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undoes `install`. The winners chosen so far stay in each kernel's `.cache`."""
+    """This undoes `install`. The winners chosen so far stay in each kernel's `.cache`."""
     global _installed
     if _installed:
         from triton.runtime.autotuner import Autotuner

@@ -1,4 +1,4 @@
-"""Makes a config's first launch in another process, on copies of the arguments.
+"""A config's first launch can be made in another process, on copies of the arguments.
 
 CUDA IPC would save the copying, but would let a stray write reach the caller's other tensors.
 """
@@ -21,9 +21,9 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from tilewright._autotune.call import Call, Config
-from tilewright._autotune.memory import is_alive
 from tilewright._core.trial import CandidateError, Status
-from tilewright._gpu.workers import child_environment
+from tilewright._gpu.snapshot import is_alive
+from tilewright._gpu.workers import start_module
 
 HANG_S = 10
 
@@ -39,7 +39,7 @@ class Quarantine:
             self._start()  # it takes seconds, which hide behind the compiling
 
     def try_out(self, config: Config, kernel: Any) -> None:
-        """Raises CandidateError: as FATAL if the launch is, and else if it cannot be made."""
+        """This raises CandidateError if the launch is fatal, or cannot be made at all."""
         if self._call.interpreted:
             _raise_if_fatal(_status_of_fork(lambda: self._call.run(config)))
             return
@@ -67,12 +67,8 @@ class Quarantine:
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(self._call.where.index), self._file.name],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=child_environment(),
+            self._process = start_module(
+                theirs, __name__, str(self._call.where.index), self._file.name
             )
 
     def _stop(self) -> int | None:
@@ -108,7 +104,7 @@ class Quarantine:
 
 
 def _plain(kind: Any, value: Any, constant: Any = "constexpr") -> Any:
-    """Without named tuples and constants, which the worker might be unable to unpickle."""
+    """Named tuples and constants are removed, as the worker might be unable to unpickle them."""
     if isinstance(kind, tuple):
         return tuple(_plain(*pair, constant) for pair in zip(kind, value, strict=True))
     return constant if kind == "constexpr" else value

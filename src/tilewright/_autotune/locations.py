@@ -1,4 +1,4 @@
-"""Says where a kernel can be found again, and finds it in another process."""
+"""A location says where another process can find a kernel again."""
 
 import ast
 import importlib
@@ -18,7 +18,7 @@ DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
 def locate(kernel: Any, likeliest: str) -> Location:
-    """The global that holds it, perhaps inside other decorators."""
+    """The location names the global that holds the kernel, perhaps inside other decorators."""
     for name in (likeliest, "__main__", *list(sys.modules)):
         module = sys.modules.get(name)
         for variable, value in list(getattr(module, "__dict__", {}).items()):
@@ -29,7 +29,7 @@ def locate(kernel: Any, likeliest: str) -> Location:
 
 
 def find(location: Location) -> Any:
-    """Imports its module. Of a script, it runs only what the kernel's definition needs."""
+    """This imports the kernel's module. Of a script, it runs only what the definition needs."""
     if (root := location["root"]) not in sys.path and os.path.isdir(root):
         sys.path.append(root)
     if "script" in location:
@@ -77,7 +77,7 @@ class _Uses(NamedTuple):
 
 
 def _uses(statement: ast.stmt) -> _Uses:
-    """Of globals."""
+    """Only globals count."""
     reads, top = set[str](), symtable(ast.unparse(statement), "script", "exec")
     for scope in (scopes := [top]):
         scopes += scope.get_children()

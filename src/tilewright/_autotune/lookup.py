@@ -1,4 +1,4 @@
-"""Finds a kernel's winner for a call that is only being traced."""
+"""A call that is only being traced can still look its kernel's winner up."""
 
 import logging
 from itertools import takewhile
@@ -15,7 +15,6 @@ logger = logging.getLogger("tilewright")
 
 
 def is_ours(jit: Any) -> bool:
-    """Whether it is tuned our way."""
     return install.is_installed() or any(innermost(tuner) is jit for tuner in TUNERS)
 
 
@@ -43,11 +42,11 @@ def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
     call = Call(tuner, (*positional.values(),), keywords)
     if winner := state.cached(tuner, call.key()):
         return winner
-    shelf, offer = state.shelf(call, config), call.offer()
-    record = shelf.load(shelf.key(call))
-    found = shelf.winner(call, record, offer, config)
-    if found and record.is_disputed(found):
-        shelf.warn_of_dispute(record.key)
+    stored, candidates = state.stored(call, config), call.candidates()
+    entry = stored.load(call, stored.key(call), candidates)
+    found = stored.winner(call, entry, candidates, config)
+    if found and entry.is_disputed(found):
+        stored.warn_of_dispute(entry.key)
     if found is None and is_deterministic():  # or else Inductor would time them
-        found = next(iter(offer))
-    return found and offer[found]
+        found = next(iter(candidates))
+    return found and candidates[found]

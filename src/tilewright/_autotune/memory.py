@@ -1,4 +1,4 @@
-"""The caller's memory during a search: saved before a config may write it, and put back after."""
+"""A search saves the caller's memory before a config may write it, and puts it back after."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
@@ -13,7 +13,8 @@ from torch import Tensor
 from tilewright._autotune.call import Call, Config, is_descriptor, tensors_in
 from tilewright._core.launch import leaves
 from tilewright._gpu.pointer_tables import pointed_at
-from tilewright._gpu.snapshot import Region, Snapshot, digest, synchronize
+from tilewright._gpu.snapshot import Region, Snapshot, digest, is_alive, synchronize
+from tilewright._torch.tensors import keeping_versions
 from tilewright._triton.effects import Access, Effects, effects
 from tilewright._triton.jit import pointer_arguments
 
@@ -38,11 +39,8 @@ class Memory:
         self._declared: list[Region] = []
         self._poisoned: list[Region] = []
         self._seen: set[Effects | None] = set()
-        self._block_shapes = [
-            (leaf, list(leaf.block_shape))
-            for _, leaf in leaves(tuple(call.named.values()))
-            if is_descriptor(leaf)
-        ]
+        given = (leaf for _, leaf in leaves(tuple(call.named.values())))
+        self._block_shapes = [(x, list(x.block_shape)) for x in given if is_descriptor(x)]
         self.outputs: list[Output] = []
         self.has_atomics = False
         self.follows_addresses = False
@@ -50,8 +48,6 @@ class Memory:
     @contextmanager
     def protected(self) -> Iterator[None]:
         call, hooked = self._call, self._hooked
-        versioned = tuple(t for t in call.tensors if hooked and not t.is_inference())
-        versions = tuple(tensor._version for tensor in versioned)
         synchronize(call.where)  # so that no config is blamed for the caller's own fault
         for tensor in call.tensors * hooked:
             self._watch(tensor, reread=False)
@@ -59,16 +55,16 @@ class Memory:
             self._declared.append(self._snapshot.watch(tensor, reread=True))
         for tensor in tensors_in(tuple(map(call.named.get, call.tuner.reset_to_zero))):
             self._snapshot.watch(tensor, reread=False)
-        try:
-            yield
-        finally:
-            self._poisoned = []
-            if is_alive(call.where):
-                self.reset()
-            torch._C._autograd._unsafe_set_version_counter(versioned, versions)
+        with keeping_versions(call.tensors * hooked):
+            try:
+                yield
+            finally:
+                self._poisoned = []
+                if is_alive(call.where):
+                    self.reset()
 
     def reset(self) -> None:
-        """To the state that every config starts from."""
+        """Memory returns to the state that every config starts from."""
         self._snapshot.restore()
         self.reset_descriptors()
         for region in self._poisoned:
@@ -91,7 +87,7 @@ class Memory:
         return output.region.view(output.tensor, output.region.saved)
 
     def guard(self, kernel: Any, config: Config) -> None:
-        """Saves all that this compiled kernel may write. With no kernel, that is everything."""
+        """This saves all that the compiled kernel may write. With no kernel, that is everything."""
         found = effects(kernel) if kernel is not None else None
         if found in self._seen:
             return
@@ -115,7 +111,7 @@ class Memory:
         return any(output.region.has_surroundings for output in self.outputs)
 
     def find_strays(self, config: Config) -> None:
-        """Launches on private copies, where no write can be another thread's."""
+        """The kernel runs on private copies, where no write can be another thread's."""
         regions = {o.region.live.data_ptr(): o.region for o in self.outputs}
         copies = {r: r.private_copy() for r in regions.values() if r.has_surroundings}
 
@@ -179,12 +175,3 @@ def _warn_of_copy(kernel: str) -> None:
         kernel,
         LARGE_BYTES >> 30,
     )
-
-
-def is_alive(where: torch.device) -> bool:
-    """After an illegal access, CUDA refuses everything until the process ends."""
-    try:
-        synchronize(where)
-    except RuntimeError:
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""What `tilewright.autotune` takes beyond Triton's own arguments."""
+"""`tilewright.autotune` takes these options beyond Triton's own arguments."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""`tilewright.space`"""
+"""`tilewright.space` lists configs from the values that each knob may take."""
 
 from collections.abc import Callable, Iterable
 from itertools import product
@@ -12,7 +12,7 @@ CONFIG_FIELDS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "
 
 
 class Point(dict[str, Any]):
-    """One value of each knob, by attribute or by name."""
+    """A point has one value of each knob, by attribute or by name."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -21,7 +21,7 @@ class Point(dict[str, Any]):
 
 
 def space(*, where: Callable[[Any], bool] | None = None, **knobs: Any) -> list[triton.Config]:
-    """A Config for every combination of the knobs' values that `where` accepts.
+    """The result has a Config for every combination of the knobs' values that `where` accepts.
 
     A knob has a list of values, or a single one. num_warps, num_stages, num_ctas, maxnreg and
     pre_hook go to the Config, and the rest to the kernel. `where` reads `c.BLOCK` or `c["BLOCK"]`.

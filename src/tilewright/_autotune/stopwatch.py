@@ -1,4 +1,4 @@
-"""Times a user's configs: with our timer, or by the caller's do_bench."""
+"""A user's configs are timed by our timer, or by the caller's `do_bench`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from tilewright._autotune.call import Call, Config
 from tilewright._autotune.memory import Memory
 from tilewright._core.trial import Candidate, CandidateError, Status
 from tilewright._gpu.timer import GpuTimer, HostTimer, Run, timer_for
-from tilewright._triton.benchmarker import standing_in
+from tilewright._triton.benchmarker import intercepting
 
 QUANTILES = (0.5, 0.2, 0.8)
 SMALLEST_MS = 1e-6
@@ -19,7 +19,7 @@ LONG_US = 200  # beside this, what a first launch or a crowded race adds is too 
 
 
 def judge_of(tuner: Any) -> Any:
-    """The caller's do_bench, given or assigned."""
+    """The judge is the caller's `do_bench`, whether it was given or assigned."""
     return tuner.__dict__.get("do_bench", tuner._do_bench)
 
 
@@ -43,7 +43,7 @@ class Stopwatch:
         return timer_for(self._call.device, self._call.where)
 
     def first(self, candidate: Candidate, config: Config, witness: Run) -> float:
-        """Takes the first sample. `witness` is called after one launch from the starting memory."""
+        """This takes the first sample. `witness` runs after one launch from the starting memory."""
         call, ours_ms = self._call, []
 
         def launch_and_time() -> float:
@@ -80,7 +80,7 @@ class Stopwatch:
         return self.timer.sample([run], 1, before=self._memory.reset)[0][0]
 
     def take_as_judged(self, candidate: Candidate, time_us: float) -> None:
-        """For a stored trial: a judge is asked once."""
+        """A judge is asked only once, so a stored trial's time stands."""
         if (self._judge or has_own_bench(self._call.tuner)) and not self.wraps_stock:
             self._verdicts_us.setdefault(candidate, time_us)
 
@@ -104,7 +104,7 @@ class Stopwatch:
 
     def _ask(self, candidate: Candidate, time_ms: Callable[[], float]) -> Any:
         kernel_call = self._kernel_call(candidate)
-        with standing_in(kernel_call, time_ms):
+        with intercepting(kernel_call, time_ms):
             return self._judge(kernel_call, quantiles=QUANTILES)
 
     def _kernel_call(self, candidate: Candidate) -> Run:

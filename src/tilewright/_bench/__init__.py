@@ -1,1 +1,1 @@
-"""The published figures: our ops beside their peers, in one run."""
+"""These suites measure the published figures, each beside its peer. Only `bench` uses them."""

@@ -1,4 +1,4 @@
-"""The speed of our convolutions, against cuDNN with its own search on."""
+"""Our convolutions race cuDNN, which has its own search on."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,30 +7,22 @@ from typing import Any
 
 import torch
 
-from tilewright._bench.cases import shapes
-from tilewright._bench.conv_cases import ConvCase
-from tilewright._bench.kernels import Row, compare, task_here
-from tilewright._bench.race import race
+from tilewright._bench.kernels import Row, compare, shapes, task_here
+from tilewright._gpu.race import race
 from tilewright._tuner.choose import start_early
+from tilewright._workloads.conv_cases import ConvCase
 
 
-def layers(suite: str, **others: Any) -> list[ConvCase]:
-    return [
-        ConvCase(
-            (n, c, size, size, filters, taps, taps),
-            stride,
-            padding,
-            groups=c if suite == "depthwise" else 1,
-            **others,
-        )
-        for n, c, size, filters, taps, stride, padding in shapes(suite)
-    ]
+def layers(suite: str, **others: Any) -> Iterator[ConvCase]:
+    for n, c, size, filters, taps, stride, padding in shapes(suite):
+        sizes, groups = (n, c, size, size, filters, taps, taps), c if suite == "depthwise" else 1
+        yield ConvCase(sizes, stride, padding, groups=groups, **others)
 
 
 def convolutions(
     where: torch.device, suite: str = "conv", with_inductor: bool = False, **others: Any
 ) -> Iterator[Row]:
-    cases = layers(suite, **others)
+    cases = list(layers(suite, **others))
     for case in cases:
         start_early(task_here(case, where))
     for case in cases:
@@ -43,7 +35,7 @@ def convolutions(
 
 
 def _over_channels_last(case: ConvCase, where: torch.device) -> float:
-    """Against cuDNN on tensors that are in its better layout already."""
+    """cuDNN gets tensors that are in its better layout already."""
     theirs = partial(case.eager(), *replace(case, layout="nhwc").arguments(where))
     times = race({"theirs": theirs, "ours": partial(case.ours(), *case.arguments(where))}, where)
     return times["theirs"] / times["ours"]

@@ -1,4 +1,4 @@
-"""`tilewright.autotune` beside `triton.autotune`, on a plain GEMM."""
+"""`tilewright.autotune` races `triton.autotune` on a plain GEMM."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ import tilewright
 from tilewright._bench.fresh import in_new_process, wall_s
 from tilewright._bench.kernels import Row
 from tilewright._bench.plain_gemm import CONFIGS, KEY, arguments, gemm, grid
-from tilewright._bench.race import race
+from tilewright._gpu.race import race
 
 SHAPES = (
     (512, 4096, 4096),

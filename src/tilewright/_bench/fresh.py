@@ -1,4 +1,4 @@
-"""Takes a measurement in a new process, with caches of its own."""
+"""A cold measurement needs a new process, with caches of its own."""
 
 import json
 import os
@@ -20,7 +20,7 @@ CACHES = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def in_new_process(module: str, arguments: Sequence[str], caches: str, **variables: str) -> Any:
-    """Runs `python -m module`, and returns the JSON on the last line that it prints."""
+    """This runs `python -m module`, and returns the JSON on the last line that it prints."""
     environment = os.environ | _variables_for(caches) | variables
     command = [sys.executable, "-m", module, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -30,7 +30,7 @@ def in_new_process(module: str, arguments: Sequence[str], caches: str, **variabl
 
 
 def lasting_process(caches: str, **variables: str) -> Executor:
-    """For measurements that take turns with another process's."""
+    """The process stays, so that its measurements can take turns with another's."""
     environment = _variables_for(caches) | variables
     return ProcessPoolExecutor(1, get_context("spawn"), _enter, (environment,))
 
@@ -41,14 +41,14 @@ def _enter(environment: dict[str, str]) -> None:
 
 
 class ColdTime:
-    """Of the call that found a folder of caches empty, in this run or an earlier one."""
+    """The cold time is that of the call that found the caches empty, in this run or before."""
 
     def __init__(self, caches: Path) -> None:
         self._file = caches / "first_s"
         self._is_cold = not any(path.is_file() for path in caches.rglob("*"))
 
     def given(self, this_runs_s: float) -> float | None:
-        """None if that call was cut short, and this run went on from what it left."""
+        """The result is None if that call was cut short, and this run went on from its caches."""
         if self._is_cold:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             self._file.write_text(str(this_runs_s))
@@ -70,7 +70,7 @@ def wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool =
 
 
 def largest_error(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
-    """Over a result and each of its gradients, as a share of its norm."""
+    """Each error, of a result or a gradient, is a share of that tensor's norm."""
     pairs = zip(found, exact, strict=True)
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
 

@@ -1,4 +1,4 @@
-"""The speed of the 8-bit, weight-only and grouped products."""
+"""The 8-bit, weight-only and grouped products race PyTorch's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
-from tilewright._bench.cases import shapes
-from tilewright._bench.kernels import Row
-from tilewright._bench.race import against_torch, race
+from tilewright._bench.kernels import Row, against_torch, shapes
 from tilewright._core.settings import settings
 from tilewright._explain.explain import explain
 from tilewright._gpu.probe import probe_gpu
+from tilewright._gpu.race import race
 from tilewright._gpu.timer import Run
+from tilewright._torch import kernels as torch_kernels
 
 INT4_GROUP = 128
 INNER_K_TILES = 8  # of PyTorch's own int4 format
@@ -28,7 +28,7 @@ def fp8(where: torch.device, fast_accum: bool) -> Iterator[Row]:
         scales = [torch.rand(shape, device=where) + 0.5 for shape in ((m, 1), (1, n))]
         args = (a, b.T, scales[0], scales[1])
         theirs = partial(
-            torch._scaled_mm, *args, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
+            torch_kernels.scaled_mm, *args, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
         )
         row = _compare(f"{m}x{n}x{k}", theirs, ops.scaled_mm, *args, fast_accum=fast_accum)
         exact = (a.double() * scales[0]) @ (b.T.double() * scales[1])
@@ -40,7 +40,7 @@ def fp8(where: torch.device, fast_accum: bool) -> Iterator[Row]:
 def int8(where: torch.device) -> Iterator[Row]:
     for m, n, k in shapes("eight_bit"):
         a, b = _integers(where, m, k), _integers(where, n, k).T
-        yield _compare(f"{m}x{n}x{k}", partial(torch._int_mm, a, b), ops.int8_mm, a, b)
+        yield _compare(f"{m}x{n}x{k}", partial(torch_kernels.int_mm, a, b), ops.int8_mm, a, b)
 
 
 def weight_only(where: torch.device, weights: str) -> Iterator[Row]:
@@ -65,7 +65,7 @@ def grouped(where: torch.device, along_k: bool, is_skewed: bool) -> Iterator[Row
         rows = groups * mean_rows
         x, offs = _randn(where, rows, k), _offsets(groups, rows, is_skewed).to(where)
         args = (_randn(where, rows, n).T, x) if along_k else (x, _randn(where, groups, n, k).mT)
-        theirs = partial(torch._grouped_mm, *args, offs)
+        theirs = partial(torch_kernels.grouped_mm, *args, offs)
         yield _compare(f"{groups} of {mean_rows}x{n}x{k}", theirs, ops.grouped_mm, *args, offs)
 
 
@@ -86,9 +86,9 @@ def _compare(shape: str, theirs: Run, op: Callable[..., Any], *args: Any, **kwar
 def _torch_int4(a: Tensor, n: int) -> Run:
     k = a.shape[1]
     nibbles = _integers(a.device, n, k // 2).view(torch.uint8)
-    packed = torch._convert_weight_to_int4pack(nibbles, INNER_K_TILES)
+    packed = torch_kernels.pack_int4(nibbles, INNER_K_TILES)
     scales_and_zeros = _randn(a.device, k // INT4_GROUP, n, 2)
-    return partial(torch._weight_int4pack_mm, a, packed, INT4_GROUP, scales_and_zeros)
+    return partial(torch_kernels.int4_mm, a, packed, INT4_GROUP, scales_and_zeros)
 
 
 def _randn(where: torch.device, *shape: int) -> Tensor:

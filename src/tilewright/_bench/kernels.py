@@ -1,25 +1,46 @@
-"""The speed of our kernels."""
+"""Our dense kernels race PyTorch's."""
 
+import csv
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.resources import files
 from statistics import median
 from typing import Any
 
 import torch
 
-from tilewright._bench.cases import AnyCase, Case, shapes
-from tilewright._bench.race import against_torch, race
 from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe
+from tilewright._gpu.race import race
+from tilewright._gpu.timer import Run
 from tilewright._tuner.choose import choose, start_early
 from tilewright._tuner.task import Task
-from tilewright.ops._matmul.config import summary
+from tilewright._workloads.cases import AnyCase, Case
 
 Row = dict[str, Any]
 
 # Inductor is at its best on Hopper only with its TMA templates on.
 INDUCTOR_ENVIRONMENT = {"ENABLE_PERSISTENT_TMA_MATMUL": "1", "ENABLE_TEMPLATE_TMA_STORE": "1"}
+
+
+def shapes(suite: str) -> list[tuple[int, ...]]:
+    lines = (files(__package__) / "shapes" / f"{suite}.csv").read_text().splitlines()
+    return [tuple(map(int, row)) for row in csv.reader(lines[1:])]
+
+
+def against_torch(theirs: Run, ours: Run, where: torch.device, **others: Run) -> dict[str, float]:
+    """The figures are PyTorch's time, and each rival's speed against it."""
+    rivals = {
+        "triton": settings(backends="triton")(ours),
+        "both": settings(backends="triton,torch")(ours),
+    }
+    figures: dict[str, float] = {}
+    # In pairs: a kernel that ran under two names would find its instructions cached more often.
+    for name, rival in (rivals | others).items():
+        torch_us, rival_us = race({"torch": theirs, name: rival}, where).values()
+        figures |= {"torch_us": torch_us, f"{name}_speed": torch_us / rival_us}
+    return figures
 
 
 def max_autotune(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,7 +78,7 @@ def timer_against_itself(where: torch.device) -> Iterator[Row]:
         }
 
 
-def task_here(case: AnyCase, where: torch.device) -> Task:
+def task_here(case: AnyCase, where: torch.device) -> Task[Any]:
     device = probe(where)
     assert device is not None
     return case.task(device)
@@ -71,4 +92,6 @@ def compare(case: AnyCase, where: torch.device, with_inductor: bool = False) -> 
     )
     row: Row = {"shape": case.shape, **speeds}
     with settings(backends="triton"):
-        return row | {"kernel": summary(choose(task_here(case, where), where).candidate)}
+        return row | {
+            "kernel": case.problem().summary(choose(task_here(case, where), where).candidate)
+        }

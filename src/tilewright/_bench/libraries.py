@@ -1,4 +1,4 @@
-"""fla and Liger under `tilewright run`, beside the same programs under stock Triton."""
+"""fla and Liger run under `tilewright run`, and then under Triton's own autotuner."""
 
 import json
 import sys
@@ -68,6 +68,6 @@ def _stored(caches: str) -> set[tuple[Path, int]]:
 
 
 def _largest_difference(*folders: str) -> float:
-    """Of the output and each gradient, as a share of its norm."""
+    """Each difference, of the output or a gradient, is a share of that tensor's norm."""
     results = (torch.load(Path(folder, "results.pt")) for folder in folders)
     return largest_error(*([tensor.double() for tensor in result] for result in results))

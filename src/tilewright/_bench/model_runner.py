@@ -1,4 +1,4 @@
-"""One network under one compiler, in the process that this module is imported into."""
+"""A `Runner` holds one network under one compiler, in a process of its own."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,7 +12,8 @@ from tilewright._bench.fresh import largest_error, wall_s
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "tilewright": {"backend": "tilewright"},
-    "inductor": {"mode": "max-autotune-no-cudagraphs"},
+    "default": {},
+    "max-autotune": {"mode": "max-autotune-no-cudagraphs"},
 }
 # Long enough for the card to settle at the clock that its power limit allows this work.
 ROUND_S = 0.2
@@ -44,7 +45,7 @@ class Runner:
         return 1e6 * wall_s(replay, (), calls) / calls
 
     def errors(self) -> dict[str, float]:
-        """Against the same weights in fp32, which the model is left with."""
+        """The reference has the same weights in fp32, which the model is left with."""
         results = {name: step(*self._args) for name, step in self._steps.items()}
         self._model.float()
         exact = self._steps["eager"](*_cast(self._args, torch.float32))

@@ -1,4 +1,4 @@
-"""The models that are benchmarked, with random weights. Each gives a function and its arguments."""
+"""Each of these builds a model with random weights, and gives a function and its arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +63,7 @@ def gpt2_training() -> Network:
 
 
 def _unmasked() -> dict[str, str]:
-    """Attention as it runs eagerly on a batch with no padding.
+    """Attention runs as it does eagerly on a batch with no padding.
 
     Under a trace or a capture, transformers adds a mask that hides nothing, and for BERT and ViT
     that turns a fused attention into fp32 products. It adds none under a new name.
@@ -75,7 +75,7 @@ def _unmasked() -> dict[str, str]:
 
 
 class _FullCache(torch.nn.Module):
-    """Keys and values of a fixed length, of which each step writes the last."""
+    """The keys and values have a fixed length, and each step writes the last of them."""
 
     def __init__(self, layers: int, *shape: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A GEMM as a user would write it, for measuring the decorator. It computes x @ weight.T."""
+"""This GEMM is as a user would write it, for measuring the decorator. It computes x @ weight.T."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""One training step of unmodified libraries. Nothing here tunes: `tilewright run` does, or Triton.
+"""Each program is one training step of an unmodified library. The launcher decides who tunes it.
 
 Run as `python -m tilewright._bench.programs NAME FOLDER [PICKS_TO_RACE]`.
 """
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
 from tilewright._bench.fresh import wall_s
-from tilewright._bench.race import race
+from tilewright._gpu.race import race
 
 HEADS = (2, 2048, 8, 128)
 
@@ -73,7 +73,7 @@ def _step(function: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
 
 
 def _autotuned_launches(step: Callable[[], None]) -> list[tuple[Any, Any, Any, Any]]:
-    """Each one's kernel, arguments and chosen config."""
+    """Each comes with its kernel, its arguments and its chosen config."""
     from triton.runtime import Autotuner
 
     launches, run = [], Autotuner.run

@@ -1,4 +1,4 @@
-"""What tuning costs: time, memory, and the host's time for a warm call."""
+"""Tuning costs time and memory, and a warm call costs host time."""
 
 import json
 import sys
@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from tilewright._bench.cases import Case
 from tilewright._bench.fresh import in_new_process, wall_s
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row, max_autotune
 from tilewright._core.device import MIB
 from tilewright._core.settings import current, settings
-from tilewright._core.store import Store
+from tilewright._core.store.folder import Store
+from tilewright._workloads.cases import Case
 
 FIRST_CASES = {
     "linear": Case("linear", (4096, 4096, 4096), activation="gelu"),
@@ -93,12 +93,12 @@ def _time_first_call(case: Case, tuner: str) -> Row:
     if tuner == "inductor":
         return {"first_s": wall_s(max_autotune(case.eager()), args)}
     store = Store(current().store)
-    known = {path: path.stat().st_mtime_ns for path in store.entries()}
+    known = {path: path.stat().st_mtime_ns for path in store.paths()}
     first_s = wall_s(case.ours(), args)
     m, n, k = case.sizes
     deeper = Case(case.op, (m, n, k + 256), activation=case.activation)
     next_s = wall_s(deeper.ours(), deeper.arguments(where))
-    searches = sum(known.get(path) != path.stat().st_mtime_ns for path in store.entries())
+    searches = sum(known.get(path) != path.stat().st_mtime_ns for path in store.paths())
     with tempfile.TemporaryDirectory() as empty, settings(store=empty):
         again_s = wall_s(case.ours(), args)
     return {"first_s": first_s, "next_s": next_s, "again_s": again_s, "searches": searches}

@@ -1,7 +1,7 @@
-"""Whole models under our backend, beside eager and Inductor's max-autotune."""
+"""Whole models run under our backend, beside eager PyTorch and Inductor."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +16,9 @@ from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
 from tilewright._bench.model_runner import answer
 
 ROUNDS = 8
+# What each mode is called in the columns, and adds to the name of its kept folder.
+COLUMNS = {"default": "default", "max-autotune": "inductor"}
+FOLDERS = {"default": "-default", "max-autotune": ""}
 # Inductor's workers use this assembler, and its main process Triton's. Left so, the main process
 # misses their cache, compiles each template again by itself, and takes several times as long.
 TORCHS_ASSEMBLER = Path(torch.__file__).with_name("bin") / "ptxas"
@@ -23,21 +26,29 @@ TORCHS_ASSEMBLER = Path(torch.__file__).with_name("bin") / "ptxas"
 Ask = Callable[..., Future[Any]]  # takes a method of Runner, and its arguments
 
 
-def against_inductor(where: torch.device, name: str, keep_peer: Path | None) -> Iterator[Row]:
+def against_inductor(
+    where: torch.device, name: str, modes: Sequence[str], keep_peer: Path | None
+) -> Iterator[Row]:
     package = "torchvision" if name == "resnet50" else "transformers"
     require(package, package)
     variables = INDUCTOR_ENVIRONMENT.copy()
     if TORCHS_ASSEMBLER.exists():
         variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
-    with TemporaryDirectory() as empty:
+    with TemporaryDirectory() as empty, _runner(name, "tilewright", Path(empty)) as ours:
         card = torch.cuda.get_device_name(where).replace(" ", "-")
         kept = (keep_peer or Path(empty)).absolute() / f"{name}-{card}-{torch.__version__}"
-        peers_cold_time = ColdTime(kept)
-        with (
-            _runner(name, "tilewright", Path(empty)) as ours,
-            _runner(name, "inductor", kept, **variables) as theirs,
-        ):
-            yield {"model": name, **_compare(ours, theirs, peers_cold_time)}
+        ours("call_s", "eager").result()  # which starts CUDA's libraries
+        row: Row = {"model": name, "tilewright_first_s": ours("call_s", "compiled").result()}
+        for mode in modes:
+            print(f"Inductor's {mode} mode may take minutes", file=sys.stderr)
+            cold_time = ColdTime(caches := kept.with_name(kept.name + FOLDERS[mode]))
+            with _runner(name, mode, caches, **variables) as theirs:
+                row |= _compare(ours, theirs, cold_time, COLUMNS[mode])
+        row["over_faster_speed"] = min(row[f"over_{COLUMNS[mode]}_speed"] for mode in modes)
+        row["eager_us"] = mean(ours("replay_us", "eager").result() for _ in range(ROUNDS))
+        row["over_eager_speed"] = row["eager_us"] / row["tilewright_us"]
+        errors = ours("errors").result()
+    yield row | {"tilewright_error": errors["compiled"], "eager_error": errors["eager"]}
 
 
 @contextmanager
@@ -46,27 +57,17 @@ def _runner(network: str, compiler: str, caches: Path, **variables: str) -> Iter
         yield lambda *request: process.submit(answer, network, compiler, *request)
 
 
-def _compare(ours: Ask, theirs: Ask, peers_cold_time: ColdTime) -> Row:
-    for started in [ask("call_s", "eager") for ask in (ours, theirs)]:  # CUDA's libraries too
-        started.result()
-    first_s = ours("call_s", "compiled").result()
-    print(f"ours took {first_s:.1f} s; Inductor may take minutes", file=sys.stderr)
-    peers_first_s = peers_cold_time.given(theirs("call_s", "compiled").result())
+def _compare(ours: Ask, theirs: Ask, cold_time: ColdTime, peer: str) -> Row:
+    theirs("call_s", "eager").result()
+    first_s = cold_time.given(theirs("call_s", "compiled").result())
     rounds = [_round_us(ours, theirs) for _ in range(1 + ROUNDS)][1:]  # the first warms the card
     ours_us, peers_us = map(mean, zip(*rounds, strict=True))
-    eager_us = mean(ours("replay_us", "eager").result() for _ in range(ROUNDS))
-    errors = ours("errors").result()
     return {
-        "inductor_first_s": peers_first_s,
-        "tilewright_first_s": first_s,
-        "eager_us": eager_us,
-        "inductor_us": peers_us,
+        f"{peer}_first_s": first_s,
+        f"{peer}_us": peers_us,
         "tilewright_us": ours_us,
-        "over_inductor_speed": peers_us / ours_us,
+        f"over_{peer}_speed": peers_us / ours_us,
         "standard_error": stdev(b / a for a, b in rounds) / ROUNDS**0.5,
-        "over_eager_speed": eager_us / ours_us,
-        "tilewright_error": errors["compiled"],
-        "eager_error": errors["eager"],
     }
 
 

@@ -1,1 +1,1 @@
-"""The `tilewright` command: one module a subcommand."""
+"""The `tilewright` command has one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""Wires the subcommands together, and turns bad input into one line and exit status 2."""
+"""This wires the subcommands together, and turns bad input into one line and exit status 2."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""`tilewright cache`"""
+"""`tilewright cache` lists, ships, merges and prunes results."""
 
 import math
 import time
@@ -11,12 +11,14 @@ import typer
 
 from tilewright._cli.options import AsJson, Source, StoreFolder
 from tilewright._cli.output import Row, print_json, print_long_table, print_table
-from tilewright._core import catalogue, settings
-from tilewright._core.bundle import Bundle
+from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
-from tilewright._core.record import NewerFormatError, Record, candidate_to_json
-from tilewright._core.store import UNREADABLE, card_name, entry_id, read_entry
+from tilewright._core.store import catalogue
+from tilewright._core.store.bundle import Bundle
+from tilewright._core.store.entry import Entry, NewerFormatError, candidate_to_json
+from tilewright._core.store.folder import UNREADABLE, card_name, entry_id, read_entry
 from tilewright._core.trial import Candidate
+from tilewright.ops._framework.registry import OPS, subject_of, summary_of
 
 cache = typer.Typer(help="Look at, ship and merge tuning results.")
 
@@ -33,7 +35,7 @@ ABANDONED_S = 3600  # no writer takes this long over a file
 def list_(match: Match = None, store: Source = None, as_json: AsJson = False) -> None:
     """List the results in a store or a bundle."""
     source = existing_source(store)
-    rows = [_row(record) for record in catalogue.records(source) if _matches(record, match)]
+    rows = [_row(entry) for entry in catalogue.entries(source) if _matches(entry, match)]
     rows.sort(key=lambda row: (row["device"], row["problem"]))
     if as_json:
         print_json({"store": str(source), "results": rows})
@@ -56,15 +58,15 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show one result with all its trials."""
-    record = _find(existing_source(store), name)
+    entry = _find(existing_source(store), name)
     if as_json:
-        print_json({"id": entry_id(record.key), **record.to_json()})
+        print_json({"id": entry_id(entry.key), **entry.to_json()})
         return
     won: dict[Candidate, list[str]] = {}
-    for scope, winner in record.winners.items():
-        doubt = ", disputed" * (scope in record.disputed)
-        won.setdefault(winner, []).append(f"{','.join(scope.backends)} at {scope.effort}{doubt}")
-    trials = sorted(record.trials.values(), key=lambda t: t.time_us if t.samples_us else math.inf)
+    for scope, winner in entry.winners.items():
+        remark = ", disputed" * (scope in entry.disputed)
+        won.setdefault(winner, []).append(f"{','.join(scope.backends)} at {scope.effort}{remark}")
+    trials = sorted(entry.trials.values(), key=lambda t: t.time_us if t.samples_us else math.inf)
     cells = [
         {
             "candidate": str(trial.candidate),
@@ -75,8 +77,8 @@ def show(
         }
         for trial in trials
     ]
-    builds = f"Triton {record.key.get('triton')}, torch {record.key.get('torch')}"
-    print_table(f"{_subject(record)}, on {card_name(record.key)}", cells, builds)
+    builds = f"Triton {entry.key.get('triton')}, torch {entry.key.get('torch')}"
+    print_table(f"{subject_of(entry.key)}, on {card_name(entry.key)}", cells, builds)
 
 
 @cache.command()
@@ -154,9 +156,9 @@ def _to_prune(
         with suppress(OSError):
             if draft.stat().st_mtime < now - ABANDONED_S:
                 yield draft, f"{draft.name}: left by a writer that died"
-    for path in catalogue.entries(root).values():
+    for path in catalogue.paths(root).values():
         try:
-            record, age_s = read_entry(path), now - path.stat().st_mtime
+            entry, age_s = read_entry(path), now - path.stat().st_mtime
         except (NewerFormatError, OSError):
             continue  # someone else can read it
         except UNREADABLE:
@@ -164,23 +166,21 @@ def _to_prune(
             continue
         is_asked = stale or days is not None or match
         is_chosen = age_s >= (days or 0) * DAY_S or not days
-        if is_asked and is_chosen and _matches(record, match) and (not stale or _is_stale(record)):
-            yield path, f"{_subject(record)}, on {card_name(record.key)}"
+        if is_asked and is_chosen and _matches(entry, match) and (not stale or _is_stale(entry)):
+            yield path, f"{subject_of(entry.key)}, on {card_name(entry.key)}"
 
 
-def _is_stale(record: Record) -> bool:
-    from tilewright._tuner.choose import builds_key  # imports torch
-    from tilewright.ops._matmul.tiled_task import source_of
-    from tilewright.ops._problems import PROBLEMS
+def _is_stale(entry: Entry) -> bool:
+    from tilewright._tuner.keys import builds_key  # imports torch
 
-    op = str(record.key.get("op"))
-    current = builds_key() | ({"source": source_of(op)} if op in PROBLEMS else {})
-    return any(record.key.get(name) != value for name, value in current.items())
+    op = str(entry.key.get("op"))
+    current = builds_key() | ({"source": OPS[op].version} if op in OPS else {})
+    return any(entry.key.get(name) != value for name, value in current.items())
 
 
-def _find(source: Path, start: str) -> Record:
+def _find(source: Path, start: str) -> Entry:
     bundle = Bundle(source) if source.is_file() else None
-    known = bundle.offsets if bundle else catalogue.entries(source)
+    known = bundle.offsets if bundle else catalogue.paths(source)
     names = [n for n in known if n.startswith(start) or n.rpartition("/")[2].startswith(start)]
     if len(names) != 1:
         raise ArgumentError(f"{_count(len(names))} in {source} have an id that starts {start!r}")
@@ -190,30 +190,23 @@ def _find(source: Path, start: str) -> Record:
         raise ArgumentError(f"{names[0]} cannot be read: {error}") from None
 
 
-def _matches(record: Record, text: str | None) -> bool:
-    return not text or text.lower() in f"{_subject(record)} {card_name(record.key)}".lower()
+def _matches(entry: Entry, text: str | None) -> bool:
+    return not text or text.lower() in f"{subject_of(entry.key)} {card_name(entry.key)}".lower()
 
 
-def _subject(record: Record) -> str:
-    from tilewright.ops._problems import subject_of  # NumPy would slow every command's start
+def _row(entry: Entry) -> Row:
 
-    return subject_of(record.key)
-
-
-def _row(record: Record) -> Row:
-    from tilewright.ops._problems import summary_of
-
-    best = record.best
+    best = entry.best
     return {
-        "id": entry_id(record.key),
-        "problem": _subject(record),
-        "device": card_name(record.key),
-        "triton": str(record.key.get("triton")).partition("+")[0],
+        "id": entry_id(entry.key),
+        "problem": subject_of(entry.key),
+        "device": card_name(entry.key),
+        "triton": str(entry.key.get("triton")).partition("+")[0],
         "choice": best and candidate_to_json(best.candidate),
-        "summary": summary_of(record.key, best.candidate) if best else "",
+        "summary": summary_of(entry.key, best.candidate) if best else "",
         "time_us": best and best.time_us,
-        "trials": len(record.trials),
-        "disputed": bool(record.disputed),
+        "trials": len(entry.trials),
+        "disputed": bool(entry.disputed),
     }
 
 

@@ -1,4 +1,4 @@
-"""`tilewright calibrate`"""
+"""`tilewright calibrate` fits the model to a card."""
 
 import time
 from dataclasses import asdict
@@ -26,20 +26,20 @@ def calibrate(
     """Fit the model's constants to this card, and keep them in the store."""
     start = time.perf_counter()
     # Imported here so that --help does not wait for torch.
-    from tilewright._bench import recording
-    from tilewright._bench.calibrate import measure
-    from tilewright._bench.record import timing_device
-    from tilewright._core import calibration
-    from tilewright._core.fit import Timed, accuracy, fit
+    from tilewright._core.model import calibration
+    from tilewright._core.model.fit import Timed, accuracy, fit
+    from tilewright._sweeps import files as sweep_files
+    from tilewright._sweeps.calibrate import measure_card
+    from tilewright._sweeps.measure import timing_device
 
     if device and not recordings:
         raise typer.BadParameter("--device names the card of a CSV file given with --from")
     with settings(store=store):
         if recordings:
-            sweeps = [sweep for path in recordings for sweep in recording.read(path, device)]
+            sweeps = [sweep for path in recordings for sweep in sweep_files.read(path, device)]
         else:
             where, here = timing_device("calibrate")
-            sweeps = [s for s in with_progress(measure(here, where), "measuring") if s.timed]
+            sweeps = [s for s in with_progress(measure_card(here, where), "measuring") if s.timed]
         cards = {(sweep.device.name, sweep.device.sm_count): sweep.device for sweep in sweeps}
         if len(cards) != 1:
             raise ArgumentError(f"calibrate needs the times of one card, and has {len(cards)}")

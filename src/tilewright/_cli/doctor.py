@@ -1,4 +1,4 @@
-"""`tilewright doctor`"""
+"""`tilewright doctor` checks the installation."""
 
 import os
 import platform
@@ -12,9 +12,10 @@ import typer
 import tilewright
 from tilewright._cli.options import AsJson, StoreFolder
 from tilewright._cli.output import print_json, print_table
-from tilewright._core import catalogue, settings
-from tilewright._core.bundle import Bundle
-from tilewright._core.store import UNREADABLE, read_entry
+from tilewright._core import settings
+from tilewright._core.store import catalogue
+from tilewright._core.store.bundle import Bundle
+from tilewright._core.store.folder import UNREADABLE, read_entry
 
 OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6), "numpy": (1, 26)}
 
@@ -56,12 +57,11 @@ def _package(name: str) -> Finding:
 
 
 def _card_and_compiler() -> Iterator[Finding]:
-    from tilewright._bench.cases import Case
-    from tilewright._core.calibration import constants_for
-    from tilewright._core.record import Scope
+    from tilewright._core.model.calibration import constants_for
     from tilewright._gpu.probe import find_card, interpreting
     from tilewright._gpu.workers import usable_cores
-    from tilewright._tuner.choose import predict
+    from tilewright._tuner.choose import choose
+    from tilewright._workloads.cases import Case
 
     card, where = find_card(None)
     if where:
@@ -73,14 +73,15 @@ def _card_and_compiler() -> Iterator[Finding]:
     else:
         yield Finding("card", "note", "no supported GPU: ops run PyTorch's own, and tune predicts")
     constants = constants_for(card)
-    advice = "; `tilewright calibrate` fits them to this card" * (constants.doubt > 1)
+    advice = "; `tilewright calibrate` fits them to this card" * (constants.uncertainty > 1)
     yield Finding("model", "note" if advice else "ok", f"constants: {constants.origin}{advice}")
     task = Case("mm", (256, 256, 256), "fp16").task(card)
     try:
-        choice = predict(task, Scope(("triton",), "quick"))
+        with settings.settings(backends="triton", effort="quick"):
+            choice = choose(task, None)
         if where:
-            rig = task.rig(where)
-            if fault := rig.check(rig.bind(choice.candidate)):
+            harness = task.harness(where)
+            if fault := harness.check(harness.bind(choice.candidate)):
                 raise RuntimeError(fault)
     except RuntimeError as error:
         yield Finding("kernel", "problem", str(error))
@@ -110,7 +111,7 @@ def _settings_and_store() -> Iterator[Finding]:
             yield Finding("bundle", "ok", f"{count} results in {config.bundle}")
         except tilewright.ArgumentError as error:
             yield Finding("bundle", "problem", str(error))
-    entries = catalogue.entries(config.store).values()
+    entries = catalogue.paths(config.store).values()
     yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
     for path in entries:
         try:

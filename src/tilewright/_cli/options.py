@@ -1,4 +1,4 @@
-"""The arguments and options that several commands share."""
+"""Several commands share these arguments and options."""
 
 from pathlib import Path
 from typing import Annotated

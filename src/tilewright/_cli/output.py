@@ -1,4 +1,4 @@
-"""Tables and progress."""
+"""The commands print their tables and progress through these."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

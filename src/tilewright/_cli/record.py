@@ -1,4 +1,4 @@
-"""`tilewright record`"""
+"""`tilewright record` writes sweeps."""
 
 import time
 from pathlib import Path
@@ -35,39 +35,33 @@ def record(
 ) -> None:
     """Time every config of a space on this GPU, for `replay` and `calibrate --from`."""
     # Imported here so that --help does not wait for torch.
-    from tilewright._bench import cases, recording
-    from tilewright._bench import record as recorder
     from tilewright._gpu.capacity import check_memory
     from tilewright._gpu.probe import interpreting
+    from tilewright._sweeps import files as sweep_files
+    from tilewright._sweeps.measure import measure, timing_device
+    from tilewright._workloads import cases
 
     problems = cases.parse_workload(workload, sizes, dtype, layout, activation)
     with settings.settings(effort=effort):
         effort = settings.current().effort
-    where, device = recorder.timing_device("record")
+    where, device = timing_device("record")
     for case in problems if not interpreting() else ():
         check_memory(case.shape, 2 * case.problem().dram_bytes, device, where)
-    recording.check_appendable(output)
+    sweep_files.check_appendable(output)
     rows = []
     for case in with_progress(problems, "recording"):
         start, task = time.perf_counter(), case.task(device)
         candidates = [estimate.candidate for estimate in task.rank(settings.BACKENDS, effort)]
-        found = recorder.record(task, candidates, where)
+        found = measure(task, candidates, where)
         try:
-            recording.append(output, found)
+            sweep_files.append(output, found)
         except OSError as error:
             raise ArgumentError(f"cannot write to {output}: {error.strerror}") from None
         timed = [trial for trial in found.trials.values() if not trial.reason]
         best = min(timed, key=lambda trial: trial.time_us)
-        rows.append(
-            {
-                "problem": str(task),
-                "timed": len(timed),
-                "failed": len(candidates) - len(timed),
-                "best": task.summary(best.candidate),
-                "best_us": best.time_us,
-                "took_s": time.perf_counter() - start,
-            }
-        )
+        row = {"problem": str(task), "timed": len(timed), "failed": len(candidates) - len(timed)}
+        row |= {"best": task.problem.summary(best.candidate), "best_us": best.time_us}
+        rows.append(row | {"took_s": time.perf_counter() - start})
     if as_json:
         print_json({"device": device.name, "file": str(output), "problems": rows})
     else:

@@ -1,4 +1,4 @@
-"""`tilewright replay`"""
+"""`tilewright replay` scores the model and the search on sweeps."""
 
 from pathlib import Path
 from statistics import fmean
@@ -26,13 +26,12 @@ def replay(
 ) -> None:
     """Score the model and the search on recorded times: regret against cost. Needs no GPU."""
     # Imported here so that --help does not wait for torch.
-    from tilewright._bench import recording
-    from tilewright._bench.replay import host_times
-    from tilewright._bench.replay import replay as scored
+    from tilewright._sweeps import files as sweep_files
+    from tilewright._sweeps.replay import host_times, replay as scored
 
     with settings.settings(effort=effort, store=store):
         effort = settings.current().effort
-        sweeps = [sweep for path in recordings for sweep in recording.read(path, device)]
+        sweeps = [sweep for path in recordings for sweep in sweep_files.read(path, device)]
         rows = [
             {"problem": str(s.problem), "configs": len(s.timed), **scored(s, effort)._asdict()}
             | host_times(s, effort)

@@ -1,4 +1,4 @@
-"""`tilewright report`"""
+"""`tilewright report` writes a page about a store."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +8,9 @@ import typer
 from tilewright._cli.cache import existing_source
 from tilewright._cli.options import AsJson, Source
 from tilewright._cli.output import print_json
-from tilewright._core import catalogue, settings
+from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
+from tilewright._core.store import catalogue
 
 
 def report(
@@ -26,7 +27,7 @@ def report(
     from tilewright._report.page import render  # imports torch and matplotlib
 
     with settings.settings(store=source):  # for its calibrations
-        page, count = render(catalogue.records(source))
+        page, count = render(catalogue.entries(source))
     try:
         output.write_bytes(page.encode("utf-8", "backslashreplace"))
     except OSError as error:

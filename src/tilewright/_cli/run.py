@@ -1,4 +1,4 @@
-"""`tilewright run`"""
+"""`tilewright run` starts a program with our tuner installed."""
 
 import importlib.util
 import os
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright._core import recorder, settings
+from tilewright._core import settings, workload_log
 from tilewright._core.errors import ArgumentError
 
 # Whatever follows the program's name is the program's.
@@ -41,7 +41,7 @@ def run(
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     if record is not None:
         _check_appendable(record)
-        environment[recorder.VARIABLE] = str(record.absolute())
+        environment[workload_log.VARIABLE] = str(record.absolute())
     if as_json:
         environment["TILEWRIGHT_PRINT_JSON"] = "1"
     os.execve(sys.executable, [sys.executable, "-m" if module else "--", *program], environment)
@@ -51,7 +51,7 @@ def _check_appendable(path: Path) -> None:
     try:
         with open(path, "ab+") as file:
             file.seek(0)
-            if (start := file.read(64)) and recorder.MARK.encode() not in start:
+            if (start := file.read(64)) and workload_log.MARK.encode() not in start:
                 raise ArgumentError(f"{path} was not written by --record, so it is not added to")
             file.seek(-1 if start else 0, os.SEEK_END)
             if file.read() not in (b"", b"\n"):

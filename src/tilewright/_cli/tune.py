@@ -1,4 +1,4 @@
-"""`tilewright tune`"""
+"""`tilewright tune` tunes a workload ahead of its use."""
 
 import os
 import re
@@ -104,8 +104,7 @@ def _items(
     workload: str, sizes: list[str] | None, options: Options
 ) -> tuple[Sequence["Item"], bool]:
     # Imported here so that --help does not wait for torch.
-    from tilewright._bench import cases
-    from tilewright._workloads import files
+    from tilewright._workloads import cases, files
 
     if workload.lower() in (*cases.OPS, cases.LLAMA):
         options.refuse_those_for_models()

@@ -1,1 +1,1 @@
-"""Whole models: the `torch.compile` backend and its graph passes."""
+"""The `torch.compile` backend sends a whole model's products to our ops."""

@@ -1,4 +1,4 @@
-"""Recognises an activation by what it computes, however it was written or decomposed."""
+"""An activation is recognised by what it computes, however it was written or decomposed."""
 
 from functools import cache
 from typing import Any
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright._compiler.nodes import CONVERT, aten, is_call, sole_user, value
-from tilewright.ops._matmul.vendor import ACTIVATE
+from tilewright._torch.machinery import without_modes
+from tilewright.ops._gemm.activation import activations, early_activations
+from tilewright.ops._gemm.vendor import apply_epilogue
 
 # None has a threshold, so expressions in them that agree on a dense sample agree everywhere.
 OPERATORS = (
@@ -24,10 +25,10 @@ TOLERANCE = 2e-6  # of constants written to six digits; GELU's two forms differ 
 
 
 def find_activation(source: Node) -> tuple[str, Node] | None:
-    """Its name and its last node, if nothing else reads `source` or any step on the way."""
+    """The result is its name and last node, if nothing else reads `source` or a step on the way."""
     if (user := sole_user(source)) and is_call(user, aten.relu.default):
         return "relu", user
-    with _disable_current_modes():
+    with without_modes():
         samples, expected = _samples()
         values, unread = {source: samples}, set(source.users)
         while unread and len(values) <= MAX_NODES:
@@ -54,4 +55,5 @@ def _evaluate(node: Node, values: dict[Node, Tensor]) -> Any:
 def _samples() -> tuple[Tensor, dict[str, Tensor]]:
     sizes = torch.logspace(-3, 4, 200, dtype=torch.float64, device="cpu")
     samples = torch.cat([-sizes, sizes])
-    return samples, {name: ACTIVATE[name](samples) for name in ("gelu", "gelu_tanh", "silu")}
+    smooth = (name for name in early_activations() if activations()[name].is_smooth)
+    return samples, {name: apply_epilogue(samples, name) for name in smooth}

@@ -1,16 +1,12 @@
-"""`torch.compile(model, backend="tilewright")`: Inductor, with the products sent to our ops."""
+"""The backend is Inductor, with two passes that send the products to our ops."""
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
-from torch._inductor import custom_graph_pass
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from tilewright import ops
@@ -20,6 +16,8 @@ from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import interpreting
+from tilewright._torch.inductor import compile_with_passes, options_of_mode
+from tilewright._torch.machinery import no_autocast
 from tilewright._torch.switches import is_deterministic
 
 # Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
@@ -32,21 +30,22 @@ def compile_graph(
     example_inputs: Sequence[Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Any:
     """`mode` and `options` are Inductor's, as `torch.compile` takes them."""
     is_on_gpu = any(getattr(value, "is_cuda", False) for value in example_inputs)
     if is_on_gpu and not interpreting():
         POOL.start()
-    for name in ops.__all__:  # defines the operators, which a graph from Inductor's cache needs
+    for name in dir(ops):  # defines the operators, which a graph from Inductor's cache needs
         getattr(ops, name)
     uses_our_kernels = is_on_gpu and "triton" in settings.current().backends
     patches = _our_options(module, example_inputs) if uses_our_kernels else {}
-    patches |= torch._inductor.list_mode_options(mode or "default")
+    patches |= options_of_mode(mode or "default")
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    for hook, ours in PASSES.items():
-        patches[hook] = _with_ours(patches.get(hook, getattr(inductor_config, hook)), ours)
+    # A backward graph is compiled later, in autograd's thread.
+    passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in PASSES.items()}
+    identity = (_source_digest(), settings.current().backends, interpreting())
     hand_over_winners(module)
-    return compile_fx(module, example_inputs, config_patches=patches)  # type: ignore[return-value]
+    return compile_with_passes(module, example_inputs, patches, passes, identity)
 
 
 def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
@@ -61,38 +60,14 @@ def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
     return options
 
 
-def _with_ours(users_passes: Any, ours: Callable[[Graph], None]) -> Any:
-    """A newer Inductor takes a list, and knows best how to call and to hash each of the user's."""
-    if as_list := getattr(custom_graph_pass, "get_custom_graph_passes", None):
-        return [*as_list(users_passes), _Rewrite(None, ours)]
-    return _Rewrite(users_passes, ours)
-
-
-class _Rewrite(CustomGraphPass):
-    def __init__(self, users_pass: Any, ours: Callable[[Graph], None]) -> None:
-        # A backward graph is compiled later, in autograd's thread.
-        self._users_pass, self._ours, self._settings = users_pass, ours, settings.overrides()
-        self._backends = settings.current().backends
-
-    def __call__(self, graph: Graph) -> None:
-        if self._users_pass:
-            self._users_pass(graph)
-        with (
-            settings.overriding(**self._settings),
-            settings.repeatable(is_deterministic()),
-            torch._C._DisableAutocast(),  # a backward pass may be called under one
-        ):
-            self._ours(graph)
-
-    def uuid(self) -> Any:
-        """For the key of Inductor's cache. With None, it caches nothing."""
-        theirs = getattr(self._users_pass, "uuid", lambda: None)() if self._users_pass else ""
-        ours = (_source_digest(), self._backends, interpreting())
-        return None if theirs is None else (*ours, theirs)
+def _run(ours: Callable[[Graph], None], overrides: dict[str, Any], graph: Graph) -> None:
+    """A backward pass may be called under autocast, which must not reach the rewrite."""
+    with settings.overriding(**overrides), settings.repeatable(is_deterministic()), no_autocast():
+        ours(graph)
 
 
 @cache
 def _source_digest() -> str:
-    """Of all the package: what is folded depends on the model, and a cached graph on schemas."""
+    """All the package counts: folding depends on the model, and a cached graph on schemas."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,12 +1,13 @@
-"""States a convolution, with its batch norm and its epilogue, as one channels-last call of ours."""
+"""A convolution, its batch norm and its epilogue become one channels-last call of ours."""
 
 import torch
-from torch._prims_common import is_contiguous_for_memory_format_or_false
 from torch.fx import Node
 
 from tilewright._compiler.epilogue import Epilogue, unrelaid
-from tilewright._compiler.nodes import Builder, aten, hint, value
+from tilewright._compiler.nodes import Builder, aten, value
 from tilewright._compiler.products import Arguments, Statement
+from tilewright._torch.symbolic import hint
+from tilewright._torch.tensors import is_surely_contiguous
 
 CHANNEL = -3
 
@@ -38,7 +39,7 @@ def convolution(build: Builder, epilogue: Epilogue, given: Arguments) -> Stateme
 def _scale_and_bias(
     build: Builder, epilogue: Epilogue, bias: Node | None
 ) -> tuple[Node | None, Node | None]:
-    """The steps as one product and one sum, for each channel."""
+    """The steps come to one product and one sum for each channel."""
     scale = None
     for step in epilogue.steps:
         operand = build.converted(build.reshaped(step.operand, -1), torch.float32)
@@ -52,7 +53,7 @@ def _scale_and_bias(
 
 
 def _is_channels_last(node: Node) -> bool:
-    return is_contiguous_for_memory_format_or_false(value(node), memory_format=torch.channels_last)
+    return is_surely_contiguous(value(node), memory_format=torch.channels_last)
 
 
 def _channels_last(build: Builder, node: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Follows a product's result through the steps that its kernel could take over."""
+"""This follows a product's result through the steps that its kernel could take over."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -16,12 +16,11 @@ from tilewright._compiler.nodes import (
     is_pointwise,
     is_reduction,
     is_tensor,
-    same,
     sole_user,
     value,
 )
 from tilewright._gpu.program import DTYPE_NAMES
-from tilewright.ops._matmul.problem import ADD_RELU
+from tilewright._torch.symbolic import same
 
 ARITHMETIC = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul"}
 # Marks the copy that gives a convolution's result the strides that the graph expects of it.
@@ -30,7 +29,7 @@ RELAID = "tilewright_relaid"
 
 @dataclass(frozen=True)
 class Step:
-    """With an operand that varies along one axis of the result, or along none."""
+    """A step's operand varies along one axis of the result, or along none."""
 
     operation: str
     operand: Node
@@ -52,7 +51,7 @@ class Epilogue:
 
 
 def epilogues(product: Node) -> list[Epilogue]:
-    """Every place at which a kernel could stop, the farthest first."""
+    """A kernel could stop at each of these places. The farthest comes first."""
     found = list(_affine(product))
     is_matrix = value(product).dim() == 2
     reached = found[-1]
@@ -69,7 +68,7 @@ def epilogues(product: Node) -> list[Epilogue]:
     if user and (residual := _residual(user, last)) and not _feeds_reduction(user):
         found.append(reached := replace(reached, last=user, residual=residual))
         if reached.activation is None and is_call(relu := sole_user(user), aten.relu.default):
-            found.append(replace(reached, last=relu, activation=ADD_RELU))  # type: ignore[arg-type]
+            found.append(replace(reached, last=relu, activation="add_relu"))  # type: ignore[arg-type]
     return found[::-1]
 
 
@@ -95,7 +94,7 @@ def _converts(node: Node) -> bool:
 
 
 def _keeps_columns(user: Node, source: Node) -> bool:
-    """A reshape of only the leading axes, which `linear` has around its product."""
+    """`linear` has reshapes of only the leading axes around its product."""
     return is_call(user, *RESHAPES) and same(value(user).shape[-1:], value(source).shape[-1:])
 
 
@@ -106,7 +105,7 @@ def _past_reshapes(node: Node) -> Node:
 
 
 def _other_operand(user: Node, source: Node, operations: Collection[str]) -> Node | None:
-    """If `user` combines `source` with it, element by element, and keeps the shape."""
+    """`user` must combine `source` with it, element by element, and keep the shape."""
     operation = ARITHMETIC.get(user.target) if user.op == "call_function" else None
     if operation not in operations or user.kwargs or len(user.args) != 2:
         return None
@@ -132,7 +131,7 @@ def _step(user: Node, source: Node, product: Node) -> Step | None:
 
 
 def _residual(user: Node, source: Node) -> Node | None:
-    """Only one that is in memory anyway: Inductor computes any other where it is read."""
+    """It must be in memory anyway: Inductor computes any other where it is read."""
     addend = _other_operand(user, source, ["add"])
     if addend is None or not same(value(addend).shape, value(source).shape):
         return None
@@ -144,16 +143,10 @@ def _residual(user: Node, source: Node) -> Node | None:
 
 
 def _feeds_reduction(node: Node) -> bool:
-    """At once, or through steps that read nothing else."""
-    return any(
-        is_reduction(user)
-        or (
-            user.all_input_nodes == [node]
-            and (is_pointwise(user) or is_call(user, *VIEWS))
-            and _feeds_reduction(user)
-        )
-        for user in node.users
-    )
+    """It may do so at once, or through steps that read nothing else."""
+    steps = (user for user in node.users if is_pointwise(user) or is_call(user, *VIEWS))
+    onward = (step for step in steps if step.all_input_nodes == [node])
+    return any(map(is_reduction, node.users)) or any(map(_feeds_reduction, onward))
 
 
 def _feeds_only_pointwise(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""`tilewright.choose_layout`"""
+"""`tilewright.choose_layout` races a model in the two memory formats."""
 
 import logging
 import time
@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewright._core.errors import ArgumentError
+from tilewright._torch.tensors import memory_format_of, tree_leaves, tree_map_only
 
 logger = logging.getLogger("tilewright")
 
@@ -23,7 +22,7 @@ BUDGET_S = 0.5
 
 
 def choose_layout(model: torch.nn.Module, *example_inputs: Any) -> torch.memory_format:
-    """The memory format in which `model` runs faster, for `model.to(memory_format=...)`.
+    """The result is the format in which `model` runs faster, for `model.to(memory_format=...)`.
 
     The model runs as it is given: compiled or not, and with a backward pass if it is in training
     mode and gradients are enabled. The times include converting the inputs, and converting the
@@ -36,7 +35,7 @@ def choose_layout(model: torch.nn.Module, *example_inputs: Any) -> torch.memory_
     images = [tensor for tensor in tensors if tensor.dim() == 4]
     if not images:
         return torch.contiguous_format
-    given = suggest_memory_format(images[0])
+    given = memory_format_of(images[0])
     if torch.are_deterministic_algorithms_enabled():  # the formats round differently
         return given
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
@@ -86,7 +85,7 @@ def _laid_out(layout: torch.memory_format, tensor: Tensor) -> Tensor:
 
 
 def _race(steps: dict[Any, Callable[[], None]], gpus: set[torch.device]) -> dict[Any, float]:
-    """By the wall clock, since the host's time counts for a model."""
+    """The wall clock decides, since the host's time counts for a model."""
 
     def now_s() -> float:
         for gpu in gpus:

@@ -1,19 +1,19 @@
-"""Reads and adds the nodes of a graph whose tensors are fake."""
+"""These read and add the nodes of a graph whose tensors are fake."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
+
+from tilewright._torch.kernels import UNSAFE_VIEW
+from tilewright._torch.symbolic import same
 
 aten: Any = torch.ops.aten
 CONVERT: Any = torch.ops.prims.convert_element_type.default
-RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+RESHAPES = (aten.reshape.default, aten.view.default, UNSAFE_VIEW)
 VIEWS = (*RESHAPES, aten.permute.default, aten.unsqueeze.default, aten.expand.default)
-# For a size that depends on the data: large enough to fill a GPU, as most such sizes are.
-UNKNOWN_SIZE = 1024
 
 
 def value(node: Any) -> Any:
@@ -40,26 +40,13 @@ def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
-    """For all values of the symbols, and without a guard on any."""
-    return len(ours) == len(theirs) and statically_known_true(sym_eq(tuple(ours), tuple(theirs)))
-
-
 def same_strides(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     axes = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
     return all(same([size], [1]) or same([a], [b]) for size, a, b in axes)
 
 
-def hint(size: Any) -> int:
-    """What a size is in the call that is being compiled."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    known, expression = size.node.shape_env.backed_var_to_val, size.node.expr
-    return int(expression.subs({s: known.get(s, UNKNOWN_SIZE) for s in expression.free_symbols}))
-
-
 class Builder:
-    """Adds nodes ahead of `place`, and can take them back."""
+    """A builder adds nodes ahead of `place`, and can take them back."""
 
     def __init__(self, place: Node) -> None:
         self._place, self._added = place, list[Node]()

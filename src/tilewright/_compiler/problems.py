@@ -1,27 +1,28 @@
-"""The problem that a call in a graph is going to pose."""
+"""A call in a graph is going to pose a problem, which this finds from its fake tensors."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright import ops
-from tilewright._compiler.nodes import hint, value
+from tilewright._compiler.nodes import value
 from tilewright._core.device import Device
+from tilewright._torch.machinery import without_modes
+from tilewright._torch.symbolic import hint
 from tilewright._tuner.task import Task
-from tilewright.ops._inspection import task_of, varying_of
+from tilewright.ops._framework.dispatch import CALLS
+from tilewright.ops._framework.inspection import task_of
 
 
-def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task, str]:
-    """At the sizes of the call that is being compiled, and with the axes that may vary.
+def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[Any], str]:
+    """The task has the sizes of the call being compiled, and comes with the axes that may vary.
 
     Raises ArgumentError where no kernel of ours is going to run.
     """
     fakes = {name: value(argument) for name, argument in arguments.items()}
-    with _disable_current_modes(), torch.no_grad():
+    with without_modes(), torch.no_grad():
         given = {name: _described(f) if isinstance(f, Tensor) else f for name, f in fakes.items()}
-        return task_of(getattr(ops, op), given, device)[0], varying_of(op, fakes)
+        return task_of(op, given, device)[0], CALLS[op].varying_axes(CALLS[op].of(op, fakes).values)
 
 
 def _described(fake: Tensor) -> Tensor:

@@ -1,16 +1,18 @@
-"""States a matrix product and an epilogue as one call of ours, where one can stand for them."""
+"""A matrix product and an epilogue become one call of ours, where one can stand for them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 from torch.nn.functional import ScalingType
 
 from tilewright._compiler.epilogue import Epilogue, Step
-from tilewright._compiler.nodes import CONVERT, RESHAPES, Builder, aten, is_call, same, value
-from tilewright.ops._matmul.problem import ADD_RELU
+from tilewright._compiler.nodes import CONVERT, RESHAPES, Builder, aten, is_call, value
+from tilewright._torch import kernels as torch_kernels
+from tilewright._torch.symbolic import same
+from tilewright._torch.tensors import is_surely_contiguous
+from tilewright.ops._gemm.activation import early_activations
 
 Arguments = dict[str, Any]
 # An op's name and its arguments. None is for an epilogue that it cannot take.
@@ -77,7 +79,7 @@ def scaled_mm(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement
 
 
 def scaled_mm_v2(build: Builder, epilogue: Epilogue, given: Arguments) -> Statement:
-    """`torch.nn.functional.scaled_mm`, which names its kinds of scale and their layout."""
+    """`torch.nn.functional.scaled_mm` names its kinds of scale and their layout."""
     recipes = (*given["recipe_a"], *given["recipe_b"])
     is_swizzled = any((*given["swizzle_a"], *given["swizzle_b"]))
     if recipes not in RECIPES or is_swizzled or list(given["contraction_dim"]) not in ([], [1, 0]):
@@ -103,7 +105,7 @@ def is_weight_only(node: Node) -> bool:
 
 
 def unexpanded(node: Any) -> Any:
-    """The matrix that a batch repeats, or else the batch."""
+    """The result is the matrix that a batch repeats, or else the batch."""
     source = node
     while is_call(source, aten.expand.default, *RESHAPES):
         source = source.args[0]
@@ -120,7 +122,9 @@ def _linear(build: Builder, epilogue: Epilogue, a: Node, b: Node) -> Statement:
     steps, residual = epilogue.steps, epilogue.residual
     if [(step.operation, step.axis) for step in steps] not in ([], [("add", COLUMN)]):
         return None
-    if epilogue.activation == ADD_RELU or (residual and not _is_contiguous(residual)):
+    if epilogue.activation not in (None, *early_activations()) or (
+        residual and not _is_contiguous(residual)
+    ):
         return None
     return "linear", {
         "x": a,
@@ -132,7 +136,7 @@ def _linear(build: Builder, epilogue: Epilogue, a: Node, b: Node) -> Statement:
 
 
 def _quantised(b: Node) -> tuple[Node, Node | None, bool] | None:
-    """The int8 weights that the graph widens for `b`, their scale, and whether it transposes."""
+    """The result is the int8 weights that `b` widens, their scale, and whether it transposes."""
     is_transposed = is_call(b, aten.permute.default) and b.args[1] in ([1, 0], (1, 0))
     widened: Any = b.args[0] if is_transposed else b
     scale: Any = None
@@ -163,7 +167,7 @@ def _weight_only(
 
 
 def _by_role(build: Builder, epilogue: Epilogue, roles: Iterable[str]) -> dict[str, Node] | None:
-    """The steps' operands as vectors, if each has a role of its own and the bias comes last."""
+    """Each step's operand becomes a vector, if it has a role of its own and the bias is last."""
     found: dict[str, Node] = {}
     for step in epilogue.steps:
         unvarying = ROW if "rows" in roles and "rows" not in found else COLUMN
@@ -175,7 +179,7 @@ def _by_role(build: Builder, epilogue: Epilogue, roles: Iterable[str]) -> dict[s
 
 
 def _is_contiguous(node: Node) -> bool:
-    return bool(is_contiguous_or_false(value(node)))
+    return bool(is_surely_contiguous(value(node), memory_format=torch.contiguous_format))
 
 
 STATEMENTS: dict[Any, Callable[..., Statement]] = {
@@ -184,8 +188,8 @@ STATEMENTS: dict[Any, Callable[..., Statement]] = {
     aten.addmm.default: addmm,
     aten.bmm.default: bmm,
     aten.bmm.dtype: with_dtype("bmm"),
-    aten._int_mm.default: int_mm,
-    aten._scaled_mm.default: scaled_mm,
-    aten._scaled_mm_v2.default: scaled_mm_v2,
-    aten._grouped_mm.default: grouped_mm,
+    torch_kernels.INT_MM: int_mm,
+    torch_kernels.SCALED_MM: scaled_mm,
+    torch_kernels.SCALED_MM_V2: scaled_mm_v2,
+    torch_kernels.GROUPED_MM: grouped_mm,
 }

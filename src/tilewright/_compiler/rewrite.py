@@ -1,23 +1,25 @@
-"""Replaces each product in a graph, and as much of its epilogue as pays, by one of our ops."""
+"""One of our ops replaces each product in a graph, and as much of its epilogue as pays."""
 
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, Node
 
 from tilewright._compiler import products
 from tilewright._compiler.convolutions import convolution
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
-from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same, same_strides, value
+from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
 from tilewright._compiler.problems import task_for
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
+from tilewright._torch.machinery import parameters_of
+from tilewright._torch.symbolic import same
+from tilewright._torch.tensors import memory_format_of
 from tilewright._tuner.choose import start_early
 from tilewright._tuner.task import Task
-from tilewright.ops._custom_ops import dtype_name
+from tilewright.ops._framework.operators import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 
@@ -29,7 +31,7 @@ def rewrite(graph: Graph) -> None:
 
 
 def rewrite_weight_only(graph: Graph) -> None:
-    """As `rewrite`, for the products whose int8 weights the graph widens."""
+    """This is `rewrite` for the products whose int8 weights the graph widens."""
     found = [_as_one_matrix(node) for node in list(graph.nodes) if products.is_weight_only(node)]
     if found:
         _replace_all(found)
@@ -75,8 +77,8 @@ def _becomes_pointwise(product: Node) -> bool:
     return True
 
 
-def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task | None:
-    """Gives what will be tuned, or None and the graph as it was."""
+def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task[Any] | None:
+    """The result is what will be tuned. If it is None, the graph is as it was."""
     last, build = epilogue.last, Builder(epilogue.last)
     try:
         if statement := STATEMENTS[product.target](build, epilogue, _arguments(product)):
@@ -95,7 +97,7 @@ def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task | None:
     return None
 
 
-def _pays(task: Task, product: Node, epilogue: Epilogue) -> bool:
+def _pays(task: Task[Any], product: Node, epilogue: Epilogue) -> bool:
     """PyTorch's call takes a pass for each step of an epilogue, where Inductor takes one in all."""
     config = settings.current()
     ranking = task.rank(config.backends, config.effort)
@@ -107,23 +109,23 @@ def _pays(task: Task, product: Node, epilogue: Epilogue) -> bool:
 
 
 def _arguments(node: Node) -> products.Arguments:
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    parameters = parameters_of(node.target)
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def _call(build: Builder, op: str, arguments: products.Arguments, varying: str) -> Node:
     operator = getattr(torch.ops.tilewright, op).default
-    parameters = [p for p in operator._schema.arguments if p.name in arguments]
+    parameters = [p for p in parameters_of(operator) if p.name in arguments]
     args = [arguments[p.name] for p in parameters if not p.kwarg_only]
     kwargs = {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
-    if any(parameter.name == "traced_dtype" for parameter in operator._schema.arguments):
+    if any(parameter.name == "traced_dtype" for parameter in parameters_of(operator)):
         kwargs["traced_dtype"] = dtype_name(value(args[0]))
     return build(operator, *args, **kwargs, varying=varying)
 
 
 def _in_place_of(replaced: list[Node], call: Node, build: Builder) -> Node | None:
-    """`call` with the shape and the strides that the graph knows the last of `replaced` by."""
+    """`call` is given the shape and strides that the graph knows the last of `replaced` by."""
     wanted, result = value(replaced[-1]), call
     if value(call).dtype is not wanted.dtype:
         return None
@@ -131,7 +133,7 @@ def _in_place_of(replaced: list[Node], call: Node, build: Builder) -> Node | Non
         result = build(aten.reshape.default, call, reshape.args[1])
     if not same_strides(value(result), wanted):
         # Inductor copies nothing for this unless a reader needs those strides.
-        result = build(aten.clone.default, result, memory_format=suggest_memory_format(wanted))
+        result = build(aten.clone.default, result, memory_format=memory_format_of(wanted))
         result.meta[RELAID] = True
     return result if same_strides(value(result), wanted) else None
 

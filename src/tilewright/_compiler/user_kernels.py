@@ -1,27 +1,27 @@
-"""Narrows each autotuned kernel in a graph to its stored winner, which Inductor then just takes."""
+"""Each autotuned kernel in a graph is narrowed to its stored winner, which Inductor then takes."""
 
 import copy
 from typing import Any
 
 import torch
-from torch._higher_order_ops import triton_kernel_wrap
 from torch.fx import GraphModule, Node
 
-from tilewright._compiler.nodes import hint, is_call
+from tilewright._compiler.nodes import is_call
+from tilewright._torch.inductor import KERNEL_LAUNCH, KERNEL_TABLE
+from tilewright._torch.symbolic import hint
 
 
 def hand_over_winners(module: GraphModule) -> None:
     for part in module.modules():  # an autograd function's two halves have graphs of their own
-        if isinstance(part, GraphModule):
-            launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
-            if any([_narrow(node) for node in part.graph.nodes if is_call(node, launch)]):  # noqa: C419
-                part.recompile()
+        nodes = part.graph.nodes if isinstance(part, GraphModule) else ()
+        if sum(_narrow(node) for node in nodes if is_call(node, KERNEL_LAUNCH)):
+            part.recompile()  # type: ignore[operator]
 
 
 def _narrow(node: Node) -> bool:
     from tilewright._autotune.lookup import known_winner  # imports Triton
 
-    table, launch = triton_kernel_wrap.kernel_side_table, dict[str, Any](node.kwargs)
+    table, launch = KERNEL_TABLE, dict[str, Any](node.kwargs)
     kernel = table.get_kernel(launch["kernel_idx"])
     if len(configs := getattr(kernel, "configs", ())) < 2:
         return False

@@ -1,1 +1,1 @@
-"""Plain data and pure logic: nothing here imports torch or triton."""
+"""The core is plain data and pure logic: nothing here imports torch or triton."""

@@ -1,4 +1,4 @@
-"""Arithmetic that serves one config and a whole space of them alike.
+"""This arithmetic serves one config and a whole space of them alike.
 
 A formula written with these takes numbers or NumPy arrays, and gives plain numbers for numbers.
 """
@@ -34,7 +34,7 @@ def nearest_int(x: Column) -> Column:
 
 
 def power_of_two_in(x: Column) -> Column:
-    """The largest that does not exceed x, which must be positive."""
+    """The result is the largest that does not exceed x, which must be positive."""
     if isinstance(x, ndarray):
         return np.int64(1) << (np.frexp(x)[1] - 1)
     return 1 << (x.bit_length() - 1)

@@ -1,4 +1,4 @@
-"""Compiling someone else's kernel, as plain data.
+"""A compilation of someone else's kernel travels to a worker as plain data.
 
 Such a kernel may not be importable or picklable, so its front end runs in the caller's process and
 a worker gets the IR.
@@ -12,7 +12,7 @@ from tilewright._core.launch import Target
 
 @dataclass(frozen=True)
 class IrSpec:
-    """One compilation, whose result goes into Triton's cache where the launch will look for it."""
+    """This compilation's result goes into Triton's cache, where the launch will look for it."""
 
     cache_hash: str
     cache_folder: str
@@ -27,7 +27,7 @@ class IrSpec:
 
 
 class Lowered(NamedTuple):
-    """A worker's question, a fifth of the way in: is anyone compiling this same code?"""
+    """A worker sends this a fifth of the way in, to ask if anyone is compiling the same code."""
 
     digest: str
 

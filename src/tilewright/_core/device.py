@@ -1,14 +1,14 @@
-"""GPUs as plain data. Spaces and the model read these and never query a device."""
+"""A `Device` is a GPU as plain data. Spaces and the model read it, and never query a card."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright._core import constants
-from tilewright._core.constants import DATA_SHEET, Constants
 from tilewright._core.errors import ArgumentError
 from tilewright._core.launch import Target
+from tilewright._core.model import constants
+from tilewright._core.model.constants import DATA_SHEET, Constants
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -32,7 +32,7 @@ class Device:
 
     @property
     def capability(self) -> int:
-        """NVIDIA's compute capability, such as 90; 0 for other vendors."""
+        """This is NVIDIA's compute capability, such as 90, and 0 for other vendors."""
         return self.target.arch if isinstance(self.target.arch, int) else 0
 
     @property
@@ -97,7 +97,7 @@ DEVICES = {name: replace(d, memory_bytes=_MEMORY_GIB[name] << 30) for name, d in
 # As the driver names them. A PCIe or NVL card, a GH200 and a MIG slice all have other rates.
 FITTED_NAMES = {"H100": "NVIDIA H100 80GB HBM3", "H200": "NVIDIA H200"}
 
-STAND_IN_CARD = "h100"  # where there is no GPU
+DEFAULT_CARD = "h100"  # where there is no GPU
 
 # A Hopper with few SMs, so that small problems take several waves.
 INTERPRETER = replace(
@@ -113,7 +113,7 @@ def named(name: str) -> Device:
 
 
 def closest(name: str, target: Target) -> Device:
-    """The built-in description whose rates best stand in for a real card's."""
+    """The result is the built-in card whose rates come nearest to a real one's."""
     capability = target.arch if isinstance(target.arch, int) else 0
     if capability >= 120:  # these have an Ada's tensor cores and shared memory, not a B200's
         return DEVICES["4090"]
@@ -124,7 +124,7 @@ def closest(name: str, target: Target) -> Device:
 
 
 def described_by(card: Mapping[str, Any]) -> Device:
-    """From the `device` of a store's key."""
+    """`card` is the `device` of a store's key."""
     if card["name"] == INTERPRETER.name:
         return INTERPRETER
     target = Target("cuda" if isinstance(card["arch"], int) else "hip", card["arch"], 0)
@@ -143,12 +143,8 @@ def real_card(
     card = replace(card, tensor_flops_per_clock=_tensor_rate(card), constants=constants.GUESSED)
     if not (clock_mhz and dram_bytes_per_us):
         return card
-    return replace(
-        card,
-        clock_mhz=clock_mhz,
-        dram_bytes_per_us=dram_bytes_per_us,
-        constants=constants.FROM_DRIVER,
-    )
+    card = replace(card, clock_mhz=clock_mhz, dram_bytes_per_us=dram_bytes_per_us)
+    return replace(card, constants=constants.FROM_DRIVER)
 
 
 def _tensor_rate(card: Device) -> int:

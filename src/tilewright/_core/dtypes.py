@@ -1,4 +1,4 @@
-"""Element types, named as Triton names them."""
+"""Element types are named as Triton names them."""
 
 ITEM_BYTES = {
     "fp32": 4,

@@ -1,8 +1,8 @@
-"""The errors that callers may catch."""
+"""Callers may catch these errors."""
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """A bad argument or setting. Also a RuntimeError, which is what PyTorch raises for these."""
+    """An argument or a setting is bad. This is also a RuntimeError, as PyTorch's would be."""
 
 
 class NoKernelError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Reading and locking files that other processes, hosts and people also write."""
+"""These read and lock files that other processes, hosts and people also write."""
 
 import fcntl
 from contextlib import suppress
@@ -11,7 +11,7 @@ class TooLargeError(ValueError):
 
 
 def read_at_most(file: IO[bytes] | Any, limit_bytes: int) -> bytes:
-    """Raises TooLargeError before it has read much more."""
+    """This raises TooLargeError before it has read much more."""
     pieces, room = [], limit_bytes + 1
     while room and (piece := file.read(min(room, 2**20))):  # one read would allocate the limit
         pieces.append(piece)
@@ -27,13 +27,13 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
 
 
 def lock(file: IO[Any] | int) -> None:
-    """Holds a file that is open for writing until it is closed, where the file system can."""
+    """The file must be open for writing. It is held until closed, where the file system can."""
     with suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def is_locked(file: IO[Any]) -> bool:
-    """False where the file system has no locks. NFS gives a reader only a shared one."""
+    """The answer is no where the file system has no locks. NFS gives a reader only a shared one."""
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:

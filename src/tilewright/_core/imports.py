@@ -1,4 +1,4 @@
-"""Acts on a module without being the one to import it."""
+"""`after_import` acts on a module without being the one to import it."""
 
 import importlib.util
 import sys

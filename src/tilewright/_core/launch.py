@@ -1,4 +1,4 @@
-"""Kernel launches as plain data, so that they can be planned and compiled without a GPU.
+"""Kernel launches are plain data, so that they can be planned and compiled without a GPU.
 
 A `Plan` is made once for a problem and run many times. What changes from call to call (tensors and
 scale factors) arrives in numbered slots; everything else is fixed in the plan.
@@ -17,7 +17,7 @@ class Pointer:
 
 
 class Im2col(NamedTuple):
-    """Has TMA walk the windows of a convolution over [N, H, W, C]. Pairs are for H and W."""
+    """TMA walks the windows of a convolution over [N, H, W, C]. Each pair is for H and W."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -28,7 +28,7 @@ class Im2col(NamedTuple):
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A TMA descriptor over the tensor in `slot`. The last stride is 1."""
+    """This TMA descriptor lies over the tensor in `slot`. The last stride is 1."""
 
     slot: int
     dtype: str
@@ -43,7 +43,7 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class Int:
-    """A run-time integer. The compiler may assume that `divisor` divides it."""
+    """This integer arrives at run time. The compiler may assume that `divisor` divides it."""
 
     value: int
     divisor: int = 1
@@ -56,8 +56,15 @@ class Float:
 
 
 @dataclass(frozen=True)
+class Function:
+    """A kernel gets this Triton function as a compile-time constant."""
+
+    name: str  # "module:function"
+
+
+@dataclass(frozen=True)
 class ArgType:
-    """All that the compiler knows of a run-time argument."""
+    """The compiler knows only this of a run-time argument."""
 
     name: str
     divisor: int = 1
@@ -72,7 +79,7 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """One compilation. Launches with equal specs share a binary."""
+    """A spec is one compilation. Launches with equal specs share a binary."""
 
     kernel: str  # "module:function"
     args: tuple[tuple[str, Any], ...]
@@ -81,7 +88,7 @@ class KernelSpec:
 
 
 class TensorMapFormat(NamedTuple):
-    """How the compiler laid a descriptor's tile out in shared memory."""
+    """The compiler has laid a descriptor's tile out like this in shared memory."""
 
     swizzle: int
     box: tuple[int, ...]
@@ -126,7 +133,7 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches in order. Slots hold the caller's values, then `scratch`, then the counters."""
+    """The launches run in order. Slots hold the caller's values, then `scratch`, then counters."""
 
     launches: tuple[Launch, ...]
     scratch: tuple[Scratch, ...] = ()
@@ -138,7 +145,7 @@ COUNTER_COUNT = 1024
 
 
 def map_leaves(convert: Callable[[Any], Any], arg: Any) -> Any:
-    """Rebuilds a (named) tuple argument with each leaf converted."""
+    """This rebuilds a tuple, named or not, with each leaf converted."""
     if not isinstance(arg, tuple):
         return convert(arg)
     return getattr(arg, "_make", tuple)(map_leaves(convert, item) for item in arg)

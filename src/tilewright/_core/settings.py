@@ -1,4 +1,4 @@
-"""Settings: a `with` block over the environment over the defaults."""
+"""A `with` block overrides the environment, which overrides the default settings."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
@@ -37,7 +37,7 @@ def settings(
     store: str | os.PathLike[str] | None = None,
     bundle: str | os.PathLike[str] | None = None,
 ) -> Iterator[None]:
-    """Overrides settings for this thread or task. None keeps the value in force.
+    """The block overrides settings for this thread or task. None keeps the value in force.
 
     mode: "tune" measures a new problem; "predict" never times anything; "background" predicts
         until the candidates have compiled, and then measures; "frozen" raises NotTunedError.
@@ -53,7 +53,7 @@ def settings(
 
 
 def overrides() -> dict[str, Any]:
-    """For `overriding` in another thread, such as the one in which autograd runs on a GPU."""
+    """`overriding` can take these to another thread, such as autograd's on a GPU."""
     return dict(_overrides.get())
 
 
@@ -67,7 +67,7 @@ def overriding(**values: Any) -> Iterator[None]:
 
 
 def repeatable(is_asked: bool) -> AbstractContextManager[None]:
-    """Hides stored winners and calibrations, which come of timing, unless `frozen` pins them."""
+    """This hides the store, whose calibrations come of timing, unless `frozen` pins it."""
     hides = is_asked and current().mode != "frozen"
     return overriding(store=Path(os.devnull), bundle=None) if hides else nullcontext()
 
@@ -94,7 +94,7 @@ raw_variable = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def fingerprint() -> Hashable:
-    """Changes when `current()` would, and is cheap enough to go into a memo's key."""
+    """The value changes when `current()` would, and is cheap enough for a memo's key."""
     return (
         _overrides.get(),
         raw_variable(b"TILEWRIGHT_MODE"),

@@ -1,4 +1,4 @@
-"""Tables of matrix sizes, as people and spreadsheets save them."""
+"""These read tables of matrix sizes, as people and spreadsheets save them."""
 
 import csv
 import json
@@ -38,7 +38,7 @@ def column(heading: str) -> str:
 
 
 def rows(text: str, columns: Collection[str], required: Iterable[str] = ()) -> Iterator[Row]:
-    """Passes over whatever is above the header. `columns` are the headings that will be read."""
+    """Whatever is above the header is passed over. `columns` are the headings that will be read."""
     lines, known = re.split(r"(?<=\n)|(?<=\r)(?!\n)", text), {*map(column, columns)}
     start, delimiter = _find_header(lines, known)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
@@ -67,13 +67,13 @@ def rows(text: str, columns: Collection[str], required: Iterable[str] = ()) -> I
 
 
 class Totals:
-    """Finds the rows that add up those above them. A layer may be called "sum" too."""
+    """It finds the rows that add up those above them. A layer may be called "sum" too."""
 
     def __init__(self) -> None:
         self._of_all, self._of_section = [0] * len(SIZES), [0] * len(SIZES)
 
     def skips(self, number: int, row: Mapping[str, str], cells: Iterable[Any]) -> bool:
-        """To be asked of each row in turn."""
+        """This must be asked of each row in turn."""
         label = next((c for c in map(str, cells) if TOTAL.fullmatch(c.strip(" :"))), None)
         sizes = [_whole(row.get(name, "")) for name in SIZES]
         if label and (not all(sizes) or sizes in (self._of_all, self._of_section)):
@@ -94,7 +94,7 @@ def size(name: str, row: Mapping[str, str]) -> int:
 
 
 def quantity(name: str, row: Mapping[str, str]) -> float:
-    """A positive number, with a decimal point or comma."""
+    """The number must be positive, and may have a decimal point or comma."""
     if not (text := row.get(column(name))):
         raise ArgumentError(f"{name} is missing")
     if THOUSANDS.fullmatch(text):
@@ -110,7 +110,7 @@ def quantity(name: str, row: Mapping[str, str]) -> float:
 
 
 def _whole(text: str) -> int:
-    """Zero for anything else."""
+    """Anything but a whole number gives zero."""
     if (power := SCIENTIFIC.fullmatch(text)) and len(power[2]) >= int(power[3]):
         text = f"{Decimal(f'{power[1]}.{power[2]}e{power[3]}').normalize():f}"
     return int(match[1]) if (match := WHOLE.fullmatch(text)) else 0
@@ -130,7 +130,7 @@ def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
 
 
 def _delimiter(line: str, known: set[str]) -> str | None:
-    """Of a header."""
+    """The result is None unless the line is a header."""
     for delimiter in DELIMITERS if set(SIZES) <= set(line.lower()) else "":
         names = {column(cell.strip().strip('"')) for cell in line.split(delimiter)} - {""}
         if names >= set(SIZES) and (delimiter != " " or names <= known):

@@ -1,4 +1,4 @@
-"""The look of every table that we print."""
+"""Every table that we print has this look."""
 
 from collections.abc import Mapping, Sequence
 

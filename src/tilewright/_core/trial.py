@@ -1,4 +1,4 @@
-"""Candidates, and what became of trying them."""
+"""A `Trial` is what became of trying a `Candidate`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from tilewright._core.launch import Resources
 
 @dataclass(frozen=True, order=True)
 class Candidate:
-    """An implementation and its parameters."""
+    """A candidate is an implementation and its parameters."""
 
     backend: str
     family: str
@@ -55,7 +55,7 @@ class Trial:
 
 
 def typical(samples: Sequence[float]) -> float:
-    """The mean without the outer tenths.
+    """The typical time is the mean without the outer tenths.
 
     Event times fall into two clusters about 0.7 us apart, and a median would jump between them.
     """

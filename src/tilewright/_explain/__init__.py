@@ -1,1 +1,1 @@
-"""Why a problem gets the kernel that it gets."""
+"""An explanation says why a problem gets the kernel that it gets."""

@@ -1,4 +1,4 @@
-"""`tilewright.explain`"""
+"""`tilewright.explain` joins the model's ranking with the stored trials."""
 
 import inspect
 from collections.abc import Callable
@@ -9,30 +9,31 @@ import torch
 
 from tilewright import ops
 from tilewright._core import settings
-from tilewright._core.bundle import open_store
-from tilewright._core.calibration import constants_for
 from tilewright._core.errors import ArgumentError
-from tilewright._core.model import Price
-from tilewright._core.record import Scope
+from tilewright._core.model.calibration import constants_for
+from tilewright._core.model.price import Price
+from tilewright._core.store.bundle import open_store
+from tilewright._core.store.entry import Scope
 from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._explain.explanation import Explanation, Option, Rejection
-from tilewright._tuner.choose import choose, rank, store_key
+from tilewright._tuner.choose import choose, rank
+from tilewright._tuner.keys import store_key
 from tilewright._tuner.task import Task
-from tilewright.ops._inspection import task_of
+from tilewright.ops._framework.inspection import task_of
 
 
 def explain(
     op: Callable[..., Any] | str, *args: Any, device: str | None = None, **kwargs: Any
 ) -> Explanation:
-    """What `op(*args, **kwargs)` would run, and why. Prints as a table.
+    """The result says what `op(*args, **kwargs)` would run, and why. It prints as a table.
 
     `op` is a function of `tilewright.ops`, or its name. A new problem is tuned first, unless the
     mode says otherwise; no argument is written to. With a `device` such as "h100", or with tensors
     that are on no GPU, the answer is a prediction and nothing is compiled.
     """
-    name = op if isinstance(op, str) else getattr(op, "__name__", None)
-    if name not in ops.__all__ or op not in (name, getattr(ops, name)):
-        choices = ", ".join(ops.__all__)
+    name = op if isinstance(op, str) else getattr(op, "__name__", "")
+    if name not in dir(ops) or op not in (name, getattr(ops, name)):
+        choices = ", ".join(dir(ops))
         raise ArgumentError(f"explain takes a function of tilewright.ops ({choices}), not {op!r}")
     function = getattr(ops, name)
     try:
@@ -40,19 +41,19 @@ def explain(
     except TypeError as error:
         raise ArgumentError(f"{name}: {error}") from None
     given.apply_defaults()
-    return explain_task(*task_of(function, given.arguments, device))
+    return explain_task(*task_of(name, given.arguments, device))
 
 
-def explain_task(task: Task, where: torch.device | None) -> Explanation:
+def explain_task(task: Task[Any], where: torch.device | None) -> Explanation:
     """`where` is None for a card that is not here."""
     config = settings.current()
     scope, source, effort = Scope(config.backends, config.effort), "predicted", config.effort
     chosen, trials = None, {}
     if where is not None:
         choice = choose(task, where)
-        record = open_store(config).load(store_key(task))
-        chosen, source, trials = choice.candidate, choice.source, record.trials
-        if any(s.effort == "exhaustive" and c == chosen for s, c in record.winners.items()):
+        entry = open_store(config).load(store_key(task))
+        chosen, source, trials = choice.candidate, choice.source, entry.trials
+        if any(s.effort == "exhaustive" and c == chosen for s, c in entry.winners.items()):
             effort = "exhaustive"
     options = _options(task, replace(scope, effort=effort), trials)
     failed = {c: trial for c, trial in trials.items() if trial.status is not Status.OK}
@@ -62,34 +63,24 @@ def explain_task(task: Task, where: torch.device | None) -> Explanation:
     first = options.pop(chosen or next(iter(options)))
     others = [option for candidate, option in options.items() if candidate not in failed]
     others.sort(key=lambda option: option.measured_us or float("inf"))
-    return Explanation(
-        str(task),
-        task.device.name,
-        constants_for(task.device).origin,
-        first,
-        source,
-        tuple(others),
-        tuple(Rejection(task.summary(c), dict(c.params), why) for c, why in reasons.items()),
-    )
+    summary, card = task.problem.summary, task.device
+    rejected = tuple(Rejection(summary(c), dict(c.params), why) for c, why in reasons.items())
+    origin = constants_for(card).origin
+    return Explanation(str(task), card.name, origin, first, source, tuple(others), rejected)
 
 
-def _options(task: Task, scope: Scope, trials: dict[Candidate, Trial]) -> dict[Candidate, Option]:
+def _options(
+    task: Task[Any], scope: Scope, trials: dict[Candidate, Trial]
+) -> dict[Candidate, Option]:
     ranking = rank(task, scope)
     ours = [estimate.candidate for estimate in ranking if estimate.candidate.backend == "triton"]
     parts = {}
-    if ours:
-        price = Price(task.work(ours), task.device, constants_for(task.device))
+    if ours and (work := task.work(ours)):
+        price = Price(work, task.device, constants_for(task.device))
         parts = dict(zip(ours, price.breakdowns(), strict=True))
-    return {
-        c: Option(
-            task.summary(c),
-            c.backend,
-            c.family,
-            dict(c.params),
-            place,
-            time_us,
-            trials[c].time_us if c in trials and trials[c].samples_us else None,
-            *parts.get(c, ()),
-        )
-        for place, (c, time_us, *_) in enumerate(ranking, start=1)
-    }
+    options = {}
+    for place, (c, predicted_us, *_) in enumerate(ranking, start=1):
+        measured_us = trials[c].time_us if c in trials and trials[c].samples_us else None
+        identity = (task.problem.summary(c), c.backend, c.family, dict(c.params))
+        options[c] = Option(*identity, place, predicted_us, measured_us, *parts.get(c, ()))
+    return options

@@ -1,4 +1,4 @@
-"""What `tilewright.explain` returns, and its table."""
+"""`tilewright.explain` returns an `Explanation`, which prints as a table."""
 
 import io
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ SHOWN_REJECTIONS = 3  # for each reason
 
 @dataclass(frozen=True)
 class Option:
-    """A candidate. The model does not look inside PyTorch's, so those have no breakdown."""
+    """An option is a candidate. The model cannot see inside PyTorch's, which have no breakdown."""
 
     name: str
     backend: str
@@ -80,5 +80,6 @@ def _cells(option: Option) -> dict[str, str]:
     cells = {"rank": str(option.rank), "candidate": option.name, **times}
     if option.bound is None:
         return cells
-    band = str(option.params.get("band", 8))
-    return cells | {"bound by": option.bound, "GPU full": f"{option.fullness:.0%}", "band": band}
+    group_m = str(option.params.get("band", 8))
+    fullness = f"{option.fullness:.0%}"
+    return cells | {"bound by": option.bound, "GPU full": fullness, "group_m": group_m}

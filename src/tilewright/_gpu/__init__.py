@@ -1,1 +1,1 @@
-"""Probing, compiling for, launching on and timing a GPU."""
+"""These probe a GPU, compile for it, launch on it and time it."""

@@ -1,4 +1,4 @@
-"""Whether a card has room to tune a problem."""
+"""A card needs room to tune a problem."""
 
 import torch
 
@@ -9,7 +9,7 @@ GIB = 1024 * MIB
 
 
 def free_bytes(where: torch.device, wanted_bytes: float) -> float:
-    """What PyTorch could allocate, or at least `wanted_bytes` if that is plainly there."""
+    """PyTorch could allocate this much. If `wanted_bytes` is plainly there, that is the answer."""
     if where.type != "cuda":
         return float("inf")
     free, total = torch.cuda.mem_get_info(where)

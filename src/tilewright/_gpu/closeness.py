@@ -1,4 +1,4 @@
-"""Compares two results of a kernel, allowing for rounding."""
+"""These compare two results of a kernel, allowing for rounding."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tilewright._core.vote import Relation
+from tilewright._core.search.comparison import Relation
 from tilewright._gpu.capacity import free_bytes
 from tilewright._gpu.snapshot import digest, pieces
 
@@ -50,7 +50,7 @@ def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relat
 
 @cache
 def warm_up(where: torch.device, dtypes: frozenset[torch.dtype]) -> None:
-    """Loads the kernels that comparisons use."""
+    """This loads the kernels that comparisons use."""
     digest(sample := torch.zeros(2**14, dtype=torch.uint8, device=where))
     torch.equal(sample, sample.clone())
     for dtype in dtypes & TOLERANCES.keys():

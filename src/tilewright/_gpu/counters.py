@@ -1,4 +1,4 @@
-"""The counters by which a kernel's programs hand over partial sums.
+"""A kernel's programs hand over partial sums by these counters.
 
 A kernel leaves them at zero, so launches that never overlap can share: those of one stream, and
 those that one stream adds to one graph.
@@ -42,7 +42,7 @@ def of(where: torch.device, stream: int) -> Tensor:
 
 
 def _zeroed(stream: torch.cuda.Stream) -> tuple[Tensor, ...]:
-    """In a thread of its own: the caller's may be allocating from a graph's pool, to warm it up."""
+    """This runs in its own thread: the caller's may be allocating from a graph's pool."""
     with torch.cuda.stream(stream):
         sets = torch.zeros(SETS_AT_ONCE, COUNTER_COUNT, dtype=torch.int32, device=stream.device)
     stream.synchronize()  # any stream may take them next

@@ -1,4 +1,4 @@
-"""Launches a compiled kernel straight through the CUDA driver.
+"""Our compiled kernels are launched straight through the CUDA driver.
 
 Triton's own launcher is built by a C compiler for each signature, which adds a second to a first
 call, and it encodes every TMA descriptor on every launch. Here the arguments are laid out once,
@@ -57,7 +57,7 @@ def _driver() -> ctypes.CDLL:
 
 @cache
 def _driver_holding_gil() -> ctypes.CDLL:
-    """For calls that take less time than releasing the GIL would."""
+    """Some calls take less time than releasing the GIL would."""
     return ctypes.PyDLL("libcuda.so.1")
 
 
@@ -70,7 +70,7 @@ def _check(status: int) -> None:
 
 @cache
 def _context(device_index: int) -> c_void_p:
-    """The primary context, which is the one that PyTorch uses."""
+    """PyTorch uses the primary context, and so do we."""
     device, context = c_int32(), c_void_p()
     _check(_driver().cuDeviceGet(byref(device), device_index))
     _check(_driver().cuDevicePrimaryCtxRetain(byref(context), device))
@@ -85,7 +85,7 @@ def _driver_version() -> int:
 
 
 def green_sm_count(device_index: int, stream: int) -> int | None:
-    """None unless the stream belongs to a green context. The null stream is the current one's."""
+    """Only a green context's stream has a count. The null stream is the current context's."""
     driver, green = _driver(), c_void_p()
     if not hasattr(driver, "cuStreamGetGreenCtx") or not (stream or _is_current(device_index)):
         return None
@@ -102,7 +102,7 @@ def _is_current(device_index: int) -> bool:
 
 
 def capture_id(stream: int) -> int:
-    """Of the graph that `stream` is being captured into; no two in a process have the same."""
+    """The id is that of the graph that `stream` is being captured into, and is never reused."""
     status, found = c_int32(), c_uint64()
     query = _driver().cuStreamGetCaptureInfo_v2
     _check(query(c_void_p(stream), byref(status), byref(found), None, None, None))
@@ -165,7 +165,7 @@ class _TensorMap:
 
 
 def _box_arguments(descriptor: Descriptor, box: list[int]) -> tuple[Any, ...]:
-    """What one load covers, and its steps. The innermost axis comes first."""
+    """These say what one load covers, and its steps. The innermost axis comes first."""
     if walk := descriptor.im2col:
         corners = ((c_int32 * 2)(*corner[::-1]) for corner in (walk.lower, walk.upper))
         return *corners, box[0], box[1], (c_uint32 * 4)(1, *walk.steps[::-1], 1)
@@ -174,7 +174,7 @@ def _box_arguments(descriptor: Descriptor, box: list[int]) -> tuple[Any, ...]:
 
 
 class Parameters:
-    """A launch's arguments, as the C values that the binary takes."""
+    """These are a launch's arguments, as the C values that the binary takes."""
 
     def __init__(self, launch: Launch, binary: Binary) -> None:
         self.cells: list[Any] = []
@@ -252,7 +252,7 @@ class DriverLauncher:
                     _driver().cuCtxPopCurrent_v2(None)
 
     def _enter(self, stream: int) -> bool:
-        """Readies a stream other than the last, or a context. True if it has pushed one."""
+        """This readies a new stream or context, and says whether it has pushed a context."""
         green_sms = green_sm_count(self._device_index, stream)
         if green_sms != self._green_sms:
             raise OtherSMsError

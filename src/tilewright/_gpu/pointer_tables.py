@@ -1,4 +1,4 @@
-"""Finds the memory that a kernel reaches through addresses given to it as integers."""
+"""A kernel may reach memory through addresses that it is given as integers."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from tilewright._torch.cuda import bytes_at
 
 MAX_TABLE_ENTRIES = 2**20
 
@@ -15,7 +17,7 @@ class CannotRestoreError(Exception):
 
 
 def pointed_at(arguments: Iterable[Any], where: torch.device) -> Iterator[Tensor]:
-    """PyTorch's live blocks that hold any 64-bit integer among the arguments or in them."""
+    """These live blocks of PyTorch's hold a 64-bit address from among the arguments."""
     tables = [np.zeros(0, np.int64)]
     for value in arguments:
         if type(value) is int and 0 < value < 2**63:
@@ -35,5 +37,4 @@ def pointed_at(arguments: Iterable[Any], where: torch.device) -> Iterator[Tensor
             start, size = block["address"], block["requested_size"]
             below, up_to_end = np.searchsorted(addresses, (start, start + size))
             if block["state"] == "active_allocated" and below < up_to_end:
-                storage = torch._C._construct_storage_from_data_pointer(start, where, size)
-                yield torch.empty(0, dtype=torch.uint8, device=where).set_(storage)
+                yield bytes_at(start, size, where)

@@ -1,4 +1,4 @@
-"""Compiles in worker processes: in parallel, and out of reach of a compiler crash."""
+"""Worker processes compile in parallel, and keep a compiler's crash from reaching the caller."""
 
 import atexit
 import os
@@ -22,7 +22,7 @@ Spec = KernelSpec | IrSpec
 
 
 class Job(Future[Any]):
-    """Gives a Binary for a KernelSpec, and a CacheEntry for an IrSpec; or raises CandidateError."""
+    """A job gives a Binary for a KernelSpec and a CacheEntry for an IrSpec, or a CandidateError."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Job(Future[Any]):
         return 0.0 if started is None else time.perf_counter() - started
 
     def abandon(self) -> None:
-        """Frees its core. The job then fails, unless it has finished."""
+        """This frees the job's core. The job then fails, unless it has finished."""
         self.original.abandoned = True
 
 
@@ -63,7 +63,7 @@ class CompilePool:
         self._closed = False
 
     def start(self) -> None:
-        """Has the workers' import of Triton overlap with whatever comes before the first job."""
+        """The workers' import of Triton then overlaps with what comes before the first job."""
         with self._changed:
             if not self._threads:
                 self._add_thread()
@@ -125,7 +125,7 @@ class CompilePool:
             self._originals.clear()
 
     def _compile(self, job: Job, worker: Worker | None) -> tuple[Any, Worker | None]:
-        """The outcome, and the worker if it lives on."""
+        """The result is the outcome, and the worker if it lives on."""
         module = job.spec.kernel.partition(":")[0] if isinstance(job.spec, KernelSpec) else ""
         try:
             worker = worker or Worker(self._server, module)

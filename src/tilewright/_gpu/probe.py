@@ -1,4 +1,4 @@
-"""Describes the device that a tensor is on."""
+"""`probe` describes the device that a tensor is on."""
 
 import os
 from dataclasses import replace
@@ -6,9 +6,10 @@ from functools import cache
 
 import torch
 
-from tilewright._core.device import INTERPRETER, STAND_IN_CARD, Device, named, real_card
+from tilewright._core.device import DEFAULT_CARD, INTERPRETER, Device, named, real_card
 from tilewright._core.launch import Target
 from tilewright._gpu.cuda_driver import green_sm_count
+from tilewright._torch.cuda import current_device, current_stream, is_capturing
 
 OLDEST_CAPABILITY = 75
 
@@ -18,7 +19,7 @@ def interpreting() -> bool:
 
 
 def probe(device: torch.device) -> Device | None:
-    """None where no Triton kernel can run."""
+    """The result is None where no Triton kernel can run."""
     if device.type in ("cpu", "cuda") and interpreting():
         return INTERPRETER
     if device.type != "cuda":
@@ -37,35 +38,35 @@ def current_gpu() -> torch.device | None:
 def capturing(where: torch.device) -> bool:
     if where.type != "cuda":
         return False
-    if where.index == torch._C._cuda_getDevice():
-        return torch._C._cuda_isCurrentStreamCapturing()
+    if where.index == current_device():
+        return bool(is_capturing())
     with torch.cuda.device(where):
         return torch.cuda.is_current_stream_capturing()
 
 
 def find_card(name: str | None) -> tuple[Device, torch.device | None]:
-    """The built-in card of that name; else the current GPU, with its place; else a stand-in."""
+    """The card is the named one, or else the current GPU with its place, or else an H100."""
     where = current_gpu() if name is None else None
-    return (where and probe(where)) or named(STAND_IN_CARD if name is None else name), where
+    return (where and probe(where)) or named(DEFAULT_CARD if name is None else name), where
 
 
 def card_for(where: torch.device, name: str | Device | None) -> tuple[Device, torch.device | None]:
-    """As `find_card`, for tensors that are at `where`."""
+    """This is `find_card` for tensors that are at `where`."""
     if isinstance(name, Device):
         return name, None
     here = None if name is not None else probe(where)
-    return here or named(STAND_IN_CARD if name is None else name), where if here else None
+    return here or named(DEFAULT_CARD if name is None else name), where if here else None
 
 
 def sms_of_stream(where: torch.device) -> int | None:
-    """None if the current stream has the whole card, as it does outside a green context."""
+    """The result is None if the stream has the whole card, as it does outside a green context."""
     if where.type != "cuda" or torch.version.hip or not torch.cuda.is_initialized():
         return None
-    return green_sm_count(where.index, torch._C._cuda_getCurrentRawStream(where.index))
+    return green_sm_count(where.index, current_stream(where.index))
 
 
 def probe_gpu(index: int) -> Device:
-    """With the SMs that the current stream may use."""
+    """The description has only the SMs that the current stream may use."""
     return _describe(index, sms_of_stream(torch.device("cuda", index)))
 
 

@@ -1,4 +1,4 @@
-"""Turns a Plan into something to call."""
+"""`load` turns a Plan into something to call."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +15,7 @@ from tilewright._gpu import counters
 from tilewright._gpu.cuda_driver import DriverLauncher
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import sms_of_stream
+from tilewright._torch.cuda import current_device, current_stream, empty_strided
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -33,13 +34,13 @@ def start_compiling(plan: Plan, device: Device, urgent: bool = False) -> list[Fu
 
 
 def is_compiled(plan: Plan, device: Device, finished: bool = False) -> bool:
-    """Or, unless it must be `finished`, on its way: trying it would start no new compilation."""
+    """A plan that is on its way counts too, unless it must be `finished`."""
     jobs = (POOL.find(launch.spec(device.target)) for launch in plan.launches)
     return device.interpreted or all(job and (job.done() or not finished) for job in jobs)
 
 
 def wait_for_binaries(futures: list[Future[Binary]], device: Device) -> list[Binary]:
-    """Raises CandidateError if one does not compile or does not fit."""
+    """This raises CandidateError if one does not compile or does not fit."""
     binaries = [future.result() for future in futures]
     for binary in binaries:
         if (needed := binary.resources.smem_bytes) > device.smem_bytes:
@@ -62,11 +63,10 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
         allocator((elements,), ELEMENT_TYPES[dtype], where) for dtype, elements in plan.scratch
     ]
     uses_counters, index = plan.uses_counters, where.index
-    # torch.cuda.current_stream builds a Stream object, which takes longer than the launch.
-    current_stream = torch._C._cuda_getCurrentRawStream if where.type == "cuda" else lambda _: 0
+    stream_of = current_stream if where.type == "cuda" else lambda _: 0
 
     def run(*values: Any) -> None:
-        stream = current_stream(index)
+        stream = stream_of(index)
         for allocate in scratch:
             values += (allocate(),)
         if uses_counters:
@@ -83,14 +83,12 @@ def allocator(
     where: torch.device,
     strides: tuple[int, ...] | None = None,
 ) -> Callable[[], torch.Tensor]:
-    """torch.empty takes as long as a launch. Inductor's way in skips the dispatcher."""
     strides = strides or tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
     general = partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if direct is None or where.type != "cuda":
+    if empty_strided is None or where.type != "cuda":
         return general
-    index, current_index = where.index, torch._C._cuda_getDevice
-    return lambda: direct(shape, strides, dtype) if current_index() == index else general()
+    direct, index = empty_strided, where.index
+    return lambda: direct(shape, strides, dtype) if current_device() == index else general()
 
 
 def _through_triton(launch: Launch, device: Device, where: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""Keeps a copy of the memory that trials write, and puts it back."""
+"""A `Snapshot` keeps a copy of the memory that trials write, and puts it back."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ DIGEST_COLUMNS = 1021  # a prime, so that no tile lines up with it
 
 
 def spare_copy(memory: Tensor) -> Tensor:
-    """On the host, if the GPU is short of room."""
+    """The copy is on the host if the GPU is short of room."""
     wanted_bytes = 2 * memory.nbytes + RESERVE_BYTES
     if free_bytes(memory.device, wanted_bytes) >= wanted_bytes:
         try:
@@ -30,7 +30,7 @@ def spare_copy(memory: Tensor) -> Tensor:
 
 
 class Layout(NamedTuple):
-    """A tensor's bytes in a region, in the order of their addresses."""
+    """A layout lists a tensor's bytes in a region, in the order of their addresses."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -40,8 +40,8 @@ class Layout(NamedTuple):
 
 @dataclass(eq=False)
 class Region:
-    """A storage, or a stretch of a large one. Other threads may be using the rest of it, so only
-    the tensors that are watched in it, and what the kernel writes beside them, are ever written.
+    """A region is a storage, or a stretch of a large one. Other threads may be using it, so only
+    the watched tensors, and what the kernel writes beside them, are ever written.
     """
 
     live: Tensor  # bytes; writing to it leaves the caller's version counters alone
@@ -57,7 +57,7 @@ class Region:
         return not is_covered and len(self.live) == self.live.untyped_storage().nbytes()
 
     def view(self, tensor: Tensor, contents: Tensor) -> Tensor:
-        """`tensor` as it lies in a copy of this region."""
+        """The result is `tensor` as it lies in a copy of this region."""
         offset_bytes = tensor.data_ptr() - self.live.data_ptr() + contents.storage_offset()
         blank = torch.empty(0, dtype=tensor.dtype, device=contents.device)
         offset = int(offset_bytes) // tensor.element_size()
@@ -78,7 +78,7 @@ class Region:
         return all(torch.equal(live, saved.to(live.device)) for live, saved in pairs)
 
     def private_copy(self) -> Tensor:
-        """The watched tensors as they are now, amid their first surroundings, aligned alike."""
+        """The copy has the watched tensors as they are now, amid their first surroundings."""
         live, lead = self.live, self.live.data_ptr() % 16
         memory = live.new_empty(lead + len(live), pin_memory=live.is_pinned())
         self._copy_parts(live, copy := memory[lead:].copy_(self.saved))
@@ -140,13 +140,13 @@ class Snapshot:
 
 
 def synchronize(where: torch.device) -> None:
-    """Waits for the caller's stream alone: another may be busy for as long as it likes."""
+    """Only the caller's stream is waited for: another may be busy for as long as it likes."""
     if where.type == "cuda":
         torch.cuda.current_stream(where).synchronize()
 
 
 def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Views that cover it, each of at most so many elements."""
+    """These views cover the tensor, each with at most `limit` elements."""
     if tensor.numel() <= limit:
         yield tensor
         return
@@ -156,7 +156,7 @@ def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
 
 
 def digest(memory: Tensor) -> int:
-    """Equal for equal bytes, and all but certain to differ otherwise. Two passes, and no copy."""
+    """Equal bytes give equal digests, and others all but never do. No copy is made."""
     whole = len(memory) - len(memory) % (4 * DIGEST_COLUMNS)
     parts = [memory[whole:]]
     if whole:
@@ -182,3 +182,12 @@ def _layout_of(tensor: Tensor, first: int) -> Layout:
     ordered = sorted(((step * item_bytes, n) for step, n in axes if step and n > 1), reverse=True)
     strides, shape = zip(*ordered, (1, item_bytes), strict=True)
     return Layout(shape, strides, first, item_bytes)
+
+
+def is_alive(where: torch.device) -> bool:
+    """After an illegal access, CUDA refuses everything until the process ends."""
+    try:
+        synchronize(where)
+    except RuntimeError:
+        return False
+    return True

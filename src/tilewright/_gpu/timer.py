@@ -1,4 +1,4 @@
-"""Times rival calls against each other."""
+"""A timer takes samples of rival calls, in turns."""
 
 import random
 import time
@@ -9,6 +9,7 @@ import torch
 
 from tilewright._core.device import MIB, Device
 from tilewright._gpu.capacity import free_bytes
+from tilewright._torch.cuda import sleep
 
 Run = Callable[[], Any]
 
@@ -21,7 +22,7 @@ LAST_LEAD_CLOCKS = 64_000_000
 
 
 class GpuTimer:
-    """CUDA events around single launches, each from a cold L2.
+    """It puts CUDA events around single launches, each from a cold L2.
 
     The order is shuffled in every round, since a short kernel's samples alternate by 0.7 us with
     their place in the queue: in a fixed order, one of two rivals would get all the slow ones.
@@ -45,7 +46,7 @@ class GpuTimer:
         self._runs_wait = False
 
     def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
-        """Microseconds, `rounds` for each run. The runs must have been called once already.
+        """Each run gets `rounds` samples, in microseconds. It must have been called once before.
 
         `before` comes ahead of every launch, and is not timed.
         """
@@ -55,7 +56,7 @@ class GpuTimer:
             if time.perf_counter() - self._last_used > IDLE_S:
                 for _ in range(WARM_UP_FLUSHES):
                     self._flush()
-            torch.cuda._sleep(FIRST_LEAD_CLOCKS)  # an idle GPU would overtake the first launch
+            sleep(FIRST_LEAD_CLOCKS)  # an idle GPU would overtake the first launch
             events = [self._enqueue(runs[index], before, stream) for index in order]
             stream.synchronize()
         self._last_used = time.perf_counter()
@@ -72,7 +73,7 @@ class GpuTimer:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         lead_clocks = FIRST_LEAD_CLOCKS
         if self.rest_us:
-            torch.cuda._sleep(int(self.rest_us * self._clock_mhz))
+            sleep(int(self.rest_us * self._clock_mhz))
         while True:
             before()
             self._flush()
@@ -83,12 +84,12 @@ class GpuTimer:
             self._runs_wait |= lead_clocks > LAST_LEAD_CLOCKS
             if not start.query() or self._runs_wait:
                 return start, end
-            torch.cuda._sleep(lead_clocks)
+            sleep(lead_clocks)
             lead_clocks *= 2
 
 
 class HostTimer:
-    """Wall-clock time, for the interpreter."""
+    """It reads the wall clock, for the interpreter."""
 
     rest_us = 0.0  # ignored
 

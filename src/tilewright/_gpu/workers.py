@@ -1,20 +1,21 @@
-"""The processes behind the compile pool. None of them imports the caller's script."""
+"""These processes are behind the compile pool. None of them imports the caller's script."""
 
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from subprocess import DEVNULL, Popen
+from typing import Any
 
 LAST_WORDS_BYTES = 300
 
 
 def usable_cores() -> int:
-    """This process's share of the cores that it and its fellow ranks may use."""
+    """This process gets its share of the cores that it and its fellow ranks may use."""
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # a container's quota, which is "max" if there is none
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -23,23 +24,24 @@ def usable_cores() -> int:
     return max(cores // (max(int(ranks), 1) if ranks.isdigit() else 1), 1)
 
 
-def child_environment() -> dict[str, str]:
-    """For a Python that must import what this one does."""
+def start_module(channel: Any, *command: str, is_apart: bool = False) -> Popen[bytes]:
+    """A new Python runs the module, with `channel` as its input, and imports what this one does."""
     package_root = str(Path(__file__).parents[2])
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join([*map(os.path.abspath, sys.path), package_root]),
-        "PYTHONSAFEPATH": "1",
-        "TRITON_INTERPRET": "0",
-        "OPENBLAS_NUM_THREADS": "1",
-    }
+    path = os.pathsep.join([*map(os.path.abspath, sys.path), package_root])
+    variables = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+    variables |= {"TRITON_INTERPRET": "0", "OPENBLAS_NUM_THREADS": "1"}
+    streams: Any = {"stdin": channel.fileno(), "stdout": DEVNULL, "stderr": DEVNULL}
+    return Popen(
+        [sys.executable, "-m", *command], env=variables, start_new_session=is_apart, **streams
+    )
 
 
 class ForkServer:
-    """Starts on demand. When its socket closes, even by our death, it ends every worker."""
+    """It starts on demand. When its socket closes, even by our death, it ends each worker."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Popen[bytes] | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.close()
 
@@ -66,7 +68,7 @@ class ForkServer:
             self._process = None
 
     def disown(self) -> None:
-        """For the child of a fork, whose copy of the socket would keep the server alive."""
+        """A forked child calls this, as its copy of the socket would keep the server alive."""
         self._socket.close()
         self._process = None
 
@@ -75,14 +77,8 @@ class ForkServer:
             self._socket.close()
             self._socket, theirs = socket.socketpair()
             with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-m", "tilewright._triton.worker"],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env=child_environment(),
-                    start_new_session=True,  # Ctrl-C is for the caller
-                )
+                # It gets a session of its own, since Ctrl-C is for the caller.
+                self._process = start_module(theirs, "tilewright._triton.worker", is_apart=True)
 
 
 class Worker:
@@ -96,7 +92,7 @@ class Worker:
             self._pid = server.ask(f"start {module}", [theirs.fileno(), self._stderr.fileno()])
 
     def stop(self) -> str:
-        """Says how it ended."""
+        """The result says how it ended."""
         status = None
         with suppress(OSError):
             status = self._server.ask(f"stop {self._pid}", [])

@@ -1,1 +1,1 @@
-"""One self-contained page about a store."""
+"""The report is one self-contained page about a store."""

@@ -1,4 +1,4 @@
-"""What the report says of each result."""
+"""A `Finding` is what the report says of one result."""
 
 import re
 from collections import Counter
@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from tilewright._core.calibration import constants_for
 from tilewright._core.device import Device, described_by
-from tilewright._core.model import Price, roofline_us
-from tilewright._core.record import Record
-from tilewright._core.search import SAMPLE_OVERHEAD_US
-from tilewright._core.store import UNREADABLE, card_name
+from tilewright._core.model.calibration import constants_for
+from tilewright._core.model.price import Price, roofline_us
+from tilewright._core.search.search import SAMPLE_OVERHEAD_US
+from tilewright._core.store.entry import Entry
+from tilewright._core.store.folder import UNREADABLE, card_name
 from tilewright._core.trial import Status, Trial
-from tilewright.ops._inspection import task_for_problem
-from tilewright.ops._problems import problem_of, subject_of, summary_of
+from tilewright.ops._framework.registry import problem_of, subject_of, summary_of, task_for_problem
 
 
 @dataclass
@@ -42,52 +41,51 @@ class Finding:
         return self.torch_us and self.torch_us / self.time_us
 
 
-def findings(records: Iterable[Record]) -> list[Finding]:
+def findings(entries: Iterable[Entry]) -> list[Finding]:
     compilations: set[tuple[object, ...]] = set()
-    found = [_finding(record, record.best, compilations) for record in records if record.best]
+    found = [_finding(entry, entry.best, compilations) for entry in entries if entry.best]
     return sorted(found, key=_place)
 
 
 def _place(finding: Finding) -> tuple[object, ...]:
-    """The ops first, with a weight's token counts together."""
+    """The ops come first, with a weight's token counts together."""
     name, _, rest = finding.subject.partition(" ")
     sizes = [int(size) for size in re.findall(r"[0-9]{1,18}", rest.partition(" ")[0])]
     return finding.card, finding.device is None, name, sizes[::-1], rest
 
 
-def _finding(record: Record, best: Trial, counted: set[tuple[object, ...]]) -> Finding:
-    trials = record.trials.values()
+def _finding(entry: Entry, best: Trial, counted: set[tuple[object, ...]]) -> Finding:
+    trials = entry.trials.values()
     timed = [trial for trial in trials if trial.status is Status.OK]
     fastest_us = min(trial.time_us for trial in timed)
     # Each trial that runs a binary holds that binary's compile time, in any problem.
-    compilations = {(t.compile_s, t.resources, record.key.get("kernel")) for t in trials} - counted
+    compilations = {(t.compile_s, t.resources, entry.key.get("kernel")) for t in trials} - counted
     counted |= compilations
     finding = Finding(
-        subject_of(record.key),
-        card_name(record.key),
-        summary_of(record.key, best.candidate),
+        subject_of(entry.key),
+        card_name(entry.key),
+        summary_of(entry.key, best.candidate),
         best.time_us,
-        record.torch_us,
+        entry.torch_us,
         sorted(fastest_us / trial.time_us for trial in timed),
         sum(compile_s for compile_s, *_ in compilations),
         sum(us + SAMPLE_OVERHEAD_US for trial in trials for us in trial.samples_us) / 1e6,
         Counter((t.status.value, t.reason) for t in trials if t.status is not Status.OK),
-        bool(record.disputed),
+        bool(entry.disputed),
     )
     with suppress(*UNREADABLE, AttributeError, ArithmeticError, IndexError):
-        _add_model(finding, record, [t for t in timed if t.candidate.backend == "triton"])
+        _add_model(finding, entry, [t for t in timed if t.candidate.backend == "triton"])
     return finding
 
 
-def _add_model(finding: Finding, record: Record, ours: list[Trial]) -> None:
-    op = record.key["op"]
-    problem, device = problem_of(op, record.key["problem"]), described_by(record.key["device"])
+def _add_model(finding: Finding, entry: Entry, ours: list[Trial]) -> None:
+    op = entry.key["op"]
+    problem, device = problem_of(op, entry.key["problem"]), described_by(entry.key["device"])
     floor_us = roofline_us(problem.flops, problem.dram_bytes, problem.precision, device)
     finding.flops, finding.dram_bytes = problem.flops, problem.dram_bytes
     finding.device, finding.precision = device, problem.precision
     finding.roofline_share = floor_us / finding.time_us
-    if ours:
-        work = task_for_problem(op, problem, device).work([trial.candidate for trial in ours])
+    if ours and (work := task_for_problem(op, problem, device).work([t.candidate for t in ours])):
         predicted_us = map(float, Price(work, device, constants_for(device)).time_us)
         measured_us = (trial.time_us for trial in ours)
         finding.predicted_and_measured_us = list(zip(predicted_us, measured_us, strict=True))

@@ -1,4 +1,4 @@
-"""Fills in the report's template, which escapes whatever it is given."""
+"""`render` fills in the report's template, which escapes whatever it is given."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from tilewright._core.record import Record
+from tilewright._core.store.entry import Entry
 from tilewright._core.trial import Status
 from tilewright._report import plots
 from tilewright._report.findings import Finding, findings
@@ -17,9 +17,9 @@ from tilewright._report.findings import Finding, findings
 MAX_NAMED = 3  # of the problems in which a rejection occurred
 
 
-def render(records: Iterable[Record]) -> tuple[str, int]:
-    """The page, and how many results it shows."""
-    found = findings(records)
+def render(entries: Iterable[Entry]) -> tuple[str, int]:
+    """The result is the page, and how many results it shows."""
+    found = findings(entries)
     cards = [_card(name, [*group]) for name, group in groupby(found, key=lambda f: f.card)]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))

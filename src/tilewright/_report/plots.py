@@ -1,4 +1,4 @@
-"""The report's plots, as data URIs. No text from a store is drawn in them."""
+"""The report's plots are data URIs. No text from a store is drawn in them."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ COLOURS = {"16-bit": "#2563eb", "8-bit": "#059669", "tf32": "#d97706", "fp32": "
 
 
 def roofline(findings: Sequence[Finding]) -> str | None:
-    """For one card."""
+    """The findings must be of one card."""
     priced = [finding for finding in findings if finding.device]
     if not priced or (device := priced[0].device) is None:
         return None
@@ -54,7 +54,7 @@ def _axes(across: str, up: str) -> Axes:
 
 
 def _uri(axes: Axes) -> str:
-    """A bitmap, whose size does not grow with the number of points."""
+    """A bitmap's size does not grow with the number of points."""
     figure, image = axes.get_figure(), io.BytesIO()
     assert isinstance(figure, Figure)
     figure.savefig(image, format="png", dpi=160)

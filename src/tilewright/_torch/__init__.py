@@ -1,1 +1,1 @@
-"""The state that PyTorch keeps around a call, most of which only its private API can read."""
+"""This package holds every use of torch's private API, each with its reason."""

@@ -1,4 +1,4 @@
-"""Tells `FlopCounterMode` what our operators compute."""
+"""`FlopCounterMode` has only a private registry for what our operators compute."""
 
 import sys
 from collections.abc import Callable

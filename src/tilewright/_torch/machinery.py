@@ -1,9 +1,9 @@
-"""Finds the modes, tracers and transforms around a call, and hides a search from them.
+"""These find the modes, tracers and transforms around a call, and hide a search from them.
 
 PyTorch's own ops meet these in its dispatcher. An eager call of ours skips that, so it must ask.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,17 +19,37 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 # What a tracer other than Dynamo passes for a tensor.
-STAND_INS = frozenset((FakeTensor, FunctionalTensor))
+TRACED_TENSORS = frozenset((FakeTensor, FunctionalTensor))
 
+# None of these questions has a public form, and `may_be_intercepted` is asked in every call.
 is_transformed = torch._C._are_functorch_transforms_active
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+
+without_modes = _disable_current_modes  # for real arithmetic while a graph is being compiled
+no_autocast = torch._C._DisableAutocast  # on every device at once
+# `torch.library.register_autograd` takes no keyword-only tensors, so operators use its parts.
+any_requires_grad, below_autograd = torch._C._any_requires_grad, torch._C._AutoDispatchBelowAutograd
+# The public `torch.compiler.disable` imports Dynamo, which takes seconds.
+untraced: Callable[[Any], Any] = torch._disable_dynamo  # type: ignore[attr-defined]
+
+
+def never_trace(function: Any) -> None:
+    """Dynamo skips its frames and all that they call. A wrapper would slow every launch."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def parameters_of(operator: Any) -> list[torch.Argument]:
+    """An operator has no public signature."""
+    return list(operator._schema.arguments)
 
 
 def may_be_intercepted(first: Any) -> object:
     """A warm call with this first argument goes straight to its kernel if the answer is false."""
     return (
         is_dynamo_compiling()
-        or type(first) in STAND_INS
+        or type(first) in TRACED_TENSORS
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
@@ -37,13 +57,13 @@ def may_be_intercepted(first: Any) -> object:
 
 
 def is_intercepted(first: Any) -> bool:
-    """As above, and with what changes the dispatch keys, which the guards of a warm call check."""
+    """This adds what changes the dispatch keys, which the guards of a warm call check."""
     return bool(may_be_intercepted(first) or is_transformed() or _is_tracing())
 
 
 def is_watched(first: Any) -> bool:
     """A tracer or a mode must be shown the call, which only an operator can do."""
-    if is_dynamo_compiling() or type(first) in STAND_INS or _is_tracing():
+    if is_dynamo_compiling() or type(first) in TRACED_TENSORS or _is_tracing():
         return True
     if _is_torch_function_mode_enabled() and not all(map(_sets_device, _function_modes())):
         return True
@@ -76,7 +96,7 @@ def unobserved() -> Iterator[None]:
             _set_tracing_state(None)
         stack.enter_context(_disable_current_modes())
         stack.enter_context(temporarily_clear_interpreter_stack())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(no_autocast())
         stack.enter_context(forward_ad._set_fwd_grad_enabled(False))
         stack.enter_context(torch.no_grad())
         yield

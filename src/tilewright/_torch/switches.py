@@ -1,4 +1,4 @@
-"""Reads the switches by which a caller chooses precision and repeatability.
+"""These read the switches by which a caller chooses precision and repeatability.
 
 A trace cannot read them, and need not: the operator does, in every call.
 """
@@ -6,7 +6,6 @@ A trace cannot read them, and need not: the operator does, in every call.
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from tilewright._core.settings import raw_variable
 
@@ -14,16 +13,16 @@ from tilewright._core.settings import raw_variable
 is_deterministic = torch._C._get_deterministic_algorithms
 
 
-def is_cudnn_deterministic() -> bool:
-    return not is_dynamo_compiling() and torch._C._get_cudnn_deterministic()
+def are_convolutions_deterministic() -> bool:
+    return is_deterministic() or torch._C._get_cudnn_deterministic()
 
 
 def products_use_tf32() -> bool:
-    return not is_dynamo_compiling() and _is_tf32(torch.backends.cuda.matmul)
+    return _is_tf32(torch.backends.cuda.matmul)
 
 
 def convolutions_use_tf32() -> bool:
-    return not is_dynamo_compiling() and _is_tf32(torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+    return _is_tf32(torch.backends.cudnn.conv)  # type: ignore[attr-defined]
 
 
 def _is_tf32(backend: Any) -> bool:

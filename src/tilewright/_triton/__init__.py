@@ -1,1 +1,1 @@
-"""Every use of Triton's private API and every difference between its versions."""
+"""This package holds every use of Triton's private API, and what differs between its versions."""

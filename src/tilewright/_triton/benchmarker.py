@@ -1,4 +1,4 @@
-"""Steps in for triton.testing.do_bench inside a caller's wrapper of it."""
+"""Our timer steps in for `triton.testing.do_bench` inside a caller's wrapper of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _stock = triton.testing.do_bench
 
 
 @contextmanager
-def standing_in(call: Callable[[], Any], time_ms: Callable[[], float]) -> Iterator[None]:
+def intercepting(call: Callable[[], Any], time_ms: Callable[[], float]) -> Iterator[None]:
     """Meanwhile, the stock benchmarker answers with `time_ms()` if it is asked about `call`.
 
     Wrappers hold the function itself, in imports, partials and closures, so it is its code that

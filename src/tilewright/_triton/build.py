@@ -1,4 +1,4 @@
-"""Identifies the installed Triton without importing it, which would delay the compile workers."""
+"""Triton is identified without importing it, which would delay the compile workers."""
 
 import re
 from functools import cache
@@ -10,7 +10,7 @@ from tilewright._core.errors import NoKernelError
 
 @cache
 def triton_build() -> str:
-    """The version, and the compiler's size to tell apart builds that share a version."""
+    """The compiler's size tells apart builds that share a version."""
     spec = find_spec("triton")
     if spec is None or spec.origin is None:
         raise NoKernelError("Triton is not installed")

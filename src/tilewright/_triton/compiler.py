@@ -1,4 +1,4 @@
-"""Compiles a KernelSpec for any target, with or without a GPU."""
+"""These compile a KernelSpec for any target, with or without a GPU."""
 
 import importlib
 import re
@@ -17,6 +17,7 @@ from triton.runtime import cache
 from tilewright._core.launch import (
     ArgType,
     Binary,
+    Function,
     KernelSpec,
     Resources,
     TensorMapFormat,
@@ -34,19 +35,19 @@ def find_kernel(name: str) -> Any:
 
 
 def compile_kernel(spec: KernelSpec) -> Any:
-    """Returns Triton's CompiledKernel, from Triton's disk cache if it is there."""
+    """The result is Triton's CompiledKernel, from Triton's disk cache if it is there."""
     kernel = find_kernel(spec.kernel)
     names, args = zip(*spec.args, strict=True)
     if list(names) != kernel.arg_names:
         raise TypeError(f"{spec.kernel} takes {kernel.arg_names}, not {list(names)}")
     type_name = partial(_type_name, gluon=kernel.is_gluon())
     signature = dict(zip(names, map_leaves(type_name, args), strict=True))
-    constants = {path: arg for path, arg in leaves(args) if not isinstance(arg, ArgType)}
-    hints = {
-        path: [["tt.divisibility", arg.divisor]]
-        for path, arg in leaves(args)
-        if isinstance(arg, ArgType) and arg.divisor > 1
-    }
+    constants, hints = {}, {}
+    for path, arg in leaves(args):
+        if not isinstance(arg, ArgType):
+            constants[path] = find_kernel(arg.name) if isinstance(arg, Function) else arg
+        elif arg.divisor > 1:
+            hints[path] = [["tt.divisibility", arg.divisor]]
     source_type = ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
@@ -61,7 +62,7 @@ def compile_kernel(spec: KernelSpec) -> Any:
 
 
 def build_binary(spec: KernelSpec) -> Binary:
-    """For workers only, since it changes how Triton names its cache entries."""
+    """Only a worker may call this, since it changes how Triton names its cache entries."""
     start = time.perf_counter()
     # Triton identifies itself by hashing a 400 MB library: slower than compiling most kernels.
     # Other targets keep that key, as the launching process looks their kernels up again.

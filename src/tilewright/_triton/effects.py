@@ -1,4 +1,4 @@
-"""Reads from a compiled kernel's IR which of its pointers it may read and write.
+"""A compiled kernel's IR shows which of its pointers it may read and write.
 
 Pointers that meet in an op or a loop are merged, and an op that is not known counts as both a read
 and a write. So a mistake costs a copy, never the caller's data.
@@ -56,7 +56,7 @@ _known: dict[str, Effects | None] = {}
 
 
 def effects(kernel: Any) -> Effects | None:
-    """None if Triton did not keep the IR."""
+    """The result is None if Triton did not keep the IR."""
     source_hash = kernel.src.hash()
     if source_hash not in _known:
         files = {name.rpartition(".")[2]: path for name, path in kernel.metadata_group.items()}

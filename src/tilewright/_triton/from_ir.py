@@ -1,4 +1,4 @@
-"""Finishes, in a worker, a compilation whose front end ran elsewhere."""
+"""A worker finishes a compilation whose front end ran elsewhere."""
 
 import hashlib
 import os
@@ -24,7 +24,7 @@ class _Duplicate(Exception):
 
 
 class _ParsedSource(ASTSource):  # type: ignore[misc]
-    """Hashes as the caller's source does, so the result lands under the caller's cache key."""
+    """It hashes as the caller's source does, so the result lands under the caller's cache key."""
 
     def __init__(self, spec: IrSpec) -> None:
         self._spec = spec
@@ -45,7 +45,7 @@ class _ParsedSource(ASTSource):  # type: ignore[misc]
 
 
 def warm_up() -> None:
-    """Does once what each worker's first compilation would."""
+    """This does once what each worker's first compilation would."""
     from triton.compiler import code_generator  # noqa: F401
 
     with suppress(Exception):
@@ -56,7 +56,7 @@ def warm_up() -> None:
 
 
 def build_cache_entry(spec: IrSpec, is_first: Callable[[Lowered], bool]) -> CacheEntry | None:
-    """None if another worker has the same code: num_stages, say, does nothing without a loop."""
+    """The result is None if another worker has the same code, as an idle `num_stages` gives."""
     start = time.perf_counter()
     # Nothing reads num_stages once the loops are pipelined.
     later_options = {name: value for name, value in spec.options.items() if name != "num_stages"}

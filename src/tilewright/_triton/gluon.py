@@ -1,4 +1,4 @@
-"""What Gluon lacks, and what it has renamed since Triton 3.6."""
+"""These supply what Gluon lacks, and what it has renamed since Triton 3.6."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def _retyped(value: Any) -> Any:
 
 @gluon.jit
 def as_vectors(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    """An unswizzled tile of [1, rows, columns], such that `index` gives one of its rows."""
+    """The tile is an unswizzled [1, rows, columns]. `index` of the result gives one of its rows."""
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return _reinterpret(tile, tile.dtype, [tile.shape[1], tile.shape[2]], PLAIN)
 
@@ -60,5 +60,5 @@ def _prefetch_instruction(kernel: str, index: int) -> str:
 
 @gluon.jit
 def prefetch_descriptor(KERNEL: gl.constexpr, INDEX: gl.constexpr) -> None:
-    """Saves a descriptor's first use a trip to memory. The kernel's descriptors must come first."""
+    """This saves a descriptor's first use a trip to memory. The descriptors must come first."""
     gl.inline_asm_elementwise(_prefetch_instruction(KERNEL, INDEX), "=r", [], gl.int32, False, 1)

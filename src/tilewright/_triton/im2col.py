@@ -1,4 +1,4 @@
-"""TMA's im2col mode, which Triton 3.6 cannot emit.
+"""Triton 3.6 cannot emit TMA's im2col mode, so this writes it into the PTX.
 
 The kernel issues an ordinary 3-D load between two markers, with the six coordinates packed into
 its three. The PTX is then rewritten on its way to the assembler.
@@ -51,7 +51,7 @@ def im2col_load(
     barrier: gl.shared_memory_descriptor,
     tile: gl.shared_memory_descriptor,
 ) -> None:
-    """Loads a row of channels for each output pixel from the one whose window starts at `pixel`."""
+    """This loads a row of channels for each output pixel, from the window at `pixel`."""
     gl.inline_asm_elementwise(BEGIN, "=r", [], gl.int32, False, 1)
     tma_load(descriptor, [image, pixel, tap], barrier, tile)
     gl.inline_asm_elementwise(END, "=r", [], gl.int32, False, 1)

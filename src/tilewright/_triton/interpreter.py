@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter compute what a GPU would."""
+"""These fixes make Triton's interpreter compute what a GPU would."""
 
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ def install_fixes() -> None:
 
 
 def scalar(value: float, dtype: str) -> Any:
-    """An argument of the given type; left alone, the interpreter would pick one by value."""
+    """The argument has the given type; left alone, the interpreter would pick one by value."""
     numpy_type = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}[dtype]
     triton_type = tl.str_to_ty(dtype, None)
     handle = interpreter.TensorHandle(np.array([value], dtype=numpy_type), triton_type)
@@ -24,7 +24,7 @@ def scalar(value: float, dtype: str) -> Any:
 
 
 def _fix_bf16() -> None:
-    """Stock, a dot multiplies bf16's bit patterns as integers, and a cast to bf16 truncates."""
+    """Triton's dot multiplies bf16's bit patterns as integers, and its cast to bf16 truncates."""
     builder = interpreter.InterpreterBuilder
     stock_dot, stock_cast = builder.create_dot, builder.cast_impl
 

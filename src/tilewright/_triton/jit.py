@@ -1,4 +1,4 @@
-"""Finds what a launch of a @triton.jit function would compile, and readies that for a worker."""
+"""These find what a launch of a `@triton.jit` function would compile, and ready it for a worker."""
 
 import copy
 import hashlib
@@ -27,7 +27,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def innermost(kernel: Any) -> Any:
-    """The JITFunction, or the interpreter's stand-in for one, inside all decorators."""
+    """The JITFunction, or the interpreter's substitute for one, lies inside all the decorators."""
     while hasattr(kernel.fn, "run"):
         kernel = kernel.fn
     return kernel
@@ -38,7 +38,7 @@ def is_interpreted(kernel: Any) -> bool:
 
 
 def compiler_options() -> set[str]:
-    """The keywords of a launch that configure the compiler, on the current GPU."""
+    """These keywords of a launch configure the compiler, on the current GPU."""
     return set(vars(make_backend(driver.active.get_current_target()).parse_options({})))
 
 
@@ -56,7 +56,7 @@ def tell_listener(tuner: Any, key: Any, winner: Any, took_s: float | None) -> No
 
 
 def through_heuristics(kernel: Any, arguments: Arguments) -> Arguments | None:
-    """The arguments as they reach the JITFunction; None if something unknown stands between."""
+    """The JITFunction gets these arguments. They are None if something unknown stands between."""
     args, kwargs = arguments
     while type(kernel).run is Heuristics.run:
         relay = copy.copy(kernel)
@@ -87,7 +87,7 @@ class Compilation:
         return self.metadata_name in files
 
     def adopt(self, entry: CacheEntry) -> None:
-        """Files another config's identical binary under this one's key."""
+        """This files another config's identical binary under this one's key."""
         cache_hash = self.cache_hash
         if entry.cache_hash == cache_hash:
             return
@@ -107,7 +107,7 @@ def _copy_of(jit: Any) -> Any:
 
 
 def missing_compilation(jit: Any, arguments: Arguments) -> Compilation | None:
-    """What a launch would compile; None if the function has that in memory."""
+    """A launch would compile this. It is None if the function has the kernel in memory."""
     missing = []
 
     def note(_: Any, signature: Any, device: Any, constants: Any, options: Any, *rest: Any) -> None:
@@ -127,7 +127,7 @@ def compiled_kernel(jit: Any, arguments: Arguments) -> Any:
 
 
 class FrontEnd:
-    """Runs once for all the configs that differ only in options that it does not read."""
+    """It runs once for all the configs that differ only in options that it does not read."""
 
     def __init__(self) -> None:
         self._done: dict[str, list[tuple[dict[str, Any], str]]] = {}
@@ -178,7 +178,7 @@ def new_context(backend: Any) -> Any:
 
 
 def pointer_arguments(kernel: Any, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """What a compiled kernel takes as pointers or descriptors, in order, with the names."""
+    """A compiled kernel takes these as pointers or descriptors, in order. Each has its name."""
 
     def walk(kind: Any, value: Any) -> Iterator[Any]:
         if isinstance(kind, tuple):
@@ -192,7 +192,7 @@ def pointer_arguments(kernel: Any, values: Mapping[str, Any]) -> list[tuple[str,
 
 
 def in_background(work: Callable[[], Any]) -> threading.Thread:
-    """For work that only fills a cache: if it fails, whoever needs the result meets the error."""
+    """The work must only fill a cache: if it fails, whoever needs the result meets the error."""
 
     def run() -> None:
         with suppress(Exception):

@@ -1,4 +1,4 @@
-"""Launches through Triton itself: in the interpreter, and on GPUs other than NVIDIA's."""
+"""In the interpreter, and on GPUs other than NVIDIA's, launches go through Triton itself."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +8,16 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright._core.launch import Descriptor, Float, Int, Launch, Pointer, Target, map_leaves
+from tilewright._core.launch import (
+    Descriptor,
+    Float,
+    Function,
+    Int,
+    Launch,
+    Pointer,
+    Target,
+    map_leaves,
+)
 from tilewright._triton import interpreter
 from tilewright._triton.compiler import compile_kernel, find_kernel
 
@@ -51,6 +60,8 @@ def _argument(values: Sequence[Any], scalar: Callable[[Any, str], Any], arg: Any
             return scalar(arg.value, "i64" if arg.wide else "i32")
         case Float():
             return scalar(float(values[arg.slot]), "fp32")
+        case Function():
+            return find_kernel(arg.name)
         case int():
             return tl.constexpr(arg)
     return arg

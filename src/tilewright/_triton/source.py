@@ -1,13 +1,17 @@
-"""Names code and values in a way that holds from one process to the next."""
+"""These name code and values in a way that holds from one process to the next."""
 
 import ast
 import hashlib
 import inspect
+import io
 import math
 import re
 import textwrap
+import tokenize
 from collections.abc import Iterator
-from functools import partial
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +20,21 @@ import triton.language as tl
 SCALARS = (bool, int, str, type(None))
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
+_is_verbatim = ContextVar("verbatim", default=False)
+
+
+@contextmanager
+def verbatim() -> Iterator[None]:
+    """Inside, comments and docstrings count as code, as they do in the keys of older results."""
+    token = _is_verbatim.set(True)
+    try:
+        yield
+    finally:
+        _is_verbatim.reset(token)
+
 
 def describe(value: Any) -> Any:
-    """As a JSON scalar."""
+    """The description is a JSON scalar."""
     if isinstance(value, tl.constexpr):
         return describe(value.value)
     if type(value) in SCALARS or (type(value) is float and math.isfinite(value)):
@@ -35,15 +51,16 @@ def describe(value: Any) -> Any:
 
 
 def source_digest(function: Any) -> str:
-    """Of a function and, for a kernel, of all that it uses, wherever in their files they stand."""
+    """The digest covers a function and, for a kernel, all that it uses, wherever defined."""
     seen, waiting, texts = set(), [function], []
     while waiting:
         item = waiting.pop()
         if id(_function(item)) not in seen:
             seen.add(id(_function(item)))
-            texts.append(_source(item))
+            text = _source(item)
+            texts.append(text if _is_verbatim.get() else _without_comments(text))
             if not inspect.isfunction(item):
-                for name, value in _references(_function(item), texts[-1]):
+                for name, value in _references(_function(item), text):
                     if _is_code(value) or inspect.isclass(value):
                         is_tritons = str(_function(value).__module__).startswith("triton.")
                         waiting += [value] * (not is_tritons)
@@ -52,12 +69,31 @@ def source_digest(function: Any) -> str:
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 
 
+@lru_cache(maxsize=1024)
+def _without_comments(text: str) -> str:
+    """Docstrings and blank lines go too."""
+    tokens: list[tokenize.TokenInfo] = []
+    with suppress(tokenize.TokenError, SyntaxError):  # a lambda's lines may end inside brackets
+        tokens += tokenize.generate_tokens(io.StringIO(text).readline)
+    code = [token for token in tokens if token.type not in (tokenize.COMMENT, tokenize.NL)]
+    breaks = {tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT}
+    comments = [token for token in tokens if token.type == tokenize.COMMENT]
+    for before, token, after in zip(code, code[1:], code[2:], strict=False):
+        comments += [token] * (
+            token.type == tokenize.STRING and {before.type, after.type} <= breaks
+        )
+    lines = text.split("\n")
+    for (top, left), (bottom, right) in sorted((c.start, c.end) for c in comments)[::-1]:
+        lines[top - 1 : bottom] = [lines[top - 1][:left] + lines[bottom - 1][right:]]
+    return "".join(f"{line.rstrip()}\n" for line in lines if line.strip())
+
+
 def _is_code(value: Any) -> bool:
     return inspect.isfunction(_function(value))
 
 
 def _function(value: Any) -> Any:
-    """The Python function inside a @triton.jit one."""
+    """A `@triton.jit` function has a Python function inside it."""
     return getattr(value, "__dict__", {}).get("fn", value)
 
 
@@ -68,6 +104,8 @@ def _source(item: Any) -> str:
         text = textwrap.dedent(inspect.getsource(_function(item)))
     except (OSError, TypeError):
         return str(_function(item).__qualname__)
+    if getattr(item, "__name__", "") == "<lambda>" and not _is_verbatim.get():
+        return re.split(r"\n(?=@|def )", text)[0]  # on a decorator's line, it comes with the rest
     start = re.search(r"^(def|class) ", text, re.MULTILINE)  # its decorators hold the configs
     return text[start.start() :] if start else text
 

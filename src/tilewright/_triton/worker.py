@@ -1,4 +1,4 @@
-"""The fork server, and the compile workers that it starts.
+"""The fork server starts the compile workers.
 
 Triton is imported once, here. A worker then starts in milliseconds, so ending one in the middle of
 a compilation that is no longer wanted costs next to nothing.
@@ -24,7 +24,7 @@ NICENESS = 5  # the process that waits for us has timing and a C compiler to run
 
 
 def serve_forks(control: socket.socket) -> NoReturn:
-    """Answers "start MODULE", sent with two descriptors, with a pid; "stop PID" with a status."""
+    """ "start MODULE", sent with two descriptors, gets a pid back. "stop PID" gets a status."""
     scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="tilewright-")
     workers = set()
     try:

@@ -1,1 +1,1 @@
-"""From a problem to a choice: the store first, then a search or a prediction."""
+"""The tuner goes from a problem to a choice: by the store, or else by a search or a prediction."""

@@ -1,12 +1,12 @@
-"""Remembers what to run for a call that has been seen before."""
+"""A `Memo` remembers what to run for a call that has been seen before."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from tilewright._gpu.probe import sms_of_stream
+from tilewright._torch.tensors import guard_for
 
 T = TypeVar("T")
 Guard = Callable[[Any], bool]
@@ -48,15 +48,9 @@ class Memo(Generic[T]):
             self._entries.clear()
             self._count = 0
         # One guard for all would refuse a tensor that is passed twice.
-        guards = [(i, _guard(tensor)) for i, tensor in enumerate(tensors) if tensor is not None]
+        guards = [(i, guard_for(tensor)) for i, tensor in enumerate(tensors) if tensor is not None]
         self._entries.setdefault(key, []).append((guards, value))
         self._count += 1
 
     def forget(self, key: Hashable) -> None:
         self._count -= len(self._entries.pop(key, ()))
-
-
-def _guard(tensor: Tensor) -> Guard:
-    guards: Any = torch._C._dynamo.guards.TensorGuards  # its stub leaves out the tensors
-    guard: Guard = guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return guard

@@ -1,4 +1,4 @@
-"""One line on a terminal's stderr, once a search has taken over a second."""
+"""A search that has taken over a second shows one line on a terminal's stderr."""
 
 import shutil
 import sys

@@ -1,58 +1,114 @@
-"""What the tuner needs from an op."""
+"""A `Task` is an op's problem on one device, with all that tuning it takes."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import nan
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
 from tilewright._core.device import Device
 from tilewright._core.launch import Plan
-from tilewright._core.ranking import Estimate
+from tilewright._core.model.work import Work
+from tilewright._core.problem import Problem
+from tilewright._core.search.ranking import Ranking
 from tilewright._core.trial import Candidate
-from tilewright._core.work import Work
+from tilewright._gpu import program
 from tilewright._gpu.timer import Run
+from tilewright._torch.switches import is_deterministic
+
+Route = Callable[..., Any]  # takes a call's values, and gives its result or a tuple of them
+
+P = TypeVar("P", bound=Problem)
+T = TypeVar("T", bound="Task[Any]")
 
 
-class Rig(Protocol):
-    """Inputs and an output to try candidates on. The caller's data is never written."""
+class Task(ABC, Generic[P]):
+    op: ClassVar[str]  # its name and version, as its `OpSpec` has them
+    version: ClassVar[str]
+    output_slots: ClassVar[tuple[int, ...]]
+    times_sole_candidate = False  # and so takes it in any mode, and stores nothing
 
-    def bind(self, candidate: Candidate) -> Run: ...
+    def __init__(self, problem: P, device: Device) -> None:
+        self.as_given, self.device = problem, device
+        self.problem: P = problem.canonical()
 
-    def check(self, run: Run) -> str | None:
-        """Says what is wrong with the result, if anything."""
+    @abstractmethod
+    def kernels(self, effort: str) -> Ranking:
+        """These are our candidates, each with a predicted time."""
 
+    @abstractmethod
+    def plan_for(self, problem: P, candidate: Candidate) -> Plan: ...
 
-class Task(Protocol):
-    """One problem of one op on one device. `str` of it is for messages."""
+    @abstractmethod
+    def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
+        """These are PyTorch's candidates, each with a guess of its time."""
 
-    device: Device
-    times_sole_candidate: bool  # or else takes it, in any mode, and stores nothing
+    @abstractmethod
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route: ...
+
+    @abstractmethod
+    def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+        """These are random values for every slot, outputs included."""
+
+    @abstractmethod
+    def find_fault(self, values: list[Any], *results: Any) -> str | None:
+        """This compares with an exact reference, and says what is wrong, if anything."""
+
+    def __str__(self) -> str:
+        return str(self.problem)
 
     def key(self) -> dict[str, Any]:
-        """As JSON, all that the op needs to match before a choice is reused."""
+        return {"op": self.op, "problem": self.problem.key(), "source": self.version}
 
     def must_repeat(self) -> bool:
-        """Whether PyTorch has been asked for the same bits in every run, so that no time counts."""
+        """If PyTorch has been asked for the same bits in every run, no time may count."""
+        return is_deterministic()
 
-    def bucket(self, varying: str) -> "Task":
-        """What is tuned in its stead if the sizes of those axes vary; or the task itself."""
+    def bucket(self: T, varying: str) -> T:
+        task = type(self)(self.problem.bucketed(varying), self.device) if varying else self
+        return self if task.problem == self.problem else task
 
-    def rank(self, backends: tuple[str, ...], effort: str) -> Sequence[Estimate]:
-        """Every candidate that can run the problem, the likeliest winner first."""
+    def rank(self, backends: tuple[str, ...], effort: str) -> Ranking:
+        ours = self.kernels(effort) if "triton" in backends else Ranking.of({})
+        return ours + Ranking.of(self.vendors(bool(ours)) if "torch" in backends else {})
 
     def plan(self, candidate: Candidate) -> Plan:
-        """The kernels that a candidate launches; none for a PyTorch call."""
+        return Plan(()) if candidate.backend == "torch" else self.plan_for(self.problem, candidate)
 
     def count_helpers(self) -> int:
-        """The most kernels that candidates may compile beside their own, such as a copy."""
+        """Candidates may compile this many kernels beside their own, such as a copy."""
+        return 0
 
-    def rig(self, where: torch.device) -> Rig: ...
-
-    def work(self, candidates: Sequence[Candidate]) -> Work:
-        """What the model prices, for candidates that are kernels of ours."""
+    def work(self, candidates: Sequence[Candidate]) -> Work | None:
+        """An op that the model prices describes these kernels of ours to it."""
+        return None
 
     def rejected(self, effort: str) -> dict[Candidate, str]:
-        """What the space leaves out, with the rule that each breaks."""
+        """The space leaves these out, each for the rule that is named."""
+        return {}
 
-    def summary(self, candidate: Candidate) -> str:
-        """Short enough for a table."""
+    def harness(self, where: torch.device) -> "Harness":
+        return Harness(self, where)
+
+
+class Harness:
+    """It has random inputs, since the caller's may be zeros: those run faster and hide mistakes."""
+
+    def __init__(self, task: Task[Any], where: torch.device) -> None:
+        self._task, self._where = task, where
+        self.values = task.sample_inputs(where, torch.Generator(where).manual_seed(0))
+
+    def bind(self, candidate: Candidate) -> Run:
+        task = self._task
+        if candidate.backend == "torch":
+            return partial(task.torch_route(candidate, self._where), *self.values)
+        return partial(program.load(task.plan(candidate), task.device, self._where), *self.values)
+
+    def check(self, run: Run) -> str | None:
+        outputs = [self.values[slot] for slot in self._task.output_slots]
+        for out in outputs:
+            out.fill_(nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
+        results = outputs if (made := run()) is None else made if outputs[1:] else [made]
+        return self._task.find_fault(self.values, *results)

@@ -1,1 +1,1 @@
-"""Lists of problems: reading them, and tuning them ahead of their use."""
+"""A workload is a list of problems, which this package reads and tunes ahead of their use."""

@@ -1,4 +1,4 @@
-"""Spreads a workload over Ray actors, one a GPU. Each model of card tunes all of it."""
+"""A workload is spread over Ray actors, one a GPU. Each model of card tunes all of it."""
 
 import json
 import logging
@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright._core import catalogue, settings
+from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
-from tilewright._core.store import platform_of
+from tilewright._core.store import catalogue
+from tilewright._core.store.folder import platform_of
 from tilewright._gpu.probe import interpreting
 from tilewright._workloads.items import Item
 from tilewright._workloads.job import Row
@@ -53,7 +54,7 @@ def connected(address: str) -> Iterator[None]:
 
 @dataclass
 class _Card:
-    """The work that is left for one model of card, under one build of Triton and torch."""
+    """This work is left for one model of card, under one build of Triton and torch."""
 
     platform: dict[str, Any]
     waiting: deque[int]
@@ -62,7 +63,7 @@ class _Card:
 
 @dataclass
 class _Seat:
-    """One GPU's place."""
+    """A seat is one GPU's place."""
 
     actor: Any
     card: _Card | None = None
@@ -71,7 +72,7 @@ class _Seat:
 
 
 class Spread:
-    """Yields a row for each problem and model of card. A result is stored before its row comes."""
+    """It yields a row for each problem and model of card. A result is stored before its row."""
 
     def __init__(self, items: Sequence[Item], worker: type[Worker] = Worker) -> None:
         self._items, self._config = items, settings.current()
@@ -128,8 +129,8 @@ class Spread:
         if seat.card is None:
             self._introduce(seat, answer)
         else:
-            row, records = answer
-            catalogue.merge(self._config.store, records)
+            row, entries = answer
+            catalogue.merge(self._config.store, entries)
             yield row | {
                 "index": seat.batch.popleft(),
                 "device": seat.card.platform["device"]["name"],
@@ -140,11 +141,11 @@ class Spread:
         fresh = _Card(platform, deque(range(len(self._items))))
         seat.card = self._cards.setdefault(json.dumps(platform, sort_keys=True), fresh)
         sources = filter(None, (self._config.store, self._config.bundle))
-        records = (record for source in sources for record in catalogue.records(source))
-        seat.actor.learn.remote([r for r in records if platform_of(r.key) == platform])
+        entries = (entry for source in sources for entry in catalogue.entries(source))
+        seat.actor.learn.remote([r for r in entries if platform_of(r.key) == platform])
 
     def _assign(self, seat: _Seat) -> bool:
-        """False if there is nothing for it, for now."""
+        """The result is false if there is nothing for the seat, for now."""
         assert seat.card
         waiting, upcoming = seat.card.waiting, []
         if not seat.batch and waiting:

@@ -1,4 +1,4 @@
-"""Guesses a transformer's weights from its config's fields, where transformers cannot build it."""
+"""Where transformers cannot build a model, its weights are guessed from its config's fields."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ class Model:
         self._is_gated = "rms_norm_eps" in config or activation in ("silu", "swish", "swiglu")
 
     def number(self, *names: str, default: int | None = None) -> int:
-        """The first of them that is given."""
+        """The first of the names that is given counts."""
         for name in names:
             if (value := self.config.get(name)) is not None and value != 0:
                 if type(value) is not int or not 0 < value < 2**31:

@@ -1,4 +1,4 @@
-"""Reads a workload's file, whichever kind it is (docs/deployment.md has the formats)."""
+"""`read` takes a workload's file of any kind (docs/deployment.md has the formats)."""
 
 import json
 import re
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilewright._core import recorder, settings, sheets
+from tilewright._core import settings, sheets, workload_log
 from tilewright._core.errors import ArgumentError
 from tilewright._core.files import TooLargeError, read_bytes
-from tilewright._core.store import UNREADABLE, cause_of
+from tilewright._core.store.folder import UNREADABLE, cause_of
 from tilewright._workloads import hugging_face, shape_list
 from tilewright._workloads.items import Item, KernelCall, Posed
 from tilewright._workloads.options import Options
-from tilewright.ops._problems import problem_of
+from tilewright.ops._framework.registry import problem_of
 
 MAX_BYTES = 32 * 2**20
 MAX_PROBLEMS = 100_000
@@ -21,7 +21,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read(path: Path, options: Options) -> list[Item]:
-    """Without repeats."""
+    """Repeats are dropped."""
     try:
         found = {}
         for item in _items(_text(path), options):
@@ -57,7 +57,7 @@ def _items(text: str, options: Options) -> Iterator[Item]:
                 raise ArgumentError(f"it must be an object, not {str(row)[:40]}")
             if rows is None:
                 yield shape_list.case(row, options)
-            elif recorder.MARK in row:
+            elif workload_log.MARK in row:
                 yield _recorded(row)
             elif not totals.skips(number, cells := shape_list.as_cells(row), cells.values()):
                 yield shape_list.case(cells, options)
@@ -66,7 +66,7 @@ def _items(text: str, options: Options) -> Iterator[Item]:
 
 
 def _json_rows(text: str) -> list[tuple[int, Any]]:
-    """Objects one after another, each with its line; or an array's, with their places."""
+    """The objects follow one another, each with its line; or are an array's, with their places."""
     decoder, offset, number = json.JSONDecoder(), 0, 1
     rows: list[tuple[int, Any]] = []
     while (start := _SPACE.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
@@ -82,9 +82,9 @@ def _json_rows(text: str) -> list[tuple[int, Any]]:
 
 
 def _recorded(row: dict[str, Any]) -> Item:
-    if row[recorder.MARK] != recorder.FORMAT:
-        version = row[recorder.MARK]
-        raise ArgumentError(f"it has format {version!r}; this release reads {recorder.FORMAT}")
+    if row[workload_log.MARK] != workload_log.FORMAT:
+        version = row[workload_log.MARK]
+        raise ArgumentError(f"it has format {version!r}; this release reads {workload_log.FORMAT}")
     asked: dict[str, Any] = {name: row[name] for name in ("backends", "effort") if name in row}
     with settings.settings(**asked):  # refuses what is no such setting
         try:

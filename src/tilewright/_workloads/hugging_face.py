@@ -1,19 +1,19 @@
-"""The products of a transformer, from its Hugging Face `config.json`."""
+"""A Hugging Face `config.json` gives the products of its transformer."""
 
 import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from tilewright._bench.cases import LLAMA_TOKENS, Case
-from tilewright._bench.names import parse_dtype
 from tilewright._core.errors import ArgumentError
 from tilewright._workloads import config_fields, model_layers
+from tilewright._workloads.cases import LLAMA_TOKENS, Case
 from tilewright._workloads.items import Item, Posed
+from tilewright._workloads.names import parse_dtype
 from tilewright._workloads.options import Options
 from tilewright._workloads.weights import Weight
+from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._grouped.problem import Grouped
-from tilewright.ops._matmul.problem import Operand
 
 logger = logging.getLogger("tilewright")
 
@@ -55,7 +55,7 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
 def _weights(
     document: dict[str, Any], fields: dict[str, Any], options: Options
 ) -> tuple[list[Weight], list[str]]:
-    """And what the user should know about them."""
+    """The weights come with what the user should know about them."""
     ranks = 1 if options.tensor_parallel is None else options.tensor_parallel
     if ranks < 1:
         raise ArgumentError(f"--tp must be positive, not {ranks}")

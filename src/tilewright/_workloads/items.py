@@ -1,21 +1,20 @@
-"""What a workload holds beside the cases that a person can name."""
+"""A workload holds these items beside the cases that a person can name."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright._bench.cases import AnyCase
 from tilewright._core.device import Device
-from tilewright.ops._conv.problem import Conv
-from tilewright.ops._inspection import task_for_problem
-from tilewright.ops._matmul.problem import Matmul
+from tilewright._core.problem import Problem
+from tilewright._workloads.cases import AnyCase
+from tilewright.ops._framework.registry import task_for_problem
 
 
 @dataclass(frozen=True)
 class Posed:
-    """A problem of any op, exactly as a call poses it."""
+    """This is a problem of any op, exactly as a call poses it."""
 
     op: str
-    posed: Matmul | Conv
+    posed: Problem
     label: str = ""
     asked: dict[str, Any] = field(default_factory=dict)  # the settings that its program gave
     is_compared: bool = False  # with another, so that even a sole candidate needs a time
@@ -24,7 +23,7 @@ class Posed:
     def shape(self) -> str:
         return str(self.posed)
 
-    def problem(self) -> Matmul | Conv:
+    def problem(self) -> Problem:
         return self.posed
 
     def task(self, device: Device) -> Any:
@@ -35,16 +34,16 @@ class Posed:
 
 @dataclass(frozen=True)
 class KernelCall:
-    """A call of someone's autotuned kernel."""
+    """This is a call of someone's autotuned kernel."""
 
-    transcript: dict[str, Any]
+    recorded: dict[str, Any]
     asked: dict[str, Any] = field(default_factory=dict)
     op = "kernel"
     label = ""
 
     @property
     def shape(self) -> str:
-        return str(self.transcript.get("subject", self.transcript["kernel"]))
+        return str(self.recorded.get("subject", self.recorded["kernel"]))
 
 
 Item = AnyCase | Posed | KernelCall

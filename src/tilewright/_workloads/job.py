@@ -1,4 +1,4 @@
-"""Tunes problems ahead of their use on one card, or predicts for a card that is not here."""
+"""A `Job` tunes problems ahead of their use on one card, or predicts for an absent card."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from tilewright._bench.cases import AnyCase
-from tilewright._bench.race import race
-from tilewright._core import model, settings
-from tilewright._core.calibration import constants_for
+from tilewright._core import settings
 from tilewright._core.device import INTERPRETER
 from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
-from tilewright._core.record import Scope, candidate_to_json
+from tilewright._core.model.calibration import constants_for
+from tilewright._core.model.price import roofline_us
+from tilewright._core.store.entry import candidate_to_json
 from tilewright._gpu.capacity import check_memory
 from tilewright._gpu.probe import find_card
 from tilewright._gpu.program import start_compiling
-from tilewright._tuner.choose import choose, predict, start_early
+from tilewright._gpu.race import race
+from tilewright._tuner.choose import choose, start_early
+from tilewright._workloads.cases import AnyCase
 from tilewright._workloads.items import Item, KernelCall, Posed
-from tilewright.ops._matmul.config import summary
 
 Row = dict[str, Any]
 
@@ -42,7 +42,7 @@ class Job:
                 f"{cause}: every time is predicted, and nothing is stored. The kernels were "
                 f"compiled for {arch if self.device.is_amd else f'sm_{arch}'}."
             )
-        if (constants := constants_for(self.device)).doubt > 1:
+        if (constants := constants_for(self.device)).uncertainty > 1:
             self.remark += f" The model is not fitted to this card ({constants.origin})."
 
     def start(self, items: Iterable[Item]) -> None:
@@ -64,7 +64,7 @@ class Job:
                     return row | self._run(item)
                 from tilewright._workloads.kernel_calls import tune_kernel  # imports Triton
 
-                return row | tune_kernel(item.transcript, self.device, self.where)
+                return row | tune_kernel(item.recorded, self.device, self.where)
         except (ArgumentError, NoKernelError) as error:
             if not self._is_bulk:
                 raise
@@ -86,21 +86,18 @@ class Job:
         return item.task(self.device)
 
     def _run(self, item: AnyCase | Posed) -> Row:
-        config, task, where = settings.current(), self._task(item), self.where
-        scope = Scope(config.backends, config.effort)
-        choice = choose(task, where) if where else predict(task, scope)
+        task, where = self._task(item), self.where
+        choice = choose(task, where)
         time_us, torch_us = choice.time_us, choice.torch_us
         if where and choice.source == "measured" and not (self._is_bulk or isinstance(item, Posed)):
             args = item.arguments(where)
             runs = {"ours": partial(item.ours(), *args), "torch": partial(item.eager(), *args)}
             time_us, torch_us = race(runs, where).values()
         problem, resources = task.problem, choice.trial.resources
-        floor_us = model.roofline_us(
-            problem.flops, problem.dram_bytes, problem.precision, self.device
-        )
+        floor_us = roofline_us(problem.flops, problem.dram_bytes, problem.precision, self.device)
         return {
             "choice": candidate_to_json(choice.candidate),
-            "summary": summary(choice.candidate),
+            "summary": problem.summary(choice.candidate),
             "source": choice.source,
             "time_us": time_us,
             "torch_us": torch_us,

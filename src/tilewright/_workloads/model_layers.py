@@ -1,4 +1,4 @@
-"""Reads a model's weights off the modules that transformers builds for it, on the meta device."""
+"""Weights are read off the modules that transformers builds for a model, on the meta device."""
 
 import json
 import re
@@ -39,7 +39,7 @@ class NotBuiltError(Exception):
 
 
 def read(document: dict[str, Any], ranks: int, is_fused: bool) -> tuple[list[Weight], list[str]]:
-    """One rank's weights, and remarks on what was left out. No code of the model's own is run."""
+    """One rank's weights come with remarks on what was left out. The model's code is not run."""
     model, remarks = _build(document)
     layers = _Layers(model, ranks, is_fused)
     weights = list(layers.weights())
@@ -105,7 +105,7 @@ class _Layers:
         self.unread: dict[str, None] = {}
 
     def weights(self) -> Iterator[Weight]:
-        """In the model's order, with the head last."""
+        """They come in the model's order, with the head last."""
         siblings: dict[str, list[Weight]] = {}
         for path, module in self._body.named_modules():
             for weight in self._of_module(path, module) if module is not self._head else ():
@@ -157,7 +157,7 @@ class _Layers:
         return weight._replace(label=label, has_bias=False, experts=experts, chosen=chosen)
 
     def _split(self, path: str, weight: Weight) -> Weight:
-        """As the serving engines do; for a layer of another kind, as transformers' plan says."""
+        """The split is the serving engines'. For other layers, transformers' plan decides."""
         if (ranks := self._ranks) == 1:
             return weight
         role, n, k = weight[:3]
@@ -179,7 +179,7 @@ class _Layers:
         return weight
 
     def _fused(self, parent: str, weights: list[Weight]) -> list[Weight]:
-        """Layers of one module that read the same input, as one."""
+        """Layers of one module that read the same input become one."""
         sets = {label: [label] * 2 for label in ("up", "shared up", "experts up")}
         if not CROSS_ATTENTION.search(parent):
             sets["qkv"] = ["k, v", "k, v", "q"]

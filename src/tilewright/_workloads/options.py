@@ -1,4 +1,4 @@
-"""What the command line says about a workload's file."""
+"""The command line says this much about a workload's file."""
 
 from dataclasses import dataclass
 

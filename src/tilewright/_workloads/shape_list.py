@@ -1,13 +1,13 @@
-"""A list of shapes, each row as the problem that it names."""
+"""Each row of a list of shapes names a problem."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from tilewright._bench.cases import Case
-from tilewright._bench.names import parse_dtype
 from tilewright._core import sheets
 from tilewright._core.errors import ArgumentError
+from tilewright._workloads.cases import Case
+from tilewright._workloads.names import parse_dtype
 from tilewright._workloads.options import Options
 
 COLUMNS = (*sheets.SIZES, "batch", "op", "dtype", "layout", "activation", "label")
@@ -15,7 +15,7 @@ OPS = {"matmul": "mm", "gemm": "mm"}
 
 
 def as_cells(row: Mapping[str, Any]) -> dict[str, str]:
-    """An object of JSON, as a table's row."""
+    """An object of JSON is read as a table's row."""
     cells = {sheets.column(name): "" if v is None else str(v).strip() for name, v in row.items()}
     if sum(sheets.column(name) in COLUMNS for name in row) > len(cells.keys() & COLUMNS):
         raise ArgumentError("it gives a column twice")
@@ -28,11 +28,7 @@ def case(cells: Mapping[str, str], options: Options) -> Case:
     words = {name: text.lower() for name, text in cells.items()}
     op = re.sub(r"^(torch|aten)(\.|::)", "", words.get("op", ""))
     op = OPS.get(op, op) or ("mm" if batch in (None, 1) else "bmm")
-    if (
-        op == "conv2d"
-        or (op == "bmm" and batch is None)
-        or (op != "bmm" and batch not in (None, 1))
-    ):
+    if op == "conv2d" or (batch is None if op == "bmm" else batch not in (None, 1)):
         raise ArgumentError("op must be mm, addmm or linear; or bmm, which alone takes a batch")
     activation = words.get("activation") or (options.activation if op == "linear" else None)
     return Case(

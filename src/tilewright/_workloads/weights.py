@@ -1,4 +1,4 @@
-"""A model's weights, as far as they decide its products."""
+"""A `Weight` holds as much of a layer as decides its products."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from tilewright._core.errors import ArgumentError
 
 
 class Weight(NamedTuple):
-    """One rank's share."""
+    """The sizes are one rank's share."""
 
     label: str
     n: int

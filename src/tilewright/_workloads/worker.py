@@ -1,4 +1,4 @@
-"""Tunes on one GPU for a driver elsewhere, with which it shares no files."""
+"""A `Worker` tunes on one GPU for a driver elsewhere, with which it shares no files."""
 
 import os
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tilewright._core import catalogue, settings
+from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
-from tilewright._core.record import Record
-from tilewright._core.store import read_entry
+from tilewright._core.store import catalogue
+from tilewright._core.store.entry import Entry
+from tilewright._core.store.folder import read_entry
 from tilewright._gpu.probe import interpreting
-from tilewright._tuner.choose import platform_key
+from tilewright._tuner.keys import platform_key
 from tilewright._workloads.items import Item
 from tilewright._workloads.job import Job, Row
 
@@ -29,23 +30,23 @@ class Worker:
             self.job = Job(None, interprets=interpreting(), is_bulk=True)
 
     def platform(self) -> dict[str, Any]:
-        """Its card, and its builds of Triton and torch."""
+        """A platform is a card, with its builds of Triton and torch."""
         if self.job.where is None:
             raise ArgumentError("a worker found no GPU that Triton supports")
         return platform_key(self.job.device)
 
-    def learn(self, known: Sequence[Record]) -> None:
+    def learn(self, known: Sequence[Entry]) -> None:
         catalogue.merge(self._root, known)
         self._news()
 
-    def tune(self, item: Item, next_items: Sequence[Item]) -> tuple[Row, list[Record]]:
+    def tune(self, item: Item, next_items: Sequence[Item]) -> tuple[Row, list[Entry]]:
         with settings.overriding(**self._settings):
             self.job.start(next_items)
             row = self.job.run(item)
         return row, [read_entry(path) for path in self._news()]
 
     def _news(self) -> list[Path]:
-        statuses = {path: path.stat() for path in catalogue.entries(self._root).values()}
+        statuses = {path: path.stat() for path in catalogue.paths(self._root).values()}
         versions = {path: (s.st_ino, s.st_mtime_ns) for path, s in statuses.items()}
         changed = [path for path in versions if versions[path] != self._sent.get(path)]
         self._sent = versions

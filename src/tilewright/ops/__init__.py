@@ -1,50 +1,46 @@
-"""Tuned operations, with PyTorch's semantics."""
+"""These operations have PyTorch's semantics, and tune themselves in their first call."""
 
 import importlib as _importlib
 import typing as _typing
 
+from tilewright.ops._framework.registry import OPS as _OPS, register as _register
+
 if _typing.TYPE_CHECKING:
     from tilewright.ops import grouped as grouped
-    from tilewright.ops._conv.functions import best_conv_layout, conv2d, conv_transpose2d
-    from tilewright.ops._eight_bit.functions import int8_mm, scaled_mm
-    from tilewright.ops._grouped.functions import grouped_mm
-    from tilewright.ops._matmul.functions import addmm, bmm, linear, mm
-    from tilewright.ops._mixed.functions import mixed_mm, pack_int4
+    from tilewright.ops._conv.functions import (
+        best_conv_layout as best_conv_layout,
+        conv2d as conv2d,
+        conv_transpose2d as conv_transpose2d,
+    )
+    from tilewright.ops._eight_bit.functions import int8_mm as int8_mm, scaled_mm as scaled_mm
+    from tilewright.ops._grouped.functions import grouped_mm as grouped_mm
+    from tilewright.ops._matmul.functions import (
+        addmm as addmm,
+        bmm as bmm,
+        linear as linear,
+        mm as mm,
+    )
+    from tilewright.ops._mixed.functions import mixed_mm as mixed_mm, pack_int4 as pack_int4
 
-__all__ = [
-    "addmm",
-    "best_conv_layout",
-    "bmm",
-    "conv2d",
-    "conv_transpose2d",
-    "grouped_mm",
-    "int8_mm",
-    "linear",
-    "mixed_mm",
-    "mm",
-    "pack_int4",
-    "scaled_mm",
-]
+_register("tilewright.ops._matmul")
+_register("tilewright.ops._eight_bit")
+_register("tilewright.ops._mixed")
+_register("tilewright.ops._grouped")
+_register("tilewright.ops._conv")
 
-_FOLDERS = {
-    **dict.fromkeys(("addmm", "bmm", "linear", "mm"), "_matmul"),
-    **dict.fromkeys(("int8_mm", "scaled_mm"), "_eight_bit"),
-    **dict.fromkeys(("mixed_mm", "pack_int4"), "_mixed"),
-    "grouped_mm": "_grouped",
-    **dict.fromkeys(("best_conv_layout", "conv2d", "conv_transpose2d"), "_conv"),
-}
+_SPECS = {name: spec for spec in _OPS.values() for name in spec.functions}
+globals()["__all__"] = sorted(_SPECS)  # a type checker takes the names from the imports above
 
 
 # Loaded on first use: compile workers import the kernels below here, and torch would slow them.
 def __getattr__(name: str) -> _typing.Any:
     if name == "grouped":
         return _importlib.import_module(f"{__name__}.grouped")
-    if name not in _FOLDERS:
+    if name not in _SPECS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = _importlib.import_module(f"{__name__}.{_FOLDERS[name]}.functions")
-    globals()[name] = getattr(module, name)
+    globals()[name] = _SPECS[name].load(f".functions:{name}")
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_SPECS)

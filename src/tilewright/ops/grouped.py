@@ -1,4 +1,4 @@
-"""Grouped products in DeepGEMM's contiguous layout, under the names of its Triton fallback.
+"""These grouped products take DeepGEMM's contiguous layout, under its Triton fallback's names.
 
 Each writes into `d`, and returns it. The tables are int32 tensors, which only the GPU reads.
 """
@@ -6,7 +6,7 @@ Each writes into `d`, and returns it. The tables are int32 tensors, which only t
 from torch import Tensor as _Tensor
 
 from tilewright._core.errors import ArgumentError as _ArgumentError
-from tilewright.ops._calls.dispatch import run as _run
+from tilewright.ops._framework.dispatch import run as _run
 from tilewright.ops._grouped import contiguous as _contiguous
 
 __all__ = [
@@ -25,12 +25,12 @@ _alignment = 128
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    """What each group is padded to a multiple of."""
+    """Each group is padded to a multiple of this."""
     return _alignment
 
 
 def set_mk_alignment_for_contiguous_layout(value: int) -> None:
-    """For the whole process. It must be a multiple of 16."""
+    """The value holds for the whole process, and must be a multiple of 16."""
     global _alignment
     if type(value) is not int or value <= 0 or value % _SMALLEST_TILE:
         raise _ArgumentError(f"the alignment must be a positive multiple of 16, not {value!r}")
@@ -40,7 +40,7 @@ def set_mk_alignment_for_contiguous_layout(value: int) -> None:
 def m_grouped_bf16_gemm_nt_contiguous_tl(
     a: _Tensor, b: _Tensor, d: _Tensor, m_indices: _Tensor
 ) -> _Tensor:
-    """`d[i] = a[i] @ b[m_indices[i]].T` for `b` of [G, N, K]; zeros where `m_indices` is -1."""
+    """This sets `d[i] = a[i] @ b[m_indices[i]].T` for `b` of [G, N, K]. Padding becomes zero."""
     op = "m_grouped_bf16_gemm_nt_contiguous_tl"
     return _run(*_contiguous.by_rows(op, _alignment, a, b, d, m_indices))
 
@@ -48,7 +48,7 @@ def m_grouped_bf16_gemm_nt_contiguous_tl(
 def m_grouped_bf16_gemm_nn_contiguous_tl(
     a: _Tensor, b: _Tensor, d: _Tensor, m_indices: _Tensor
 ) -> _Tensor:
-    """`d[i] = a[i] @ b[m_indices[i]]` for `b` of [G, K, N]; zeros where `m_indices` is -1."""
+    """This sets `d[i] = a[i] @ b[m_indices[i]]` for `b` of [G, K, N]. Padding becomes zero."""
     op = "m_grouped_bf16_gemm_nn_contiguous_tl"
     return _run(*_contiguous.by_rows(op, _alignment, a, b, d, m_indices))
 
@@ -64,7 +64,7 @@ def a_fused_m_grouped_bf16_gemm_nt_contiguous_tl(
 def a_fused_m_grouped_bf16_gemm_nn_contiguous_tl(
     a: _Tensor, b: _Tensor, d: _Tensor, mappings: tuple[_Tensor, _Tensor]
 ) -> _Tensor:
-    """The same for `b` of [G, K, N]."""
+    """This does the same for `b` of [G, K, N]."""
     op = "a_fused_m_grouped_bf16_gemm_nn_contiguous_tl"
     return _run(*_contiguous.by_rows(op, _alignment, a, b, d, mappings))
 
@@ -72,7 +72,7 @@ def a_fused_m_grouped_bf16_gemm_nn_contiguous_tl(
 def a_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
     a: _Tensor, b: _Tensor, d: _Tensor, handle: tuple[_Tensor, _Tensor, _Tensor], acc: bool
 ) -> _Tensor:
-    """`d[g] = a[k_indices[s:e]].T @ b[s:e]`, added to `d` if `acc`.
+    """This sets `d[g] = a[k_indices[s:e]].T @ b[s:e]`, or adds that to `d` if `acc`.
 
     `handle` is `(k_indices, k_start, k_end)`, and s and e are `k_start[g]` and `k_end[g]`.
     """
@@ -83,6 +83,6 @@ def a_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
 def b_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
     a: _Tensor, b: _Tensor, d: _Tensor, handle: tuple[_Tensor, _Tensor, _Tensor], acc: bool
 ) -> _Tensor:
-    """The same with `a[s:e].T @ b[k_indices[s:e]]`."""
+    """This does the same with `a[s:e].T @ b[k_indices[s:e]]`."""
     op = "b_fused_k_grouped_bf16_gemm_tn_contiguous_tl"
     return _run(*_contiguous.along_k(op, _alignment, a, b, d, handle, acc))

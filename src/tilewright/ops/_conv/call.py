@@ -1,4 +1,4 @@
-"""The checks of the convolutions, and the problem that a call stands for."""
+"""`ConvCall` checks a convolution's call, and states the problem that it stands for."""
 
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -8,36 +8,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from tilewright._core.device import Device
 from tilewright._gpu.program import DTYPE_NAMES
-from tilewright._torch.switches import convolutions_use_tf32
-from tilewright.ops import _autocast
-from tilewright.ops._calls.call import Call, Rewriting, Values
+from tilewright._torch.switches import are_convolutions_deterministic, convolutions_use_tf32
+from tilewright._torch.tensors import memory_format_of
+from tilewright._tuner.task import Route
 from tilewright.ops._conv import gradient, vendor
 from tilewright.ops._conv.problem import Conv, Images, Pair, dense_strides
 from tilewright.ops._conv.task import ConvTask
-from tilewright.ops._custom_ops import fixed, operator_for, varying_axes
-from tilewright.ops._matmul.plan import RESIDUAL
-from tilewright.ops._matmul.problem import ACTIVATIONS, ADD_RELU, broadcasts_to
-from tilewright.ops._matmul.vendor import Route, add_epilogue
+from tilewright.ops._framework.call import Call, Result, Rewriting, Values
+from tilewright.ops._framework.operators import operator_for, varying
+from tilewright.ops._framework.tensors import view_of
+from tilewright.ops._gemm.activation import activation_named, activations
+from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._gemm.plan import RESIDUAL
+from tilewright.ops._gemm.vendor import epilogue_in_place
+
+LEADING = "Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0"
 
 
-class ConvCall(Call):
+class ConvCall(ProductCall):
     slots = ("x", "weight", "bias", "residual", "out")
-    option_names = (
-        "stride",
-        "padding",
-        "dilation",
-        "groups",
-        "output_padding",
-        "activation",
-        "switches",
-    )
-    required = ("x", "weight")
-    cast_by_autocast = slots[:3]
-    addends = ("residual",)
+    option_names = ("activation", "stride", "padding", "dilation", "groups", "output_padding")
+    required, cast_by_autocast, addends = slots[:2], slots[:3], ("residual",)
+    parameters = f"{LEADING}, int[2] dilation=1, int groups=1, *, str? activation=None, "
+    parameters += "Tensor? residual=None, bool same=False"
+    follows_strides, is_transposed = True, False
+    uses_tf32 = staticmethod(convolutions_use_tf32)
+    must_repeat = staticmethod(are_convolutions_deterministic)
 
     @classmethod
     def of(cls, op: str, arguments: Mapping[str, Any]) -> Call:
@@ -47,48 +46,37 @@ class ConvCall(Call):
         return super().of(op, {n: tuple(v) if type(v) is list else v for n, v in given.items()})
 
     @classmethod
-    def record(cls, op: str, options: Values, values: Values) -> Tensor:
+    def call_operator(cls, op: str, options: Values, values: Values) -> Tensor:
+        from tilewright._torch.symbolic import specialised  # imports SymPy
+
         (x, weight, bias, residual, _), operator = values, operator_for(op)
-        stride, padding, dilation, groups, extra, activation, _ = fixed(options)
-        named = cls.traced(x, weight)
-        if op == "conv_transpose2d":
+        activation, stride, padding, dilation, groups, extra = specialised(options)
+        named = cls.traced(values)
+        if cls.is_transposed:
             knobs = (stride, padding, extra, groups, dilation)
-            return operator(x, weight, bias, *knobs, **named)  # type: ignore[no-any-return]
+            return operator(x, weight, bias, *knobs, **named)
         if isinstance(padding, str) and padding in ("same", "valid"):
             named, padding = named | {"same": padding == "same"}, 0
         named |= {"activation": activation, "residual": residual}
-        return operator(x, weight, bias, stride, padding, dilation, groups, **named)  # type: ignore[no-any-return]
+        return operator(x, weight, bias, stride, padding, dilation, groups, **named)
 
     @classmethod
     def cast(cls, options: Values, values: Values) -> tuple[Values, Values]:
-        """Leaves out a residual that has to be added afterwards, and the ReLU that follows it."""
-        options, (x, weight, bias, residual, out) = super().cast(options, values)
-        if not cls.is_autocast(x) or not _autocast.stays_apart(residual, x):
-            return options, (x, weight, bias, residual, out)
-        *knobs, activation, switches = options
-        activation = None if activation == ADD_RELU else activation
-        return (*knobs, activation, switches), (x, weight, bias, None, out)
+        """An activation that follows the residual is held back with it."""
+        options, cast = super().cast(options, values)
+        is_apart = values[RESIDUAL] is not None and cast[RESIDUAL] is None
+        is_late = is_apart and (found := activation_named(options[0])) and found.is_last
+        return ((None, *options[1:]) if is_late else options), cast
 
     @classmethod
-    def autocast(cls, route: Route, op: str, options: Values, values: Values) -> Tensor:
-        cast_options, cast = cls.cast(options, values)
-        result = route(op, cast_options, cast)
-        if values[RESIDUAL] is None or cast[RESIDUAL] is not None:
-            return result
-        result = _autocast.add_residual(op, result, values[RESIDUAL])
-        return result.relu() if options[-2] == ADD_RELU else result
+    def varying_axes(cls, values: Values) -> str:
+        return varying("b.hw", values[0].shape)
 
-    def flops(self, result: Tensor) -> int:
+    def flops(self) -> int:
         x, weight = self.values[:2]
-        return 2 * (x if self.is_transposed else result).numel() * prod(weight.shape[1:])
-
-    @staticmethod
-    def varying_axes(a: Tensor, b: Tensor) -> str:
-        return varying_axes("b.hw", a.shape)
-
-    @property
-    def is_transposed(self) -> bool:
-        return self.op == "conv_transpose2d"
+        return (
+            2 * prod(x.shape if self.is_transposed else self.result_shape) * prod(weight.shape[1:])
+        )
 
     @cached_property
     def knobs(self) -> vendor.Knobs:
@@ -123,7 +111,7 @@ class ConvCall(Call):
 
     @property
     def channels_last(self) -> bool:
-        return any(suggest_memory_format(t) is torch.channels_last for t in self._batched)
+        return any(memory_format_of(t) is torch.channels_last for t in self._batched)
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -134,7 +122,7 @@ class ConvCall(Call):
         x, weight = self.values[:2]
         return x if x.dim() == 4 else x[None], weight
 
-    def empty_result(self) -> Tensor:
+    def empty_results(self) -> Tensor:
         x, shape = self.values[0], (1, *self.result_shape)[-4:]
         images = torch.empty(
             shape, dtype=x.dtype, device=x.device, memory_format=self.memory_format
@@ -142,48 +130,34 @@ class ConvCall(Call):
         return images if x.dim() == 4 else images[0]
 
     @property
-    def result_strides(self) -> tuple[int, ...]:
-        return dense_strides(self.result_shape, self.channels_last)
-
-    @property
-    def has_kernels(self) -> bool:
-        return self.result_dtype in DTYPE_NAMES
+    def results(self) -> list[Result]:
+        shape = self.result_shape
+        return [Result(shape, self.result_dtype, dense_strides(shape, self.channels_last))]
 
     def check_arguments(self) -> None:
-        x, activation = self.values[0], self.options["activation"]
+        x = self.values[0]
         self.check_rank("x", 3, 4)
         self.check_rank("weight", 4)
         for name, tensor in self.tensors.items():
             if tensor.dtype is not x.dtype:
                 self.refuse(name, f"has dtype {tensor.dtype}, but `x` has {x.dtype}")
-        if activation not in (None, *(known := (*ACTIVATIONS, ADD_RELU))):
-            self.refuse("activation", f"must be None or in {known}, not {activation!r}")
+        self.check_activation(activations)
         self._check_channels()
         self._check_sizes()
-        shape = self.result_shape
-        self.check_shape("bias", (shape[-3],))
-        residual = self.tensors.get("residual")
-        if residual is not None and not broadcasts_to(residual.shape, shape):
-            found = f"of shape {[*residual.shape]}"
-            self.refuse("residual", f"{found} does not broadcast to {[*shape]}")
+        self.check_shape("bias", (self.result_shape[-3],))
+        self.check_broadcast("residual")
 
     def rewriting(self) -> Rewriting | None:
         x, residual, shape = self.values[0], self.tensors.get("residual"), self.result_shape
         if x.dim() == 3:
             return lambda x, *rest: (x[None], *rest), lambda result: result[0]
         if (
-            residual is not None
-            and residual.numel()
-            and _describe(residual.expand(shape)).by_pixel is None
+            residual is None
+            or not residual.numel()
+            or view_of(Images, residual.expand(shape)).by_pixel
         ):
-            return lambda x, w, bias, addend, out: (
-                x,
-                w,
-                bias,
-                addend.expand(shape).contiguous(),
-                out,
-            ), None
-        return None
+            return None
+        return lambda *v: (*v[:RESIDUAL], v[RESIDUAL].expand(shape).contiguous(), None), None
 
     def plain_route(self) -> Route:
         return partial(vendor.plain, self.knobs, self.memory_format, self.options["activation"])
@@ -201,20 +175,14 @@ class ConvCall(Call):
     @property
     def in_forward(self) -> Call:
         options = self.options | {"activation": None}
-        return ConvCall(self.op, [*options.values()], (*self.values[:3], None, None))
+        return type(self)(self.op, [*options.values()], (*self.values[:3], None, None))
 
     def trivial_route(self) -> Route:
-        shape, strides, activation = (
-            self.result_shape,
-            self.result_strides,
-            self.options["activation"],
-        )
+        ((shape, _, strides),), finish = self.results, epilogue_in_place(self.options["activation"])
 
         def run(x: Tensor, weight: Tensor, bias: Any, residual: Any, _: None) -> Tensor:
-            result = x.new_empty_strided(shape, strides).zero_()
-            return add_epilogue(
-                result if bias is None else result.add_(bias[:, None, None]), activation, residual
-            )
+            result = x.new_empty_strided(shape, strides).zero_()  # type: ignore[arg-type]
+            return finish(result if bias is None else result.add_(bias[:, None, None]), residual)
 
         return run
 
@@ -224,11 +192,11 @@ class ConvCall(Call):
             [reach // 2 for reach in self._reaches()] if knobs.padding == "same" else knobs.padding
         )
         conv = Conv(
-            _describe(x),
-            _describe(weight),
+            view_of(Images, x),
+            view_of(Images, weight),
             Images.dense(DTYPE_NAMES[x.dtype], shape, self.channels_last),
-            None if bias is None else _describe(bias[None, :, None, None]),
-            None if residual is None else _describe(residual.expand(shape)),
+            None if bias is None else view_of(Images, bias[None, :, None, None]),
+            None if residual is None else view_of(Images, residual.expand(shape)),
             self.options["activation"],
             knobs.stride,
             (down, across),
@@ -250,7 +218,7 @@ class ConvCall(Call):
         return index(members[0]), index(members[-1])
 
     def _reaches(self) -> list[int]:
-        """From a window's first tap to its last."""
+        """A reach runs from a window's first tap to its last."""
         axes = zip(self.values[1].shape[2:], self.knobs.dilation, strict=True)
         return [(taps - 1) * dilation for taps, dilation in axes]
 
@@ -280,5 +248,6 @@ class ConvCall(Call):
             self.refuse("x", f"of shape {list(x.shape)} is too small for {window}")
 
 
-def _describe(tensor: Tensor) -> Images:
-    return Images.of(DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), tensor.data_ptr())
+class TransposedConvCall(ConvCall):
+    parameters = f"{LEADING}, int[2] output_padding=0, int groups=1, int[2] dilation=1, *"
+    is_transposed = True

@@ -1,10 +1,13 @@
-"""Where the dense formulas do not hold."""
+"""A convolution's configs replace the dense formulas that do not hold for it."""
 
 from typing import Any
 
 from tilewright._core.columns import Column, cdiv, pick
 from tilewright.ops._conv.packing import packing
-from tilewright.ops._matmul.config import POINTER_FAMILIES, Config
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import FAMILIES, Family
+
+DEPTHWISE = Family("depthwise", "depthwise", by_pointer=True)
 
 
 class ConvConfig(Config):
@@ -14,15 +17,15 @@ class ConvConfig(Config):
     """
 
     @staticmethod
-    def families() -> tuple[str, ...]:
-        return (*Config.families(), "depthwise")
+    def families() -> tuple[Family, ...]:
+        return (*FAMILIES, DEPTHWISE)
 
     def steps(self, problem: Any) -> Column:
         """TMA reads one tap at a time, and fills the last step of each up with zeros."""
         packed = packing(problem.source).conv
         depth = pick(self.pack_a > 0, packed.taps * packed.channels, problem.k)
         by_tap = packed.taps * cdiv(packed.channels, self.block_k)
-        return pick(self.is_a(*POINTER_FAMILIES), cdiv(depth, self.block_k), by_tap)
+        return pick(self.family.by_pointer, cdiv(depth, self.block_k), by_tap)
 
     def loaded_rows(self, problem: Any) -> Column:
         return self.group_rows

@@ -1,4 +1,4 @@
-"""A convolution's gradients: ours where they are a convolution or a product, and else cuDNN's."""
+"""The gradients are ours where they are a convolution or a product, and else cuDNN's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright import ops
 from tilewright._core import settings
 from tilewright.ops._conv.vendor import Knobs
-from tilewright.ops._matmul.vendor import apply_epilogue
+from tilewright.ops._gemm.vendor import apply_epilogue
 
 
 def differentiable(

@@ -1,4 +1,4 @@
-"""Which memory format suits one layer."""
+"""`best_layout` finds the memory format that suits one layer."""
 
 from dataclasses import replace
 
@@ -6,10 +6,10 @@ import torch
 
 from tilewright._gpu.probe import probe
 from tilewright._tuner.choose import choose, start_early
-from tilewright.ops._calls.inspection import checked, rewritten
 from tilewright.ops._conv.call import ConvCall
 from tilewright.ops._conv.problem import Conv, Images
 from tilewright.ops._conv.task import ConvTask
+from tilewright.ops._framework.inspection import checked, rewritten
 
 FORMATS = {False: torch.contiguous_format, True: torch.channels_last}
 

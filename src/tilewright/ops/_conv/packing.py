@@ -1,4 +1,4 @@
-"""What a convolution becomes once its input and weights have been copied for wide loads."""
+"""A convolution's input and weights may be copied for wide loads, which changes its problem."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -6,8 +6,8 @@ from math import gcd
 from typing import NamedTuple
 
 from tilewright._core.columns import cdiv
+from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._conv.problem import Conv, Images
-from tilewright.ops._matmul.problem import VECTOR_BYTES
 
 
 class Packing(NamedTuple):
@@ -25,13 +25,10 @@ def packing(conv: Conv) -> Packing:
     if conv.folds:
         return _folded(conv, vector)
     channels = cdiv(conv.channels, vector) * vector
-    x, weight = (
-        None if is_fit and channels == conv.channels else _copy(images, channels)
-        for images, is_fit in (
-            (conv.x, conv.x.is_aligned),
-            (conv.weight, conv.weight.is_aligned and conv.weight.by_pixel is not None),
-        )
-    )
+    is_whole = channels == conv.channels
+    weight_fits = is_whole and conv.weight.is_aligned and conv.weight.by_pixel is not None
+    x = None if is_whole and conv.x.is_aligned else _copy(conv.x, channels)
+    weight = None if weight_fits else _copy(conv.weight, channels)
     return Packing(x, weight, 0, replace(conv, x=x or conv.x, weight=weight or conv.weight))
 
 

@@ -1,31 +1,33 @@
-"""Turns a convolution and a config into launches."""
+"""The planners turn a convolution and a config into launches."""
 
 from dataclasses import replace
 from math import gcd, prod
 from typing import Any
 
-from tilewright._core.buckets import power_of_two
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
-from tilewright._core.launch import Descriptor, Im2col, Int, Launch, Plan, Pointer
+from tilewright._core.launch import Descriptor, Im2col, Int, Launch, Pointer
+from tilewright._core.problem import VECTOR_BYTES
+from tilewright._core.search.buckets import power_of_two
 from tilewright.ops._conv.config import ConvConfig
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv, Images, Implicit
-from tilewright.ops._matmul.config import POINTER_FAMILIES
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Matrix, Sizes, Tiled, Tiling
-from tilewright.ops._matmul.plan import OUT, RESIDUAL, A, B, Planner, make_divisor
-from tilewright.ops._matmul.problem import VECTOR_BYTES, Operand
+from tilewright.ops._gemm.kernels.arguments import Matrix, Sizes, Tiled, Tiling
+from tilewright.ops._gemm.plan import OUT, RESIDUAL, A, B, Planner, make_divisor
+from tilewright.ops._gemm.problem import Operand
 
-KERNELS = "tilewright.ops._conv.kernels"
+KERNELS = f"{__package__}.kernels"
 PACKED_TILE = 4096
 
 
-def make_plan(conv: Conv, config: ConvConfig, device: Device) -> Plan:
+def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
     if conv.plain_product is None:
-        return _ConvPlanner(conv.implicit, config, device).plan()
+        return (_DepthwisePlanner if conv.is_depthwise else _ConvPlanner)(
+            conv.implicit, config, device
+        )
     product, is_swapped = conv.plain_product
-    return (_SwappedPlanner if is_swapped else _PlainPlanner)(product, config, device).plan()
+    return (_SwappedPlanner if is_swapped else _PlainPlanner)(product, config, device)
 
 
 class _PlainPlanner(Planner):
@@ -40,6 +42,7 @@ class _ConvPlanner(_PlainPlanner):
     """`conv`, and the slots of its input and weights, are those after any copies."""
 
     problem: Implicit
+    kernels = KERNELS + ".{0}:conv_{0}"
 
     def _place_inputs(self) -> None:
         self.conv, self.x_slot, self.weight_slot = self.problem.source, A, B
@@ -50,30 +53,7 @@ class _ConvPlanner(_PlainPlanner):
                 self.weight_slot = self._copy(B, source.weight, copies.weight, 0)
             if copies.x:
                 self.x_slot = self._copy(A, source.x, copies.x, copies.margin)
-        if self.config.pack_b:
-            self._gather_filters()
         self.a, self.b = (self.x_slot, self.problem.a), (self.weight_slot, self.problem.b)
-
-    def _gather_filters(self) -> None:
-        """Copies depthwise weights as one channels-last image."""
-        weight = self.conv.weight
-        source = weight.transposed
-        copy = Images.dense(weight.dtype, source.shape, channels_last=True)
-        self.weight_slot = self._copy(B, source, copy, 0)
-        self.conv = replace(self.conv, weight=copy.transposed)
-
-    def kernel(self) -> tuple[str, dict[str, Any]]:
-        if self.config.family == "depthwise":
-            return f"{KERNELS}.depthwise:conv_depthwise", self._depthwise_args()
-        if self.config.family in POINTER_FAMILIES:
-            return f"{KERNELS}.pointer:conv_pointer", self._pointer_args()
-        return f"{KERNELS}.hopper:conv_hopper", self._hopper_args()
-
-    def programs(self) -> int:
-        if self.config.family != "depthwise":
-            return super().programs()
-        config = self.config
-        return int(cdiv(self._strip_count(), config.block_m) * cdiv(self.problem.n, config.block_n))
 
     def _pointer_args(self) -> dict[str, Any]:
         conv, run = self.conv, gcd(self.conv.channels, 8)
@@ -107,29 +87,6 @@ class _ConvPlanner(_PlainPlanner):
             "tap_steps": make_divisor(cdiv(self.conv.channels, config.block_k)),
         }
 
-    def _depthwise_args(self) -> dict[str, Any]:
-        conv, config = self.conv, self.config
-        return {
-            **self._inputs(),
-            "strips": make_divisor(cdiv(conv.out.shape[2], config.block_k)),
-            "strip_count": Int(self._strip_count()),
-            "channel_tiles": make_divisor(cdiv(self.problem.n, config.block_n)),
-            "sizes": self._sizes()._replace(k=None),
-            "epilogue": self._epilogue(),
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            "STRIP": config.block_k,
-            "TAPS": conv.weight.shape[2],
-            "STRIDE": conv.stride[0],
-            "DILATION": conv.dilation[0],
-            "MULTIPLIER": self.problem.n // conv.channels,
-            "CHANNELS_LAST": conv.x.strides[1] == 1,
-        }
-
-    def _strip_count(self) -> int:
-        n, _, height, width = self.conv.out.shape
-        return int(n * cdiv(height, self.config.block_k) * width)
-
     def _inputs(self) -> dict[str, Any]:
         x, weight = (
             self._grid(self.x_slot, self.conv.x),
@@ -156,18 +113,18 @@ class _ConvPlanner(_PlainPlanner):
         vector = gcd(self._run(self.conv.out), VECTOR_BYTES // self.conv.out.item_bytes)
         return super()._tiling()._replace(vector=vector, column_major=True)
 
-    def _epilogue(self) -> Epilogue:
-        epilogue, conv = super()._epilogue(), self.conv
-        if conv.out.as_matrix is None:
-            epilogue = epilogue._replace(out=self._by_image(OUT, conv.out))
-        if conv.residual and conv.residual.as_matrix is None:
-            epilogue = epilogue._replace(residual=self._by_image(RESIDUAL, conv.residual))
-        return epilogue
+    def _out(self) -> Matrix:
+        return super()._out() if self.conv.out.as_matrix else self._by_image(OUT, self.conv.out)
+
+    def _residual(self) -> Matrix:
+        images = self.conv.residual
+        assert images is not None
+        return super()._residual() if images.as_matrix else self._by_image(RESIDUAL, images)
 
     def _run(self, images: Images) -> int:
-        """Of pixels that are contiguous, and so can be accessed together."""
+        """A run's pixels are contiguous, and so can be accessed together."""
         view = images.by_pixel
-        is_along = view is not None and view.strides[1] == 1 and self.config.family != "depthwise"
+        is_along = view is not None and view.strides[1] == 1
         return gcd(prod(images.shape[2:]), 8) if is_along else 1
 
     def _by_image(self, slot: int, images: Images) -> Matrix:
@@ -193,7 +150,7 @@ class _ConvPlanner(_PlainPlanner):
         return Descriptor(self.x_slot, x.dtype, block, (1, 1, 1), block, conv.tf32, im2col=walk)
 
     def _filters(self, width: int) -> Descriptor:
-        """As [taps, filters, channels]."""
+        """The descriptor is of [taps, filters, channels]."""
         weight = self.conv.weight
         (filters, channels, _, wide), (between, _, line, pixel) = (
             weight.shape,
@@ -229,6 +186,49 @@ class _ConvPlanner(_PlainPlanner):
         grid = n * height * cdiv(packed_width, block_w) * cdiv(packed_channels, block_c)
         self.launches.append(Launch(f"{KERNELS}.pack:conv_pack", grid, args, {"num_warps": 4}))
         return packed_slot
+
+
+class _DepthwisePlanner(_ConvPlanner):
+    def _place_inputs(self) -> None:
+        """`pack_b` copies the weights as one channels-last image."""
+        super()._place_inputs()
+        if not self.config.pack_b:
+            return
+        weight = self.conv.weight
+        source = weight.transposed
+        copy = Images.dense(weight.dtype, source.shape, channels_last=True)
+        self.weight_slot = self._copy(B, source, copy, 0)
+        self.conv = replace(self.conv, weight=copy.transposed)
+
+    def programs(self) -> int:
+        config = self.config
+        return int(cdiv(self._strip_count(), config.block_m) * cdiv(self.problem.n, config.block_n))
+
+    def _depthwise_args(self) -> dict[str, Any]:
+        conv, config = self.conv, self.config
+        return {
+            **self._inputs(),
+            "strips": make_divisor(cdiv(conv.out.shape[2], config.block_k)),
+            "strip_count": Int(self._strip_count()),
+            "channel_tiles": make_divisor(cdiv(self.problem.n, config.block_n)),
+            "sizes": self._sizes()._replace(k=None),
+            "epilogue": self._epilogue(),
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "STRIP": config.block_k,
+            "TAPS": conv.weight.shape[2],
+            "STRIDE": conv.stride[0],
+            "DILATION": conv.dilation[0],
+            "MULTIPLIER": self.problem.n // conv.channels,
+            "CHANNELS_LAST": conv.x.strides[1] == 1,
+        }
+
+    def _strip_count(self) -> int:
+        n, _, height, width = self.conv.out.shape
+        return int(n * cdiv(height, self.config.block_k) * width)
+
+    def _run(self, images: Images) -> int:
+        return 1
 
 
 def _as_one_line(view: Operand) -> Images:

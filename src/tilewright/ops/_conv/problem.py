@@ -1,14 +1,14 @@
-"""A convolution as plain data."""
+"""A `Conv` is a convolution as plain data."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, prod
-from typing import Any
+from typing import Any, ClassVar
 
-from tilewright._core import buckets
 from tilewright._core.columns import cdiv
-from tilewright._core.dtypes import ITEM_BYTES
-from tilewright.ops._matmul.problem import VECTOR_BYTES, Matmul, Operand, span_of, strides_like
+from tilewright._core.problem import VECTOR_BYTES, View
+from tilewright._core.search import buckets
+from tilewright.ops._gemm.problem import Matmul, Operand, TiledProblem
 
 Pair = tuple[int, int]
 Quad = tuple[int, int, int, int]
@@ -17,41 +17,22 @@ MAX_FOLDED_CHANNELS = 16
 
 
 @dataclass(frozen=True)
-class Images:
-    """An [N, C, H, W] view, or weights. An axis that is broadcast, or one long, has stride 0."""
+class Images(View):
+    """Images, or weights, are a view of [N, C, H, W]."""
 
-    dtype: str
-    shape: Quad
-    strides: Quad
-    misalignment_bytes: int = 0
-
-    @classmethod
-    def of(cls, dtype: str, shape: Any, strides: Any, address: int = 0) -> "Images":
-        n, c, h, w = (s if extent > 1 else 0 for extent, s in zip(shape, strides, strict=True))
-        return cls(dtype, tuple(shape), (n, c, h, w), address % VECTOR_BYTES)
+    rank = 4
 
     @classmethod
     def dense(cls, dtype: str, shape: Any, channels_last: bool) -> "Images":
         return cls.of(dtype, shape, dense_strides(shape, channels_last))
 
-    def resized(self, shape: Any) -> "Images":
-        return Images.of(self.dtype, shape, strides_like(self.strides, shape))
-
-    @property
-    def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
-
-    @property
-    def span(self) -> int:
-        return span_of(self.shape, self.strides)
-
-    @property
+    @cached_property
     def distinct_bytes(self) -> int:
         return self.item_bytes * min(prod(self.shape), self.span)
 
     @property
     def transposed(self) -> "Images":
-        """With N and C swapped."""
+        """N and C are swapped."""
         (n, c, *sizes), (between, channel, *steps) = self.shape, self.strides
         return Images.of(
             self.dtype, (c, n, *sizes), (channel, between, *steps), self.misalignment_bytes
@@ -69,7 +50,7 @@ class Images:
 
     @cached_property
     def by_pixel(self) -> Operand | None:
-        """As [N, H * W, C], if one stride describes that."""
+        """The view is [N, H * W, C], if one stride describes that."""
         (n, c, h, w), (between, channel, line, pixel) = self.shape, self.strides
         if h > 1 and w > 1 and line != w * pixel:
             return None
@@ -78,7 +59,7 @@ class Images:
 
     @cached_property
     def as_matrix(self) -> Operand | None:
-        """As [1, N * H * W, C], if one stride describes that."""
+        """The view is [1, N * H * W, C], if one stride describes that."""
         if (view := self.by_pixel) is None:
             return None
         (n, pixels, c), (between, pixel, channel) = view.shape, view.strides
@@ -94,8 +75,8 @@ def dense_strides(shape: Any, channels_last: bool) -> Quad:
 
 
 @dataclass(frozen=True)
-class Conv:
-    """out = activation(convolution(x, weight) + bias) + residual"""
+class Conv(TiledProblem):
+    """It computes `out = activation(convolution(x, weight) + bias) + residual`."""
 
     x: Images
     weight: Images
@@ -111,10 +92,9 @@ class Conv:
     channels_last: bool = False  # of `out`, whose strides may fit both formats
     tf32: bool = False
 
-    @property
-    def operands(self) -> dict[str, Images]:
-        names = ("x", "weight", "out", "bias", "residual")
-        return {name: operand for name in names if (operand := getattr(self, name))}
+    view = Images
+    always_keyed: ClassVar[tuple[str, ...]] = ("bias", "residual", "activation", "tf32", "groups")
+    always_keyed += ("stride", "padding", "dilation", "is_transposed", "channels_last")
 
     @property
     def channels(self) -> int:
@@ -126,7 +106,7 @@ class Conv:
 
     @property
     def pixels(self) -> int:
-        """Of the output, in all its images."""
+        """These are the output's, in all its images."""
         return self.out.shape[0] * self.out.shape[2] * self.out.shape[3]
 
     @property
@@ -139,10 +119,6 @@ class Conv:
         return 2 * prod(self.weight.shape) * places.shape[0] * prod(places.shape[2:])
 
     @property
-    def dram_bytes(self) -> int:
-        return sum(operand.distinct_bytes for operand in self.operands.values())
-
-    @property
     def precision(self) -> str:
         return self.implicit.precision
 
@@ -152,11 +128,8 @@ class Conv:
         reach = (self.padding[0] + self.weight.shape[2] * self.dilation[0]) * self.x.strides[2]
         return any(2 * max(o.span, prod(o.shape)) + reach >= 2**31 for o in self.operands.values())
 
-    def canonical(self) -> "Conv":
-        return self
-
     def bucketed(self, varying: str) -> "Conv":
-        """The problem that is tuned for all like it. `varying` holds any of b, h and w."""
+        """`varying` holds any of b, h and w."""
         axes = zip("b.hw", self.x.shape, self.out.shape, strict=True)
         # An axis that is one long has no stride to keep.
         x = [buckets.power_of_two(i) if axis in varying and o > 1 else i for axis, i, o in axes]
@@ -166,7 +139,7 @@ class Conv:
         return replace(self, **images)
 
     def _out_side(self, axis: int, side: int) -> int:
-        """If the input had that side."""
+        """The output would have this side if the input had that one."""
         stride, gain = self.stride[axis], side - self.x.shape[2 + axis]
         if self.is_transposed or stride == 1:
             return self.out.shape[2 + axis] + gain * stride
@@ -175,12 +148,12 @@ class Conv:
 
     @cached_property
     def implicit(self) -> "Implicit":
-        """The product of a row for each output pixel by a column for each filter."""
+        """This product has a row for each output pixel, and a column for each filter."""
         m, n, k, dtype = self.pixels, self.out.shape[1], prod(self.weight.shape[1:]), self.x.dtype
         pitch = cdiv(k, VECTOR_BYTES) * VECTOR_BYTES
 
         def as_matrix(images: Images) -> Operand:
-            """Where none describes it, one that is as unfit for TMA as it is."""
+            """Where no matrix describes it, the result is one that is as unfit for TMA."""
             return images.as_matrix or Operand.dense(dtype, (1, m, n), column_major=True)
 
         return Implicit(
@@ -197,7 +170,7 @@ class Conv:
 
     @cached_property
     def plain_product(self) -> tuple[Matmul, bool] | None:
-        """What a 1x1 convolution is, and whether the weights are then its left operand."""
+        """A 1x1 convolution is this product. The flag says if the weights are its left operand."""
         is_pointwise = self.taps == 1 and self.x.shape[2:] == self.out.shape[2:]
         is_pointwise &= self.padding == (0, 0) and self.stride == (1, 1)
         if not is_pointwise or self.groups > 1 or self.is_transposed:
@@ -231,27 +204,13 @@ class Conv:
         name = "conv_transpose2d" if self.is_transposed else "conv2d"
         extras = ["bias"] * bool(self.bias) + [self.activation or ""] * bool(self.activation)
         name = "+".join([name, *extras, *["residual"] * bool(self.residual)])
-        words = [
-            name,
-            _joined(self.x.shape),
-            "to",
-            str(self.out.shape[1]),
-            f"k{_joined(self.weight.shape[2:])}",
-        ]
+        x, taps = _joined(self.x.shape), _joined(self.weight.shape[2:])
+        words = [f"{name} {x} to {self.out.shape[1]} k{taps}"]
         knobs = (("s", self.stride, 1), ("p", self.padding, 0), ("d", self.dilation, 1))
-        words += [
-            f"{letter}{_joined(dict.fromkeys(pair))}"
-            for letter, pair, usual in knobs
-            if pair != (usual, usual)
-        ]
-        words += [f"g{self.groups}"] * (self.groups > 1)
-        return " ".join(
-            [
-                *words,
-                "tf32" if self.tf32 else self.x.dtype,
-                "nhwc" if self.channels_last else "nchw",
-            ]
-        )
+        for letter, pair, usual in knobs:
+            words += [f"{letter}{_joined(dict.fromkeys(pair))}"] * (pair != (usual, usual))
+        words += [f"g{self.groups}"] * (self.groups > 1) + ["tf32" if self.tf32 else self.x.dtype]
+        return " ".join([*words, "nhwc" if self.channels_last else "nchw"])
 
 
 @dataclass(frozen=True)

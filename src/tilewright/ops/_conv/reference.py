@@ -1,4 +1,4 @@
-"""A convolution's sums in fp64, for the pixels and filters that are checked."""
+"""The reference sums a convolution in fp64, for the pixels and filters that are checked."""
 
 import torch
 from torch import Tensor
@@ -9,16 +9,12 @@ from tilewright.ops._conv.problem import Conv
 def sums(
     conv: Conv, x: Tensor, weight: Tensor, images: slice, pixels: slice, filters: slice
 ) -> Tensor:
-    """As [images, pixels, filters]. Each filter must read all the channels, or one."""
+    """The sums are [images, pixels, filters]. Each filter must read all the channels, or one."""
     _, count, height, width = conv.out.shape
     places = torch.arange(*pixels.indices(height * width), device=x.device)
     chosen = torch.arange(*filters.indices(count), device=x.device)
-    corners = [
-        o * s - p
-        for o, s, p in zip(
-            (places // width, places % width), conv.stride, conv.padding, strict=True
-        )
-    ]
+    axes = zip((places // width, places % width), conv.stride, conv.padding, strict=True)
+    corners = [place * stride - padding for place, stride, padding in axes]
     x = x[images].permute(0, 2, 3, 1)
     total = x.new_zeros((len(x), len(places), len(chosen)), dtype=torch.float64)
     across = corners[1][:, None] + conv.dilation[1] * torch.arange(weight.shape[3], device=x.device)

@@ -1,4 +1,4 @@
-"""Which configs exist for a convolution."""
+"""`space` lists the configs that exist for a convolution."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -7,12 +7,12 @@ from typing import Any
 
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
-from tilewright._core.space import Space, Table
-from tilewright.ops._conv.config import ConvConfig
+from tilewright._core.search.space import Space, Table
+from tilewright.ops._conv.config import DEPTHWISE, ConvConfig
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv
-from tilewright.ops._matmul import space as dense
-from tilewright.ops._matmul.tile_shapes import Outline, most_warps, persistent_tiles, shrunk
+from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.tile_shapes import Outline, most_warps, persistent_tiles, shrunk
 
 MAX_ROWS = 2**30 - 1024  # that a Divisor can divide
 MAX_STRIP_LINES = 64  # of the input; the loop over them is unrolled
@@ -29,11 +29,8 @@ def space(conv: Conv, device: Device, effort: str) -> Space[Any]:
         return dense.space(conv.plain_product[0], device, effort)
     problem, wide = conv.implicit, effort == "exhaustive"
     configs: Table[Any] = Table.of(ConvConfig, ())
-    if (
-        conv.is_transposed
-        or max(problem.m, 8 * problem.k) > MAX_ROWS
-        or not dense.is_addressable(problem)
-    ):
+    is_addressable = max(problem.m, 8 * problem.k) <= MAX_ROWS and dense.is_addressable(problem)
+    if conv.is_transposed or not is_addressable:
         return Space(configs, {})
     if conv.is_depthwise:
         return _depthwise(conv, device, wide)
@@ -73,9 +70,9 @@ def _hopper(conv: Conv, device: Device, wide: bool) -> Table[Any]:
     tiles = Table(ConvConfig, persistent_tiles(Outline.of(one_tap, device, wide), True).data)
     c = (tiles := tiles.having(pack_a=int(_needs_copies(conv)))).columns
     stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(problem), problem, device)
-    takes_turns = ~c.is_a("ping_pong") | (c.tiles(problem) > device.sm_count)
-    whole = tiles.having(stages=stages).where(~c.is_a("tma") & (stages >= 3) & takes_turns)
-    return whole + dense.stream_k(whole.where(whole.columns.is_a("cooperative")), problem, device)
+    takes_turns = ~c.family.takes_turns | (c.tiles(problem) > device.sm_count)
+    whole = tiles.having(stages=stages).where(~c.family.is_plain_tma & (stages >= 3) & takes_turns)
+    return whole + dense.stream_k(whole, problem, device)
 
 
 def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
@@ -84,22 +81,11 @@ def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
     areas = (256, 512, 1024, 2048) if wide else (512,) if is_last else (256, 512)
     height = conv.out.shape[2]
     # The tallest strips that cover the lines as evenly as those of each size would.
-    strips = sorted(
-        {
-            cdiv(height, cdiv(height, lines))
-            for lines in ((1, 2, 4, 8) if wide else (4, 8) if is_last else (2, 4, 8))
-        }
-    )
+    sizes = (1, 2, 4, 8) if wide else (4, 8) if is_last else (2, 4, 8)
+    strips = sorted({cdiv(height, cdiv(height, lines)) for lines in sizes})
+    warps = {area: min(4, most_warps(4 * area, device.target.warp_size)) for area in areas}
     tiles = (
-        ConvConfig(
-            "depthwise",
-            area // width,
-            width,
-            lines,
-            min(4, most_warps(4 * area, device.target.warp_size)),
-            1,
-            band=1,
-        )
+        ConvConfig(DEPTHWISE, area // width, width, lines, warps[area], 1, group_m=1)
         for area, width, lines in product(areas, widths, strips)
     )
     # With the weights copied so that channels are contiguous, they too are loaded by vector.

@@ -1,4 +1,4 @@
-"""A convolution, as the tuner sees it."""
+"""A `ConvTask` tunes a convolution."""
 
 from functools import partial
 from math import prod
@@ -7,27 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._core import model, settings
-from tilewright._core.launch import Plan
-from tilewright._core.space import Space
+from tilewright._core import settings
+from tilewright._core.model.price import roofline_us
 from tilewright._core.trial import Candidate
-from tilewright._core.work import Work
 from tilewright._gpu.probe import capturing
-from tilewright._gpu.program import ELEMENT_TYPES
-from tilewright._torch.switches import is_cudnn_deterministic
-from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._conv import reference, vendor
+from tilewright._torch.switches import are_convolutions_deterministic
+from tilewright._tuner.task import Route
+from tilewright.ops._conv import SPEC, reference, vendor
 from tilewright.ops._conv.config import ConvConfig
 from tilewright.ops._conv.packing import packing
-from tilewright.ops._conv.plan import make_plan
+from tilewright.ops._conv.plan import planner_for
 from tilewright.ops._conv.problem import Conv, Images, dense_strides
 from tilewright.ops._conv.space import space
 from tilewright.ops._conv.work import describe
-from tilewright.ops._matmul.config import Config
-from tilewright.ops._matmul.reference import SUM_TOLERANCE, compare
-from tilewright.ops._matmul.tensors import memory_of
-from tilewright.ops._matmul.vendor import Route
-from tilewright.ops._matmul.work import VENDOR_START_US
+from tilewright.ops._framework.tensors import memory_of, random_like
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare
+from tilewright.ops._gemm.task import TiledTask
+from tilewright.ops._gemm.work import VENDOR_START_US
 
 # cuDNN's time against the roofline, channels-last. Our kernels win a close call.
 VENDOR_SLOWDOWN = 1.6
@@ -36,24 +33,17 @@ CONVERSION_PASSES = 3  # over the input and the output, for the other layout
 TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that transforms its inputs
 
 
-class ConvTask(SlotTask[Conv]):
-    op = "conv"
+class ConvTask(TiledTask[Conv]):
+    op, version = SPEC.name, SPEC.version
+    space_of, work_of = staticmethod(space), staticmethod(describe)
+    planner = staticmethod(planner_for)
 
     @property
     def config_type(self) -> type[Config]:
         return Config if self.problem.plain_product else ConvConfig
 
     def must_repeat(self) -> bool:
-        return super().must_repeat() or is_cudnn_deterministic()
-
-    def space(self, effort: str) -> Space[Any]:
-        return space(self.problem, self.device, effort)
-
-    def describe(self, configs: ConvConfig) -> Work:
-        return describe(configs, self.problem, self.device)
-
-    def make_plan(self, problem: Conv, config: ConvConfig) -> Plan:
-        return make_plan(problem, config, self.device)
+        return are_convolutions_deterministic()
 
     def count_helpers(self) -> int:
         if self.problem.plain_product or "a" not in self._packed():
@@ -62,7 +52,7 @@ class ConvTask(SlotTask[Conv]):
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         conv, device = self.problem, self.device
-        floor_us = model.roofline_us(conv.flops, conv.dram_bytes, conv.precision, device)
+        floor_us = roofline_us(conv.flops, conv.dram_bytes, conv.precision, device)
         time_us = VENDOR_START_US + floor_us * (
             STEM_SLOWDOWN if conv.channels % 8 else VENDOR_SLOWDOWN
         )
@@ -76,10 +66,10 @@ class ConvTask(SlotTask[Conv]):
         searches = settings.current().mode == "tune" and not capturing(where)
         return vendor.route(self.problem, candidate, searches)
 
-    def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+    def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         conv = self.problem
         made = {
-            name: _stand_in(o, conv.channels_last, where, generator)
+            name: _sample_input(o, conv.channels_last, where, generator)
             for name, o in conv.operands.items()
         }
         memory_of(made["weight"]).mul_(prod(conv.weight.shape[1:]) ** -0.5)  # sums near 1
@@ -87,7 +77,8 @@ class ConvTask(SlotTask[Conv]):
             made["bias"] = made["bias"][0, :, 0, 0]
         return [*map(made.get, ("x", "weight", "bias", "residual", "out"))]
 
-    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+    def find_fault(self, values: list[Any], *results: Any) -> str | None:
+        (result,) = results
         conv, (x, weight, bias, residual, _) = self.problem, values
         if not self.space("default").table:
             return None  # all the candidates are PyTorch's own
@@ -100,14 +91,12 @@ class ConvTask(SlotTask[Conv]):
         )
 
 
-def _stand_in(
+def _sample_input(
     images: Images, channels_last: bool, where: torch.device, generator: torch.Generator
 ) -> Tensor:
-    offset = images.misalignment_bytes // images.item_bytes
-    storage = torch.empty(offset + images.span, dtype=ELEMENT_TYPES[images.dtype], device=where)
     # PyTorch reads the memory format from the strides of axes that are one long too.
     usual = dense_strides(images.shape, channels_last)
     strides = [
         s if n > 1 else u for n, s, u in zip(images.shape, images.strides, usual, strict=True)
     ]
-    return storage.normal_(generator=generator).as_strided(images.shape, strides, offset)
+    return random_like(images, where, generator, strides)

@@ -1,7 +1,6 @@
-"""PyTorch's own routes: cuDNN's calls, each in the layout given and in the other one."""
+"""PyTorch's candidates are cuDNN's calls, each in the layout given and in the other one."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,15 +11,17 @@ from torch.nn import functional
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright._torch.machinery import is_transformed
+from tilewright._tuner.task import Route
 from tilewright.ops._conv.problem import Conv, Pair
-from tilewright.ops._matmul.vendor import Route, add_epilogue, apply_epilogue
+from tilewright.ops._gemm.activation import activation_named
+from tilewright.ops._gemm.vendor import apply_epilogue, epilogue_in_place
 
 CUDNN, FUSED = "cudnn", "cudnn_relu"
 FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
 class Knobs(NamedTuple):
-    """PyTorch's arguments after the bias."""
+    """These are PyTorch's arguments after the bias."""
 
     stride: Pair
     padding: Any  # a pair, or "same" where the two sides differ
@@ -43,7 +44,10 @@ class Knobs(NamedTuple):
 
 def candidates(conv: Conv, device: Device) -> list[Candidate]:
     """The plain call comes first, as a prediction takes that."""
-    fuses = conv.activation == "relu" and not conv.is_transposed and not device.interpreted
+    found = activation_named(conv.activation)
+    fuses = (
+        bool(found and found.vendor == "relu") and not conv.is_transposed and not device.interpreted
+    )
     families = [CUDNN, *[FUSED] * (fuses and Knobs.of(conv).padding != "same")]
     # With one channel or one pixel on both sides, the layouts are the same.
     differ = any(
@@ -65,17 +69,18 @@ def plain(
 
 def route(conv: Conv, candidate: Candidate, searches: bool) -> Route:
     """If it `searches`, cuDNN times its own algorithms in the first call, and remembers."""
-    knobs, is_fused = Knobs.of(conv), candidate.family == FUSED
-    convolve = partial(_convolve_with_relu if is_fused else _convolve, knobs)
-    activation = None if is_fused else conv.activation
+    convolve, fuses = {CUDNN: (_convolve, False), FUSED: (_convolve_with_relu, True)}[
+        candidate.family
+    ]
+    knobs, finish = Knobs.of(conv), epilogue_in_place(None if fuses else conv.activation)
     inner = FORMATS.get(dict(candidate.params).get("layout", ""))
     outer = FORMATS["nhwc" if conv.channels_last else "nchw"]
 
     def run(x: Tensor, weight: Tensor, bias: Any, residual: Any, _: Any) -> Tensor:
         if inner is not None:
             x, weight = x.to(memory_format=inner), weight.to(memory_format=inner)
-        result = convolve(x, weight, bias).contiguous(memory_format=outer)
-        return add_epilogue(result, activation, residual)
+        result = convolve(knobs, x, weight, bias).contiguous(memory_format=outer)
+        return finish(result, residual)
 
     return _searching_once(run) if searches else run
 

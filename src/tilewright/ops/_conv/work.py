@@ -1,16 +1,15 @@
-"""Describes a config's work to the model: a dense product whose taps share their input."""
+"""The model sees a convolution as a dense product whose taps share their input."""
 
 import numpy as np
 
 from tilewright._core.columns import Column, cdiv
 from tilewright._core.device import Device
-from tilewright._core.work import Engine, Work, resident_programs
+from tilewright._core.model.work import Engine, Work, resident_programs
+from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._conv.config import ConvConfig
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv
-from tilewright.ops._matmul.config import POINTER_FAMILIES
-from tilewright.ops._matmul.problem import VECTOR_BYTES
-from tilewright.ops._matmul.work import describe_work
+from tilewright.ops._gemm.work import describe_work
 
 WINDOW_CLOCKS_PER_VECTOR = 0.1  # for a pointer kernel to place and mask 16 bytes of the input
 CUT_ROW_BYTES = 100
@@ -25,7 +24,7 @@ def describe(c: ConvConfig, conv: Conv, device: Device, is_plain: bool = False) 
     if conv.is_depthwise:
         return _depthwise(c, conv, device)
     work, copies = describe_work(c, conv.implicit, device, is_plain), packing(conv)
-    by_pointer, item_bytes = c.is_a(*POINTER_FAMILIES), conv.x.item_bytes
+    by_pointer, item_bytes = c.family.by_pointer, conv.x.item_bytes
     a_bytes = c.block_m * c.block_k * float(item_bytes)
     # How many loads stand in for one of 16 bytes.
     loads = np.where(c.pack_a, _loads_per_vector(copies.conv), _loads_per_vector(conv))
@@ -56,7 +55,7 @@ def _loads_per_vector(conv: Conv) -> float:
 
 
 def _padded_share(conv: Conv) -> float:
-    """Of all the taps of all the pixels."""
+    """This share of all the taps of all the pixels falls on padding."""
     inside = 1.0
     for axis in (0, 1):
         size, outputs, stride = conv.x.shape[2 + axis], conv.out.shape[2 + axis], conv.stride[axis]

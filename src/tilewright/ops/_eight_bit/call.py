@@ -1,4 +1,4 @@
-"""The checks of `scaled_mm` and `int8_mm`, and the problem that a call stands for."""
+"""These check the calls of `scaled_mm` and `int8_mm`, and state their problems."""
 
 from functools import partial
 
@@ -7,24 +7,29 @@ import torch
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._gpu.program import ELEMENT_NAMES
-from tilewright.ops._calls.call import FLOATS, Call
+from tilewright._tuner.task import Route
 from tilewright.ops._eight_bit import vendor
 from tilewright.ops._eight_bit.problem import EightBit
 from tilewright.ops._eight_bit.task import EightBitTask
-from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK
-from tilewright.ops._matmul.problem import Operand
-from tilewright.ops._matmul.tensors import describe
-from tilewright.ops._matmul.vendor import Route
+from tilewright.ops._framework.call import FLOATS
+from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.tensors import describe
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-class _EightBitCall(Call):
+class _EightBitCall(ProductCall):
     slots = ("a", "b", "bias", "residual", "out", "scale_a", "scale_b")
 
     @property
     def result_shape(self) -> tuple[int, int]:
         return self.tensors["a"].shape[0], self.tensors["b"].shape[1]
+
+    @property
+    def has_kernels(self) -> bool:
+        return True
 
     @property
     def by_block(self) -> bool:
@@ -80,6 +85,8 @@ class _EightBitCall(Call):
 
 class Fp8Call(_EightBitCall):
     option_names = ("out_dtype", "fast_accum")
+    parameters = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, *, Tensor? bias=None, "
+    parameters += "ScalarType? out_dtype=None, bool fast_accum=False"
     required = ("a", "b", "scale_a", "scale_b")
 
     @property
@@ -117,6 +124,8 @@ class Fp8Call(_EightBitCall):
 
 class Int8Call(_EightBitCall):
     option_names = ("out_dtype",)
+    parameters = "Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, *, "
+    parameters += "Tensor? bias=None, ScalarType? out_dtype=None"
 
     @property
     def result_dtype(self) -> torch.dtype:

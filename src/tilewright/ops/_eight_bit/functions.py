@@ -1,13 +1,10 @@
-"""The public functions."""
+"""These are the public 8-bit products."""
 
 import torch
 from torch import Tensor
 
-from tilewright.ops._calls.custom_ops import define
-from tilewright.ops._calls.dispatch import run
 from tilewright.ops._eight_bit.call import Fp8Call, Int8Call
-
-CALLS = {"scaled_mm": Fp8Call, "int8_mm": Int8Call}
+from tilewright.ops._framework.dispatch import define, run
 
 
 def scaled_mm(
@@ -20,7 +17,7 @@ def scaled_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     fast_accum: bool = False,
 ) -> Tensor:
-    """`(a * scale_a) @ (b * scale_b) + bias` for fp8 `a` of [M, K] and `b` of [K, N].
+    """This computes `(a * scale_a) @ (b * scale_b) + bias` for fp8 `a` of [M, K] and `b` of [K, N].
 
     The scales are fp32. Each has one element, or `scale_a` one for each row and `scale_b` one for
     each column. Or both go by blocks: [M, ceil(K / 128)] and [ceil(K / 128), ceil(N / 128)].
@@ -39,7 +36,7 @@ def int8_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`(a @ b) * scale_a * scale_b + bias` for int8 `a` of [M, K] and `b` of [K, N].
+    """This computes `(a @ b) * scale_a * scale_b + bias` for int8 `a` of [M, K] and `b` of [K, N].
 
     Each scale has one element, or `scale_a` one for each row and `scale_b` one for each column.
     By default the result is exact int32 if there are no scales, and bf16 if there are.
@@ -47,17 +44,5 @@ def int8_mm(
     return run(Int8Call, "int8_mm", (out_dtype,), a, b, bias, None, None, scale_a, scale_b)
 
 
-define(
-    Fp8Call,
-    "scaled_mm",
-    scaled_mm,
-    "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, *, Tensor? bias=None, "
-    "ScalarType? out_dtype=None, bool fast_accum=False",
-)
-define(
-    Int8Call,
-    "int8_mm",
-    int8_mm,
-    "Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, *, Tensor? bias=None, "
-    "ScalarType? out_dtype=None",
-)
+define(Fp8Call, scaled_mm)
+define(Int8Call, int8_mm)

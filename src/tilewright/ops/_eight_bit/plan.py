@@ -1,8 +1,8 @@
-"""The dense kernels' launches, with scales."""
+"""The 8-bit launches are the dense kernels', with scales."""
 
 from tilewright.ops._eight_bit.problem import EightBit
-from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK, Scales, Tiling
-from tilewright.ops._matmul.plan import OUT, Planner
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Scales, Tiling
+from tilewright.ops._gemm.plan import OUT, Planner
 
 SCALE_A, SCALE_B = OUT + 1, OUT + 2
 
@@ -19,8 +19,12 @@ class EightBitPlanner(Planner):
         )
         return Scales(a, b, problem.by_block, problem.promotes)
 
+    def _adds_bias_itself(self) -> bool:
+        """The Hopper kernel adds it with the scales."""
+        return bool(self.config.family.is_specialised)
+
     def _tiling(self) -> Tiling:
-        tiling = super()._tiling()._replace(bias_first=False, bias_added=True)
+        tiling = super()._tiling()._replace(bias_first=False)
         if self.problem.promotes and tiling.block_n == 2 * SCALE_BLOCK:
             return tiling._replace(widths=(SCALE_BLOCK, SCALE_BLOCK))
         return tiling

@@ -1,14 +1,14 @@
-"""The dense configs, less those that cannot hold a second sum or keep to the scales' blocks."""
+"""The space is the dense one, less what cannot hold a second sum or keep to the scales' blocks."""
 
 from functools import lru_cache
 
 from tilewright._core.columns import Column, least, pick, power_of_two_in
 from tilewright._core.device import Device
-from tilewright._core.space import Space
+from tilewright._core.search.space import Space
 from tilewright.ops._eight_bit.problem import EightBit
-from tilewright.ops._matmul import space as dense
-from tilewright.ops._matmul.config import HOPPER_FAMILIES, Config
-from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 
 
 @lru_cache(maxsize=16)
@@ -16,7 +16,7 @@ def space(problem: EightBit, device: Device, effort: str) -> Space[Config]:
     configs = dense.propose(problem, device, effort)
     if problem.promotes:
         c = configs.columns
-        is_large = c.is_a("tma") & (c.block_m * c.block_n >= 128 * 128)
+        is_large = c.family.is_plain_tma & (c.block_m * c.block_n >= 128 * 128)
         configs = configs.having(warps=pick(is_large, 8, c.warps))
     c = configs.columns
     rules = dense.rules(c, problem, device) | {
@@ -24,7 +24,7 @@ def space(problem: EightBit, device: Device, effort: str) -> Space[Config]:
     }
     if problem.promotes:
         rules["two sums fit the registers"] = _holds_two_sums(c, device)
-        rules["the tensor cores have work during a promotion"] = ~c.is_a("ping_pong")
+        rules["the tensor cores have work during a promotion"] = ~c.family.takes_turns
     if problem.by_block:
         rules["a piece lies in one block of N"] = c.block_n == power_of_two_in(c.block_n)
     return Space(configs, rules)
@@ -45,4 +45,4 @@ def _holds_two_sums(c: Config, device: Device) -> Column:
     for_hopper = (c.block_n + least(power_of_two_in(c.block_n), SCALE_BLOCK)) // 2
     fits_hopper = (c.group_rows == 64) & (for_hopper <= pick(c.groups == 3, 128, 192))
     fits_triton = c.block_m * c.block_n <= 64 * c.warps * device.target.warp_size
-    return pick(c.is_a(*HOPPER_FAMILIES), fits_hopper, fits_triton)
+    return pick(c.family.is_specialised, fits_hopper, fits_triton)

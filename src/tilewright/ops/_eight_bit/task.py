@@ -1,54 +1,36 @@
-"""A product of 8-bit matrices, as the tuner sees it."""
+"""An `EightBitTask` tunes a product of 8-bit matrices."""
 
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright._core.device import Device
-from tilewright._core.launch import Plan
-from tilewright._core.space import Space
 from tilewright._core.trial import Candidate
-from tilewright._core.work import Work
 from tilewright._gpu.program import ELEMENT_TYPES
-from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._eight_bit import vendor
+from tilewright._tuner.task import Route
+from tilewright.ops._eight_bit import SPEC, vendor
 from tilewright.ops._eight_bit.plan import EightBitPlanner
 from tilewright.ops._eight_bit.problem import EightBit
 from tilewright.ops._eight_bit.space import space
-from tilewright.ops._matmul.config import HOPPER_FAMILIES, Config
-from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK
-from tilewright.ops._matmul.reference import compare, exact_product
-from tilewright.ops._matmul.tensors import memory_of, stand_in
-from tilewright.ops._matmul.vendor import Route
-from tilewright.ops._matmul.work import describe_work, vendor_estimate_us
+from tilewright.ops._eight_bit.work import describe
+from tilewright.ops._framework.tensors import memory_of
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm.reference import compare, exact_product
+from tilewright.ops._gemm.task import TiledTask
+from tilewright.ops._gemm.tensors import sample_input
+from tilewright.ops._gemm.work import vendor_estimate_us
 
 INT8_DEVIATION = 74  # of uniform values
 # As shares of the sums' typical size.
 PROMOTED_TOLERANCE = 2**-8
 FAST_TOLERANCE = 2**-3
-# For which a warpgroup leaves the tensor cores after a block: a wait, then an addition a register.
-PROMOTION_CLOCKS = 90
-PROMOTION_COST = 1.2  # even if another warpgroup fills the gap
-UNSPECIALISED_PROMOTION_COST = 2.2
 
 
-class EightBitTask(SlotTask[EightBit]):
-    op = "eight_bit"
-
-    def space(self, effort: str) -> Space[Config]:
-        return space(self.problem, self.device, effort)
-
-    def describe(self, configs: Config) -> Work:
-        work = describe_work(configs, self.problem, self.device)
-        if not self.problem.promotes:
-            return work
-        return work._replace(step_math_clocks=_with_promotion(work, configs, self.device))
-
-    def make_plan(self, problem: EightBit, config: Config) -> Plan:
-        return EightBitPlanner(problem, config, self.device).plan()
+class EightBitTask(TiledTask[EightBit]):
+    op, version = SPEC.name, SPEC.version
+    space_of, work_of = staticmethod(space), staticmethod(describe)
+    planner = EightBitPlanner
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         candidate = vendor.native(self.problem, self.device)
@@ -67,9 +49,9 @@ class EightBitTask(SlotTask[EightBit]):
             return partial(vendor.int_mm, dtype)
         return partial(vendor.widened, dtype, problem.by_block)
 
-    def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+    def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem = self.problem
-        made = {name: stand_in(o, where, generator)[0] for name, o in problem.operands.items()}
+        made = {name: sample_input(o, where, generator)[0] for name, o in problem.operands.items()}
         # Results near 1 keep fp16 in range, and make a missing bias show.
         typical_sum = problem.k**0.5 * (INT8_DEVIATION**2 if problem.is_int8 else 1)
         scales = [made[name] for name in ("scale_a", "scale_b") if name in made]
@@ -78,7 +60,8 @@ class EightBitTask(SlotTask[EightBit]):
             memory_of(scale).uniform_(size / 2, 3 * size / 2, generator=generator)
         return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale_a", "scale_b"))]
 
-    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+    def find_fault(self, values: list[Any], *results: Any) -> str | None:
+        (result,) = results
         problem, (a, b, bias, _, _, scale_a, scale_b) = self.problem, values
 
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:
@@ -95,13 +78,3 @@ class EightBitTask(SlotTask[EightBit]):
         tolerance = PROMOTED_TOLERANCE if problem.promotes else FAST_TOLERANCE
         tensors = {"out": result[None]} | ({} if bias is None else {"bias": bias})
         return compare(tensors, sums, 0 if problem.is_int8 else tolerance)
-
-
-def _with_promotion(work: Work, c: Config, device: Device) -> Any:
-    if device.capability != 90:
-        return work.step_math_clocks
-    blocks = np.ceil(c.block_k / SCALE_BLOCK)
-    gaps = blocks * (PROMOTION_CLOCKS * np.ceil(c.block_n / SCALE_BLOCK) + c.block_n / 2)
-    math = work.step_math_clocks
-    specialised = np.maximum(PROMOTION_COST * math, math / c.groups + gaps)
-    return np.where(c.is_a(*HOPPER_FAMILIES), specialised, UNSPECIALISED_PROMOTION_COST * math)

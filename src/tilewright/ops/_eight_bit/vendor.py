@@ -1,4 +1,4 @@
-"""PyTorch's own routes. Each takes the slots' values after its options."""
+"""Each of PyTorch's routes takes its options, and then the slots' values."""
 
 from typing import Any
 
@@ -7,8 +7,10 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
+from tilewright._torch import kernels as torch_kernels
+from tilewright._torch.machinery import no_autocast
 from tilewright.ops._eight_bit.problem import EightBit
-from tilewright.ops._matmul.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 
 SCALED_MM = Candidate("torch", "scaled_mm")
 INT_MM = Candidate("torch", "int_mm")
@@ -16,7 +18,7 @@ WIDENED = Candidate("torch", "widened")
 
 
 def native(problem: EightBit, device: Device) -> Candidate | None:
-    """PyTorch's 8-bit call, if it takes this problem: a predicted choice is not tried first."""
+    """PyTorch's 8-bit call must really take the problem: a prediction is not tried first."""
     is_regular = problem.a.has_aligned_rows and problem.b.transposed.has_aligned_rows
     if device.interpreted or not is_regular or problem.k % 16 or problem.n % 16:
         return None
@@ -44,19 +46,21 @@ def scaled_mm(
         scale_a = scale_a.expand(len(a)).contiguous().view(-1, 1)
         scale_b = scale_b.expand(b.shape[1]).contiguous().view(1, -1)
     bias = None if bias is None else bias.view(-1)
-    return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype, use_fast_accum=fast)
+    return torch_kernels.scaled_mm(
+        a, b, scale_a, scale_b, bias, out_dtype=dtype, use_fast_accum=fast
+    )
 
 
 def int_mm(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any, *rest: Any) -> Tensor:
-    return _finished(torch._int_mm(a, b), dtype, bias, *rest[2:])
+    return _finished(torch_kernels.int_mm(a, b), dtype, bias, *rest[2:])
 
 
 def widened(
     dtype: torch.dtype, by_block: bool, a: Tensor, b: Tensor, bias: Any, *rest: Any
 ) -> Tensor:
-    """In a type that holds the inputs and their sums exactly, or as well as a kernel does."""
+    """The wider type holds the inputs and their sums exactly, or as well as a kernel does."""
     scale_a, scale_b = rest[2:]
-    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+    with no_autocast():
         if by_block:
             a, b = by_blocks(a.double(), scale_a, 1), by_blocks(b.double(), scale_b, SCALE_BLOCK)
             return _finished(a @ b, dtype, bias, None, None)

@@ -1,4 +1,4 @@
-"""The checks of `grouped_mm`, the problem that a call stands for, and its gradients."""
+"""`GroupedCall` checks a call of `grouped_mm`, states its problem and gives its gradients."""
 
 from functools import partial
 from typing import Any
@@ -8,35 +8,34 @@ from torch import Tensor
 
 from tilewright._core import settings
 from tilewright._core.device import Device
-from tilewright._gpu.program import DTYPE_NAMES
 from tilewright._torch.switches import products_use_tf32
-from tilewright.ops._calls.call import Call
-from tilewright.ops._calls.dispatch import run
-from tilewright.ops._custom_ops import varying_axes
+from tilewright._tuner.task import Route
+from tilewright.ops._framework.call import Values
+from tilewright.ops._framework.dispatch import run
+from tilewright.ops._framework.operators import varying
+from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.tensors import describe
 from tilewright.ops._grouped import vendor
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
-from tilewright.ops._matmul.problem import Operand
-from tilewright.ops._matmul.tensors import describe
-from tilewright.ops._matmul.vendor import Route
 
 
 def multiply(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     if isinstance(offs, Tensor) and offs.layout is torch.strided:
         offs = offs.contiguous()
-    tf32 = getattr(a, "dtype", None) is torch.float32 and products_use_tf32()
-    return run(GroupedCall, "grouped_mm", (tf32,), a, b, None, None, None, offs, None, None)
+    return run(GroupedCall, "grouped_mm", (), a, b, None, None, None, offs, None, None)
 
 
-class GroupedCall(Call):
+class GroupedCall(ProductCall):
     slots = ("a", "b", "bias", "residual", "out", "offs", "starts", "gather")
-    option_names = ("switches",)
     required = ("a", "b", "offs")
+    parameters = "Tensor a, Tensor b, Tensor offs, *"
     cast_by_autocast = ("a", "b")
 
-    @staticmethod
-    def varying_axes(a: Tensor, b: Tensor) -> str:
-        return varying_axes(".k" if b.dim() == 2 else "m.", a.shape)
+    @classmethod
+    def varying_axes(cls, values: Values) -> str:
+        return varying(".k" if values[1].dim() == 2 else "m.", values[0].shape)
 
     @property
     def along_k(self) -> bool:
@@ -46,10 +45,6 @@ class GroupedCall(Call):
     def result_shape(self) -> tuple[int, ...]:
         matrix = self.tensors["a"].shape[0], self.tensors["b"].shape[-1]
         return (self.tensors["offs"].shape[0], *matrix) if self.along_k else matrix
-
-    @property
-    def has_kernels(self) -> bool:
-        return self.result_dtype in DTYPE_NAMES
 
     def check_arguments(self) -> None:
         a, b = self.values[:2]
@@ -66,8 +61,8 @@ class GroupedCall(Call):
         if not self.along_k:
             self.check_shape("offs", b.shape[:1])
 
-    def flops(self, result: Tensor) -> int:
-        return 2 * self.values[0].numel() * result.shape[-1]  # type: ignore[no-any-return]
+    def flops(self) -> int:
+        return 2 * self.values[0].numel() * self.result_shape[-1]
 
     def plain_route(self) -> Route:
         return vendor.looped
@@ -77,7 +72,7 @@ class GroupedCall(Call):
         return lambda a, *_: a.new_zeros(shape)
 
     def differentiable(self, again: Route) -> Route:
-        return partial(_Product.apply, partial(again, (*self.options.values(),)))
+        return partial(_Product.apply, partial(again, ()))
 
     def task(self, device: Device) -> GroupedTask:
         a, b = map(describe, self.values[:2])
@@ -110,5 +105,5 @@ class _Product(torch.autograd.Function):
 
 
 def _weight_gradient(a: Tensor, b: Tensor, grad: Tensor, offs: Tensor) -> Tensor:
-    """In the weights' own layout, which spares autograd a copy."""
+    """The gradient has the weights' own layout, which spares autograd a copy."""
     return multiply(grad.T, a, offs).mT if b.stride(1) == 1 else multiply(a.T, grad, offs)

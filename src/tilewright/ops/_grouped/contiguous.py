@@ -1,4 +1,4 @@
-"""The contiguous layout's calls: their checks, and the problems that they stand for."""
+"""These check the contiguous layout's calls, and state the problems that they stand for."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,19 +9,20 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
-from tilewright.ops._calls.call import SIXTEEN_BIT, Call
-from tilewright.ops._calls.dispatch import run
-from tilewright.ops._custom_ops import Arguments, define, operator_for, varying_axes
+from tilewright._tuner.task import Route
+from tilewright.ops._framework.call import SIXTEEN_BIT
+from tilewright.ops._framework.dispatch import run
+from tilewright.ops._framework.operators import Arguments, define_operator, operator_for, varying
+from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._gemm.plan import OUT, RESIDUAL
+from tilewright.ops._gemm.tensors import describe
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
 from tilewright.ops._grouped.vendor import looped_contiguous
-from tilewright.ops._matmul.plan import OUT, RESIDUAL
-from tilewright.ops._matmul.tensors import describe
-from tilewright.ops._matmul.vendor import Route
 
 
 def by_rows(op: str, alignment: int, a: Any, b: Any, d: Any, tables: Any) -> tuple[Any, ...]:
-    """The arguments of `run`."""
+    """The result is the arguments of `run`."""
     gathered, groups, rows = None, tables, None
     if op.startswith("a_fused"):
         gathered = "a"
@@ -34,7 +35,7 @@ def by_rows(op: str, alignment: int, a: Any, b: Any, d: Any, tables: Any) -> tup
 def along_k(
     op: str, alignment: int, a: Any, b: Any, d: Any, handle: Any, acc: Any
 ) -> tuple[Any, ...]:
-    """The arguments of `run`."""
+    """The result is the arguments of `run`."""
     gather, starts, ends = _members(op, "handle", handle, ("k_indices", "k_start", "k_end"))
     tables, residual = map(_contiguous, (ends, starts, gather)), d if acc else None
     return _AlongK, op, (alignment, op[0]), _transposed(a, 2), b, None, residual, d, *tables
@@ -55,20 +56,21 @@ def _contiguous(table: Any) -> Any:
     return table.contiguous() if isinstance(table, Tensor) else table
 
 
-class _ContiguousCall(Call):
+class _ContiguousCall(ProductCall):
     """It sees `a` and `b` as [M, K] and [K, N], however they were given."""
 
     option_names = ("alignment", "gathered")
+    outputs, may_overlap = ("d",), ("a", "b")
 
     @classmethod
-    def record(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
+    def call_operator(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
         a, b, _, residual, d, *tables = values
-        varying = varying_axes("m.", d.shape)
+        axes = varying("m.", d.shape)
         if cls is _AlongK:
-            varying = "k" if varying_axes(".k", a.shape) + varying_axes("k.", b.shape) else ""
+            axes = "k" if varying(".k", a.shape) + varying("k.", b.shape) else ""
         accumulates = residual is not None
         operator = operator_for("_contiguous_mm")
-        operator(d, a, b, *tables, op, *options, accumulates, varying=varying)
+        operator(d, a, b, *tables, op, *options, accumulates, varying=axes)
         return d  # type: ignore[no-any-return]
 
     @property
@@ -94,7 +96,7 @@ class _ContiguousCall(Call):
         )
 
     def _check_kinds(self, b_rank: int, d_rank: int) -> None:
-        a, d = self.tensors["a"], self.tensors["d"]
+        a = self.tensors["a"]
         self.check_dtype("a", SIXTEEN_BIT)
         self.check_dtype("b", (a.dtype,))
         self.check_dtype("d", (a.dtype, torch.float32))
@@ -103,10 +105,7 @@ class _ContiguousCall(Call):
         for name in self.slots[OUT + 1 :]:
             self.check_dtype(name, (torch.int32,))
             self.check_rank(name, 1)
-        if d.numel() and any(
-            n > 1 and step == 0 for n, step in zip(d.shape, d.stride(), strict=True)
-        ):
-            self.refuse("d", "has elements that share memory")
+        self.check_distinct_elements("d")
 
 
 class _ByRows(_ContiguousCall):
@@ -152,13 +151,13 @@ def _operator(d: Tensor, a: Tensor, b: Tensor, *others: Any) -> None:
     run(kind, op, (alignment, gathered), a, b, None, d if accumulates else None, d, *tables)
 
 
-def _flops(arguments: Arguments, _: None) -> int:
+def _flops(arguments: Arguments) -> int:
     d, a, gather = (arguments[name] for name in ("d", "a", "gather"))
     depth = len(gather) if d.dim() == 3 else a.shape[1]
     return 2 * d.shape[-2] * d.shape[-1] * depth  # type: ignore[no-any-return]
 
 
-define(
+define_operator(
     "_contiguous_mm(Tensor(a!) d, Tensor a, Tensor b, Tensor? table, Tensor? starts, "
     "Tensor? gather, str op, int alignment, str? gathered, bool accumulates, *, "
     "str varying='') -> ()",

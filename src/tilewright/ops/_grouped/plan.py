@@ -1,48 +1,39 @@
-"""Turns a problem and a config into launches."""
+"""The planner turns a grouped product and a config into launches."""
 
 from dataclasses import replace
 from typing import Any
 
 from tilewright._core.launch import Descriptor, Int, Pointer
-from tilewright._core.space import Table
+from tilewright._core.search.space import Table
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.kernels.arguments import Sizes, Tiled
+from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.work import describe_work
 from tilewright.ops._grouped.kernels.routing import Routing
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.space import most_tiles
-from tilewright.ops._matmul.config import Config
-from tilewright.ops._matmul.kernels.arguments import Sizes, Tiled
-from tilewright.ops._matmul.plan import OUT, A, B, Planner, make_descriptor
-from tilewright.ops._matmul.problem import Operand
-from tilewright.ops._matmul.work import describe_work
 
 # TABLE holds each group's end or, by rows in the contiguous layout, each row's group.
 TABLE, STARTS, GATHER = range(OUT + 1, OUT + 4)
-KERNELS = "tilewright.ops._grouped.kernels"
 
 
 class GroupedPlanner(Planner):
     problem: Grouped
+    kernels = f"{__package__}.kernels" + ".{0}:grouped_{0}"
     first_scratch = GATHER + 1
 
     def _place_inputs(self) -> None:
         if not self.problem.along_k:
             return super()._place_inputs()
         problem, config = self.problem, self.config
-        self.a, self.b = (
-            self._pack_across(slot, operand) if is_packed else (slot, operand)
-            for slot, operand, is_packed in (
-                (A, problem.a, config.pack_a),
-                (B, problem.b.transposed, config.pack_b),
-            )
-        )
+        a, b = (A, problem.a), (B, problem.b.transposed)
+        self.a = self._pack_across(*a) if config.pack_a else a
+        self.b = self._pack_across(*b) if config.pack_b else b
 
     def _pack_across(self, slot: int, operand: Operand) -> tuple[int, Operand]:
         slot, packed = self._pack(slot, operand.transposed)
         return slot, packed.transposed
-
-    def kernel(self) -> tuple[str, dict[str, Any]]:
-        if self.config.family == "pointer":
-            return f"{KERNELS}.pointer:grouped_pointer", self._pointer_args()
-        return f"{KERNELS}.hopper:grouped_hopper", self._hopper_args()
 
     def programs(self) -> int:
         columns = Table.of(Config, [self.config]).columns
@@ -104,7 +95,7 @@ class GroupedPlanner(Planner):
 
 
 def _load_windows(slot: int, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
-    """See kernels/hopper.py. The last windows end after the tensor, but no box does."""
+    """The last windows end after the tensor, but no box does (see kernels/hopper.py)."""
     whole = make_descriptor(slot, operand, block_rows, block_cols)
     (_, rows, cols), pitch = whole.shape, whole.strides[1]
     return replace(whole, shape=(rows, min(block_rows, rows), cols), strides=(pitch, pitch, 1))

@@ -1,16 +1,16 @@
-"""A grouped product as plain data. It knows how many rows there are, but not their routing."""
+"""A `Grouped` is a grouped product as plain data. It knows its rows, but not their routing."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright._core import buckets
 from tilewright._core.columns import cdiv
-from tilewright.ops._matmul.problem import Matmul, Operand
+from tilewright._core.search import buckets
+from tilewright.ops._gemm.problem import Matmul, Operand
 
 
 @dataclass(frozen=True)
 class Grouped(Matmul):
-    """By rows: [1, M, K] x [G, K, N] -> [1, M, N]. Along K: [1, M, K] x [1, K, N] -> [G, M, N].
+    """By rows, [1, M, K] x [G, K, N] gives [1, M, N]. Along K, [1, M, K] x [1, K, N] is [G, M, N].
 
     A gathered operand has its own number of rows or, along K, of places.
     """
@@ -18,6 +18,8 @@ class Grouped(Matmul):
     along_k: bool = False
     alignment: int | None = None  # of the contiguous layout; None for offsets
     gathered: str | None = None
+
+    always_keyed = ("along_k", "alignment", "gathered")
 
     @cached_property
     def groups(self) -> int:
@@ -37,7 +39,7 @@ class Grouped(Matmul):
 
     @cached_property
     def typical(self) -> Matmul:
-        """The batched product that an even routing would make of it."""
+        """An even routing would make this batched product of it."""
         size = cdiv(self.split_extent, self.groups)
         busy = min(self.groups, self.split_extent) if not self.along_k else self.groups
         m, k = (self.m, size) if self.along_k else (size, self.k)

@@ -1,4 +1,4 @@
-"""Which configs exist for a grouped product. No tile is shared: there are many, of unknown cost."""
+"""A grouped product's configs never share a tile: there are many tiles, of unknown cost."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -6,12 +6,12 @@ from typing import Any
 
 from tilewright._core.columns import cdiv, least, pick
 from tilewright._core.device import Device
-from tilewright._core.space import Space, Table
+from tilewright._core.search.space import Space, Table
+from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.problem import Matmul
+from tilewright.ops._gemm.tile_shapes import MIN_TILE, Outline, persistent_tiles
 from tilewright.ops._grouped.problem import Grouped
-from tilewright.ops._matmul import space as dense
-from tilewright.ops._matmul.config import Config
-from tilewright.ops._matmul.problem import Matmul
-from tilewright.ops._matmul.tile_shapes import MIN_TILE, Outline, persistent_tiles
 
 ROOM = 2  # tiles are offered for groups of up to this many times the mean size
 MIN_WIDTH = 64
@@ -31,7 +31,9 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     c = configs.columns
     # Some group may be tall, whatever the mean is.
     rows = cdiv(problem.m, c.block_m)
-    configs = configs.each("band", [least(8, rows), least(pick(c.is_a("pointer"), 8, 16), rows)])
+    configs = configs.each(
+        "group_m", [least(8, rows), least(pick(c.family.by_pointer, 8, 16), rows)]
+    )
     c = configs.columns
     rules = dense.rules(c, problem.typical, device)
     rules["the grid fits 32 bits"] = most_tiles(c, problem) < dense.MAX_TILES
@@ -55,11 +57,8 @@ def _roomy(problem: Grouped) -> Matmul:
     m, k = (m, size) if problem.along_k else (size, k)
     if problem.alignment and not problem.along_k:
         m = min(m, problem.alignment)
-    return replace(
-        typical,
-        a=replace(typical.a, shape=(batch, m, k)),
-        out=replace(typical.out, shape=(batch, m, problem.n)),
-    )
+    a = replace(typical.a, shape=(batch, m, k))
+    return replace(typical, a=a, out=replace(typical.out, shape=(batch, m, problem.n)))
 
 
 def _suits_tma(problem: Grouped) -> bool:
@@ -88,7 +87,7 @@ def _hopper(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Tabl
     tiles = persistent_tiles(Outline.of(roomy, device, wide), True)
     c = tiles.columns
     is_wide = (c.block_n >= min(MIN_WIDTH, roomy.n)) & (c.block_n % MIN_WIDTH == 0)
-    tiles = tiles.where(~c.is_a("tma") & (is_wide | (roomy.n <= MIN_WIDTH) | wide))
+    tiles = tiles.where(~c.family.is_plain_tma & (is_wide | (roomy.n <= MIN_WIDTH) | wide))
     if problem.along_k:  # a group's last step is filled up with zeros, which is slow
         depth = tiles.columns.block_k
         tiles = tiles.each("block_k", [least(depth, 64), least(depth, 2 * MIN_TILE)]).distinct()

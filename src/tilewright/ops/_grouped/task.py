@@ -1,4 +1,4 @@
-"""A grouped product, as the tuner sees it."""
+"""A `GroupedTask` tunes a grouped product."""
 
 from functools import partial
 from itertools import accumulate
@@ -8,36 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._core.launch import Plan
-from tilewright._core.space import Space
 from tilewright._core.trial import Candidate
-from tilewright._core.work import Work
-from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._grouped import vendor
+from tilewright._tuner.task import Route
+from tilewright.ops._framework.tensors import memory_of
+from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare
+from tilewright.ops._gemm.task import TiledTask
+from tilewright.ops._gemm.tensors import sample_input
+from tilewright.ops._gemm.work import vendor_estimate_us
+from tilewright.ops._grouped import SPEC, vendor
 from tilewright.ops._grouped.plan import GroupedPlanner
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.space import space
 from tilewright.ops._grouped.work import UNEVEN_SHARE, describe
-from tilewright.ops._matmul.config import Config
-from tilewright.ops._matmul.reference import SUM_TOLERANCE, compare
-from tilewright.ops._matmul.tensors import memory_of, stand_in
-from tilewright.ops._matmul.vendor import Route
-from tilewright.ops._matmul.work import vendor_estimate_us
 
 VENDOR_SLOWDOWN = 1.3  # against a batched product, with the pass that writes the zeros
 
 
-class GroupedTask(SlotTask[Grouped]):
-    op = "grouped"
-
-    def space(self, effort: str) -> Space[Config]:
-        return space(self.problem, self.device, effort)
-
-    def describe(self, configs: Config) -> Work:
-        return describe(configs, self.problem, self.device)
-
-    def make_plan(self, problem: Grouped, config: Config) -> Plan:
-        return GroupedPlanner(problem, config, self.device).plan()
+class GroupedTask(TiledTask[Grouped]):
+    op, version = SPEC.name, SPEC.version
+    space_of, work_of = staticmethod(space), staticmethod(describe)
+    planner = GroupedPlanner
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         """The loop waits for the GPU, so it may not win where anything else can run."""
@@ -51,9 +41,9 @@ class GroupedTask(SlotTask[Grouped]):
             return partial(vendor.looped_contiguous, self.problem.gathered)
         return vendor.native if candidate == vendor.GROUPED_MM else vendor.looped
 
-    def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+    def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem = self.problem
-        made = {name: stand_in(o, where, generator) for name, o in problem.operands.items()}
+        made = {name: sample_input(o, where, generator) for name, o in problem.operands.items()}
         memory_of(made["b"]).mul_(problem.typical.k**-0.5)  # sums near 1 keep fp16 in range
         for name in ("a", "b" if problem.along_k else "out"):
             made[name] = made[name][0]
@@ -70,7 +60,8 @@ class GroupedTask(SlotTask[Grouped]):
             gather = places.random_(count, generator=generator)
         return [*map(made.get, ("a", "b", "bias", "residual", "out")), table, starts, gather]
 
-    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+    def find_fault(self, values: list[Any], *results: Any) -> str | None:
+        (result,) = results
         problem, (a, b, _, residual, _, table, starts, gather) = self.problem, values
 
         def along_k(groups: slice, rows: slice, cols: slice) -> Tensor:
@@ -93,7 +84,7 @@ class GroupedTask(SlotTask[Grouped]):
 
 
 def _ends(problem: Grouped) -> list[int]:
-    """The routing to tune on. Even and uneven ones both occur, so it is partly each."""
+    """Tuning uses this routing. Even and uneven ones both occur, so it is partly each."""
     random = Random(0)
     leans = [random.random() for _ in range(int(UNEVEN_SHARE * problem.groups / 2))]
     shares = [share for lean in leans for share in (1 + lean, 1 - lean)]

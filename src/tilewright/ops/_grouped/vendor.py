@@ -1,4 +1,4 @@
-"""PyTorch's own routes. They take the slots' values, and read bad tables as the kernels do."""
+"""PyTorch's routes take the slots' values, and read bad tables as the kernels do."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
+from tilewright._torch import kernels as torch_kernels
+from tilewright._torch.machinery import no_autocast
 from tilewright.ops._grouped.problem import Grouped
 
 GROUPED_MM = Candidate("torch", "grouped_mm")
@@ -38,7 +40,7 @@ def native(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *res
     """PyTorch trusts the offsets, and leaves what no group covers as the allocator had it."""
     along_k = b.dim() == 2
     ends = offs.clamp(0, a.shape[along_k]).cummax(0).values
-    result = torch._grouped_mm(a, b, ends)
+    result = torch_kernels.grouped_mm(a, b, ends)
     if along_k:
         is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
         return result.masked_fill_(is_empty[:, None, None], 0)
@@ -46,7 +48,7 @@ def native(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *res
 
 
 def looped(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *rest: None) -> Tensor:
-    """Reads the offsets on the host."""
+    """This reads the offsets on the host."""
     if b.dim() == 2:
         parts = [a[:, span] @ b[span] for span in spans(None, offs, len(b))]
         return torch.stack(parts) if parts else a.new_zeros(0, len(a), b.shape[1])
@@ -57,11 +59,7 @@ def looped(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *res
 
 def looped_contiguous(gathered: str | None, a: Tensor, b: Tensor, *values: Any) -> Tensor:
     _, residual, out, table, starts, gather = values
-    with (
-        torch.no_grad(),
-        torch.autocast("cuda", enabled=False),
-        torch.autocast("cpu", enabled=False),
-    ):
+    with torch.no_grad(), no_autocast():
         if b.dim() == 3:
             rows = gather if gathered else torch.arange(len(table), device=a.device)
             result, is_real = torch.zeros_like(out), (rows >= 0) & (rows < len(a))
@@ -80,7 +78,7 @@ def looped_contiguous(gathered: str | None, a: Tensor, b: Tensor, *values: Any) 
 def gather_along_k(
     gathered: str | None, a: Tensor, b: Tensor, ends: Tensor, starts: Any, gather: Any
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each group's two factors."""
+    """This yields each group's two factors."""
     for span in spans(starts, ends, len(b) if gathered != "b" else a.shape[1]):
         if gathered is None:
             yield a[:, span], b[span]

@@ -1,12 +1,12 @@
-"""Describes a config's work to the model, as a batched product whose sizes scatter."""
+"""The model sees a grouped product as a batched one whose sizes scatter."""
 
 import numpy as np
 
 from tilewright._core.device import Device
-from tilewright._core.work import Work
+from tilewright._core.model.work import Work
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.work import describe_work
 from tilewright.ops._grouped.problem import Grouped
-from tilewright.ops._matmul.config import Config
-from tilewright.ops._matmul.work import describe_work
 
 UNEVEN_SHARE = 0.5  # of the groups; the others are taken to have exactly the mean size
 
@@ -16,7 +16,7 @@ def describe(c: Config, problem: Grouped, device: Device) -> Work:
     work = describe_work(c, typical, device)
     if problem.along_k:
         steps = _pieces(typical.k, c.block_k)
-        zero_bytes = ~c.is_a("pointer") * (1 - typical.k / (steps * c.block_k)) * work.stage_bytes
+        zero_bytes = ~c.family.by_pointer * (1 - typical.k / (steps * c.block_k)) * work.stage_bytes
         return work._replace(
             steps=steps,
             last_steps=steps,
@@ -29,7 +29,7 @@ def describe(c: Config, problem: Grouped, device: Device) -> Work:
     # The rows past a group's end are the next group's, not zeros.
     return work._replace(
         items=work.items * expected / tiles,
-        step_load_bytes=np.where(c.is_a("pointer"), work.step_load_bytes, work.stage_bytes),
+        step_load_bytes=np.where(c.family.by_pointer, work.step_load_bytes, work.stage_bytes),
         peeled_steps=0.0,
         step_fill_bytes=0 * work.step_fill_bytes,
         step_usual_fill_bytes=0 * work.step_fill_bytes,
@@ -37,7 +37,7 @@ def describe(c: Config, problem: Grouped, device: Device) -> Work:
 
 
 def _pieces(mean: int, size: np.ndarray) -> np.ndarray:
-    """How many of this size a group needs, on average."""
+    """A group needs this many pieces of that size, on average."""
     uneven = np.maximum(mean / size + 0.5, 1)
     pieces: np.ndarray = UNEVEN_SHARE * uneven + (1 - UNEVEN_SHARE) * np.ceil(mean / size)
     return pieces

@@ -1,24 +1,24 @@
-"""The public functions."""
+"""These are the public dense products."""
 
 import torch
 from torch import Tensor
 
-from tilewright.ops._matmul import custom_ops
-from tilewright.ops._matmul.dispatch import multiply
+from tilewright.ops._framework.dispatch import define, run
+from tilewright.ops._matmul.call import AddmmCall, BmmCall, LinearCall, MmCall
 
 
 def mm(
     a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """`a @ b` for `a` of [M, K] and `b` of [K, N], with any strides."""
-    return multiply("mm", None, out_dtype, a, b, None, None, out)
+    """This computes `a @ b` for `a` of [M, K] and `b` of [K, N], with any strides."""
+    return run(MmCall, "mm", (out_dtype,), a, b, None, None, out, 1, 1)
 
 
 def bmm(
     a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """`a @ b` for `a` of [B, M, K] and `b` of [B, K, N], with any strides."""
-    return multiply("bmm", None, out_dtype, a, b, None, None, out)
+    """This computes `a @ b` for `a` of [B, M, K] and `b` of [B, K, N], with any strides."""
+    return run(BmmCall, "bmm", (out_dtype,), a, b, None, None, out, 1, 1)
 
 
 def addmm(
@@ -30,8 +30,10 @@ def addmm(
     alpha: float = 1,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`beta * input + alpha * (a @ b)`. `input` broadcasts, and is not read if `beta` is 0."""
-    return multiply("addmm", None, None, a, b, input, None, out, alpha, beta)
+    """This computes `beta * input + alpha * (a @ b)`. `input` is not read if `beta` is 0."""
+    # A kernel takes the factors at run time, and is compiled only for whether each is 0 or 1.
+    kinds = type(alpha), alpha == 0, alpha == 1, type(beta), beta == 0, beta == 1
+    return run(AddmmCall, "addmm", (kinds,), a, b, input, None, out, alpha, beta)
 
 
 def linear(
@@ -42,12 +44,14 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual` for `x` of [..., K] and `weight` of [N, K].
+    """This gives `activation(x @ weight.T + bias) + residual`. `x` is [..., K] and `weight` [N, K].
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu".
     """
-    return multiply("linear", activation, None, x, weight, bias, residual)
+    return run(LinearCall, "linear", (activation,), x, weight, bias, residual, None, 1, 1)
 
 
-for function in (mm, bmm, addmm, linear):
-    custom_ops.define(function, multiply)
+define(MmCall, mm)
+define(BmmCall, bmm)
+define(AddmmCall, addmm)
+define(LinearCall, linear)

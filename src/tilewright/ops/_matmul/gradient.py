@@ -1,53 +1,54 @@
-"""Keeps autograd working: the product is tuned both ways, and the epilogue is PyTorch's."""
+"""The product is tuned in both directions, and the epilogue is then PyTorch's."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilewright import ops
 from tilewright._core import settings
 from tilewright._core.errors import NotTunedError
-from tilewright.ops._matmul.request import Multiply, Request
-from tilewright.ops._matmul.vendor import apply_epilogue
+from tilewright.ops._gemm.vendor import apply_epilogue
+
+
+def differentiable(
+    is_linear: bool, dtype: torch.dtype, activation: str | None, *values: Any
+) -> Tensor:
+    a, b, bias, residual, _, alpha, beta = values
+    apply: Any = _Product.apply
+    if is_linear:
+        result = apply(dtype, a[None].flatten(0, -2), b.T).view(*a.shape[:-1], b.shape[0])
+    else:
+        result = apply(dtype, a, b)
+    if alpha != 1:
+        result = result * alpha
+    if bias is not None and beta != 0:
+        result = result.add(bias, alpha=beta)
+    return apply_epilogue(result, activation, residual)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, multiply: Multiply, dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
-        op = "mm" if a.dim() == 2 else "bmm"
-        ctx.product, ctx.settings = partial(multiply, op, None, None), settings.overrides()
+    def forward(ctx: Any, dtype: torch.dtype, a: Tensor, b: Tensor) -> Any:
+        ctx.product, ctx.settings = ops.mm if a.dim() == 2 else ops.bmm, settings.overrides()
         ctx.save_for_backward(a, b)
-        return multiply(op, None, dtype, a, b)
+        return ctx.product(a, b, out_dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad[1:]
         grad = grad.to(a.dtype)
         with settings.overriding(**ctx.settings):
             grad_a = ctx.product(grad, b.mH) if needs_a else None
             grad_b = _right_gradient(ctx.product, a, b, grad) if needs_b else None
-        return None, None, grad_a, grad_b
+        return None, grad_a, grad_b
 
 
-def _right_gradient(product: Multiply, a: Tensor, b: Tensor, grad: Tensor) -> Tensor:
-    """In a weight's own layout, which spares autograd a copy; unless only the other is tuned."""
+def _right_gradient(product: Callable[..., Tensor], a: Tensor, b: Tensor, grad: Tensor) -> Tensor:
+    """A weight's own layout spares autograd a copy, unless only the other one is tuned."""
     if b.stride(-2) == 1:
         with suppress(NotTunedError):
             return product(grad.mH, a).mH
     return product(a.mH, grad)
-
-
-def differentiable(multiply: Multiply, request: Request) -> Tensor:
-    a, b = request.a, request.b
-    if request.op == "linear":
-        a, b = a[None].flatten(0, -2), b.T
-    apply: Multiply = _Product.apply
-    product = apply(multiply, request.result_dtype, a, b)
-    result = product.view(request.result_shape)
-    if request.alpha != 1:
-        result = result * request.alpha
-    if request.bias is not None and request.beta != 0:
-        result = result.add(request.bias, alpha=request.beta)
-    return apply_epilogue(result, request.activation, request.residual)

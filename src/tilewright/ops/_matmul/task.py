@@ -1,6 +1,7 @@
-"""A matrix multiplication, as the tuner sees it."""
+"""A `MatmulTask` tunes a dense product."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,54 +9,68 @@ import torch
 from torch import Tensor
 
 from tilewright._core.device import MIB, Device
-from tilewright._core.launch import Plan
-from tilewright._core.space import Space
 from tilewright._core.trial import Candidate
-from tilewright._core.work import Work
-from tilewright.ops._matmul import vendor
-from tilewright.ops._matmul.config import Config
-from tilewright.ops._matmul.plan import make_plan
-from tilewright.ops._matmul.problem import Matmul
-from tilewright.ops._matmul.rig import MatmulRig
-from tilewright.ops._matmul.space import space
-from tilewright.ops._matmul.tensors import describe
-from tilewright.ops._matmul.tiled_task import TiledTask
-from tilewright.ops._matmul.work import describe_work, vendor_estimate_us
+from tilewright._gpu.program import ELEMENT_TYPES
+from tilewright._tuner.task import Harness, Route
+from tilewright.ops._framework.tensors import memory_of
+from tilewright.ops._gemm.plan import OUT, Planner
+from tilewright.ops._gemm.problem import Matmul
+from tilewright.ops._gemm.reference import find_fault
+from tilewright.ops._gemm.space import space
+from tilewright.ops._gemm.task import TiledTask
+from tilewright.ops._gemm.tensors import describe, sample_input
+from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
+from tilewright.ops._matmul import SPEC, vendor
 
-# An operand above this size gets no random stand-in if a candidate will copy it too.
+# An operand above this size is borrowed, not sampled, if a candidate will copy it too.
 SMALL_OPERAND_BYTES = 16 * MIB
+TENSORS = ("a", "b", "bias", "residual", "out")
 
 
 class MatmulTask(TiledTask[Matmul]):
-    op = "matmul"
+    op, version = SPEC.name, SPEC.version
+    space_of, work_of = staticmethod(space), staticmethod(describe_work)
+    planner = Planner
     times_sole_candidate = True
 
     def __init__(
         self, problem: Matmul, device: Device, inputs: Mapping[str, Tensor] | None = None
     ) -> None:
-        """`inputs` are the caller's operands, for when there is no room for stand-ins."""
+        """`inputs` are the caller's operands, for when there is no room for sample inputs."""
         super().__init__(problem, device)
-        self._inputs = inputs or {}
-
-    def space(self, effort: str) -> Space[Config]:
-        return space(self.problem, self.device, effort)
-
-    def describe(self, configs: Config) -> Work:
-        return describe_work(configs, self.problem, self.device)
-
-    def make_plan(self, problem: Matmul, config: Config) -> Plan:
-        return make_plan(problem, config, self.device)
+        self._inputs, self._borrowed = inputs or {}, dict[str, Tensor]()
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
-        candidates = vendor.candidates(self.problem, self.device)[::-1]
+        candidates = vendor.candidates(self.problem, self.device)
         return dict.fromkeys(candidates, vendor_estimate_us(self.problem, self.device))
 
-    def rig(self, where: torch.device) -> MatmulRig:
-        packed = self._packed()
-        borrowed = {
-            name: tensor
-            for name, tensor in self._inputs.items()
-            if name in packed and describe(tensor).distinct_bytes > SMALL_OPERAND_BYTES
-        }
-        operands: dict[str, Any] = {name: describe(tensor) for name, tensor in borrowed.items()}
-        return MatmulRig(replace(self.problem, **operands), self.device, where, borrowed)
+    def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
+        return vendor.route(
+            candidate, self.problem.activation, ELEMENT_TYPES[self.problem.out.dtype]
+        )
+
+    def harness(self, where: torch.device) -> Harness:
+        task, packed = copy(self), self._packed()
+        views: dict[str, Any] = {n: describe(t) for n, t in self._inputs.items() if n in packed}
+        views = {n: view for n, view in views.items() if view.distinct_bytes > SMALL_OPERAND_BYTES}
+        task.problem = replace(self.problem, **views)
+        task._borrowed = {name: self._inputs[name] for name in views}
+        return Harness(task, where)
+
+    def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+        problem, made = self.problem, dict(self._borrowed)
+        wanted = {name: view for name, view in problem.operands.items() if name not in made}
+        made |= {name: sample_input(view, where, generator) for name, view in wanted.items()}
+        if "b" not in self._borrowed:
+            # Sums near 1 keep fp16 in range, and make a missing bias or activation show.
+            memory_of(made["b"]).mul_(problem.k**-0.5)
+        made = {name: tensor[0] if problem.batch == 1 else tensor for name, tensor in made.items()}
+        if problem.bias and problem.bias.strides[1] == 0:
+            made["bias"] = made["bias"][0]  # PyTorch fuses a bias only if it is a vector
+        alpha, beta = 0.75 if problem.has_alpha else 1, -1.5 if problem.has_beta else 1
+        return [*map(made.get, TENSORS), alpha, beta]
+
+    def find_fault(self, values: list[Any], *results: Any) -> str | None:
+        named = zip(TENSORS, (*values[:OUT], *results), strict=True)
+        batches = {name: t if t.dim() == 3 else t[None] for name, t in named if t is not None}
+        return find_fault(self.problem, batches, *values[OUT + 1 :])

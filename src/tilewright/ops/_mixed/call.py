@@ -1,4 +1,4 @@
-"""The checks of `mixed_mm`, and the problem that a call stands for."""
+"""`MixedCall` checks a call of `mixed_mm`, and states the problem that it stands for."""
 
 import logging
 from collections.abc import Hashable
@@ -8,10 +8,11 @@ import torch
 
 from tilewright._core.device import Device
 from tilewright._core.settings import fingerprint
-from tilewright.ops._calls.call import FLOATS, SIXTEEN_BIT, Call
-from tilewright.ops._matmul.problem import Operand
-from tilewright.ops._matmul.tensors import describe
-from tilewright.ops._matmul.vendor import Route
+from tilewright._tuner.task import Route
+from tilewright.ops._framework.call import FLOATS, SIXTEEN_BIT
+from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.tensors import describe
 from tilewright.ops._mixed.packing import PACKED, packed_rows
 from tilewright.ops._mixed.problem import Mixed
 from tilewright.ops._mixed.task import MixedTask
@@ -20,9 +21,12 @@ from tilewright.ops._mixed.vendor import widened
 logger = logging.getLogger("tilewright")
 
 
-class MixedCall(Call):
+class MixedCall(ProductCall):
     slots = ("a", "b", "bias", "residual", "out", "scale")
     option_names = ("group_size",)
+    parameters = (
+        "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None, int? group_size=None"
+    )
     cast_by_autocast = ("a",)
 
     @property
@@ -89,7 +93,7 @@ class MixedCall(Call):
 
 @cache
 def _warn_if_unusual(k: int, groups: int, settings: Hashable) -> None:
-    """Once for each shape of weights, not for each number of tokens."""
+    """The warning comes once for each shape of weights, not for each number of tokens."""
     if (group := k // groups) & (group - 1):
         logger.warning(
             "mixed_mm: taking %d rows of `scale` for groups of %d in a K of %d. That is a guess, "

@@ -1,4 +1,4 @@
-"""Where the dense formulas do not hold. Rows of a tile are weights, and columns are inputs."""
+"""A tile's rows are weights here, and its columns inputs, so some dense formulas do not hold."""
 
 from typing import Any
 
@@ -6,12 +6,7 @@ import numpy as np
 
 from tilewright._core.columns import Column, least, most, nearest_int
 from tilewright._core.device import Device
-from tilewright.ops._matmul.config import (
-    HANDOVER_CLOCKS,
-    PARTIAL_BYTES,
-    SMEM_RESERVE_BYTES,
-    Config,
-)
+from tilewright.ops._gemm.config import HANDOVER_CLOCKS, PARTIAL_BYTES, SMEM_RESERVE_BYTES, Config
 
 STREAMED_BYTES_PER_CLOCK = 24  # of weights, that an SM can fetch and widen
 
@@ -23,7 +18,7 @@ class MixedConfig(Config):
         return self.block_m * self.block_k * problem.source.bits // 8
 
     def span(self, problem: Any) -> Column:
-        """The weights along K that share a scale, wherever a step starts."""
+        """This many weights along K share a scale, wherever a step starts."""
         return np.gcd(self.block_k, problem.source.group)
 
     def stage_bytes(self, problem: Any) -> Column:

@@ -1,17 +1,14 @@
-"""The public functions."""
+"""These are the public functions for quantised weights."""
 
 import torch
 from torch import Tensor
 
 from tilewright._core.errors import ArgumentError
 from tilewright._torch.machinery import is_watched
-from tilewright.ops import _custom_ops
-from tilewright.ops._calls.custom_ops import define
-from tilewright.ops._calls.dispatch import run
+from tilewright.ops._framework.dispatch import define, run
+from tilewright.ops._framework.operators import Arguments, are_traceable, define_operator
 from tilewright.ops._mixed import packing
 from tilewright.ops._mixed.call import MixedCall
-
-CALLS = {"mixed_mm": MixedCall}
 
 
 def mixed_mm(
@@ -22,7 +19,7 @@ def mixed_mm(
     bias: Tensor | None = None,
     group_size: int | None = None,
 ) -> Tensor:
-    """`a @ (b * scale) + bias` for fp16 or bf16 `a` of [M, K], in the type of `a`.
+    """This computes `a @ (b * scale) + bias` for fp16 or bf16 `a` of [M, K], in the type of `a`.
 
     `b` is int8 of [K, N] with any strides, or what `pack_int4` made of such a tensor. `scale` has
     one element, or one for each column, or is [ceil(K / group_size), N]: `group_size` rows of `b`
@@ -32,7 +29,7 @@ def mixed_mm(
 
 
 def pack_int4(b: Tensor) -> Tensor:
-    """Packs int8 weights of [K, N] that hold -8 to 7, for `mixed_mm`.
+    """This packs int8 weights of [K, N] that hold -8 to 7, for `mixed_mm`.
 
     The result is an ordinary int16 tensor of [16 * ceil(K / 64), N], which can be saved and moved.
     """
@@ -41,8 +38,8 @@ def pack_int4(b: Tensor) -> Tensor:
     if b.dtype is not torch.int8 or b.dim() != 2:
         found = f"has dtype {b.dtype} and shape {list(b.shape)}"
         raise ArgumentError(f"pack_int4: `b` must be a matrix of dtype torch.int8, but {found}")
-    if is_watched(b) and _custom_ops.can_record(b):
-        return torch.ops.tilewright.pack_int4(b)  # type: ignore[no-any-return]
+    if is_watched(b) and are_traceable(b):
+        return torch.ops.tilewright.pack_int4(b)
     if b.numel() and not b.is_meta:
         least, most = map(int, b.aminmax())
         if least < -8 or most > 7:
@@ -50,15 +47,10 @@ def pack_int4(b: Tensor) -> Tensor:
     return packing.pack(b)
 
 
-def _empty_packing(arguments: _custom_ops.Arguments) -> Tensor:
+def _empty_packing(arguments: Arguments) -> Tensor:
     b: Tensor = arguments["b"]
     return b.new_empty((packing.packed_rows(b.shape[0]), b.shape[1]), dtype=packing.PACKED)
 
 
-define(
-    MixedCall,
-    "mixed_mm",
-    mixed_mm,
-    "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None, int? group_size=None",
-)
-_custom_ops.define("pack_int4(Tensor b) -> Tensor", pack_int4, _empty_packing)
+define(MixedCall, mixed_mm)
+define_operator("pack_int4(Tensor b) -> Tensor", pack_int4, _empty_packing)

@@ -1,4 +1,4 @@
-"""Packs and unpacks int4 weights. kernels/arguments.py describes the format."""
+"""These pack and unpack int4 weights. kernels/arguments.py describes the format."""
 
 import torch
 from torch import Tensor

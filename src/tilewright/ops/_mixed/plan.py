@@ -1,30 +1,31 @@
-"""Turns a problem and a config into launches."""
+"""The planner turns a product with quantised weights and a config into launches."""
 
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ops._matmul.config import POINTER_FAMILIES
-from tilewright.ops._matmul.kernels.arguments import Scales, Tiled
-from tilewright.ops._matmul.plan import OUT, A, B, Planner, make_descriptor
-from tilewright.ops._matmul.problem import Operand
+from tilewright._core.device import Device
+from tilewright.ops._gemm.kernels.arguments import Scales, Tiled
+from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.kernels.arguments import PLANES, GroupScales, Weights
-from tilewright.ops._mixed.problem import Swapped
+from tilewright.ops._mixed.problem import Mixed, Swapped
 
 SCALE = OUT + 1
-KERNELS = "tilewright.ops._mixed.kernels"
 
 
 class MixedPlanner(Planner):
     problem: Swapped
     config: MixedConfig
+    kernels = f"{__package__}.kernels" + ".{0}:mixed_{0}"
     first_scratch = SCALE + 1
     input_slots = (B, A)
 
-    def kernel(self) -> tuple[str, dict[str, Any]]:
-        if self.config.family in POINTER_FAMILIES:
-            return f"{KERNELS}.pointer:mixed_pointer", self._pointer_args()
-        return f"{KERNELS}.hopper:mixed_hopper", self._hopper_args()
+    def __init__(self, problem: Mixed, config: MixedConfig, device: Device) -> None:
+        super().__init__(problem.swapped, config, device)
+
+    def _adds_bias_itself(self) -> bool:
+        return bool(self.config.family.is_specialised)
 
     def _pointer_args(self) -> dict[str, Any]:
         source = self.problem.source
@@ -60,7 +61,7 @@ class MixedPlanner(Planner):
         }
 
     def _words(self) -> Tiled:
-        """The weights, for TMA, as 16-bit words."""
+        """TMA reads the weights as 16-bit words."""
         b, rows, depth = self.problem.source.b, self.config.group_rows, self.config.block_k
         if self.problem.source.bits == 4:
             return Tiled(make_descriptor(B, b, depth // PLANES, rows), False, False)

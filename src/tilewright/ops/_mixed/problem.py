@@ -1,17 +1,19 @@
-"""A product with quantised weights as plain data."""
+"""A `Mixed` is a product with quantised weights as plain data."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.ops._matmul.problem import KEYED_IF_SET, Matmul, Operand
+from tilewright.ops._gemm.problem import Matmul, Operand
 
 
 @dataclass(frozen=True)
 class Mixed(Matmul):
-    """out = a @ (b * scale) + bias, where `b` is as it is stored."""
+    """It computes `out = a @ (b * scale) + bias`, where `b` is as it is stored."""
 
     scale: Operand | None = None  # [1, groups, N or 1]
-    group_size: int | None = field(default=None, metadata=KEYED_IF_SET)  # if the last is short
+    group_size: int | None = None  # if the last is short
+
+    always_keyed = ("scale",)
 
     @property
     def bits(self) -> int:
@@ -19,7 +21,7 @@ class Mixed(Matmul):
 
     @property
     def group(self) -> int | None:
-        """The weights along K that share a scale, unless all do."""
+        """This many weights along K share a scale. It is None if all do."""
         if not self.scale or self.scale.shape[1] == 1:
             return None
         return self.group_size or self.k // self.scale.shape[1]
@@ -43,7 +45,7 @@ class Mixed(Matmul):
 
 @dataclass(frozen=True)
 class Swapped(Matmul):
-    """The product that the kernels compute: the transpose, with the weights as `a` once widened."""
+    """The kernels compute this product: the transpose, with the widened weights as `a`."""
 
     source: Mixed = field(kw_only=True)
 

@@ -1,4 +1,4 @@
-"""Which configs exist for quantised weights."""
+"""`space` lists the configs that exist for quantised weights."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -7,10 +7,10 @@ from typing import Any
 
 from tilewright._core.columns import least
 from tilewright._core.device import Device
-from tilewright._core.space import Space, Table
-from tilewright.ops._matmul import space as dense
-from tilewright.ops._matmul.config import POINTER_FAMILIES
-from tilewright.ops._matmul.tile_shapes import most_warps, shrunk
+from tilewright._core.search.space import Space, Table
+from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.families import COOPERATIVE, POINTER
+from tilewright.ops._gemm.tile_shapes import most_warps, shrunk
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.kernels.arguments import RUN
 from tilewright.ops._mixed.problem import Mixed, Swapped
@@ -30,17 +30,17 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
             configs += _hopper(swapped, device)
     c = (configs := dense.tile_orders(configs, swapped, device, wide)).columns
     rules = dense.rules(c, swapped, device)
-    rules["the tile feeds every warp"] |= ~c.is_a(*POINTER_FAMILIES)  # they have weights to widen
+    rules["the tile feeds every warp"] |= ~c.family.by_pointer  # they have weights to widen
     if problem.group:
         span = c.span(swapped)
         is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)
         is_whole &= c.block_k <= MAX_SCALE_ROWS * span
-        rules["a step has a few whole groups"] = is_whole | c.is_a(*POINTER_FAMILIES)
+        rules["a step has a few whole groups"] = is_whole | c.family.by_pointer
     return Space(configs, rules)
 
 
 def _tma_reads_weights(problem: Mixed) -> bool:
-    """As 16-bit words, which may not reach past the end of a row."""
+    """TMA reads them as 16-bit words, which may not reach past the end of a row."""
     b, scale = problem.b, problem.scale
     if scale and problem.group and not scale.has_aligned_rows:
         return False
@@ -55,7 +55,7 @@ def _pointer(swapped: Swapped, device: Device, wide: bool) -> Table[Any]:
     heights = shrunk((32, 64, 128) if wide else (64, 128), swapped.m)
     widths = shrunk((32, 64, 128) if wide else (64, 128), swapped.n)
     tiles = (
-        MixedConfig("pointer", height, width, depth, 8 if height * width > 8192 else 4, stages)
+        MixedConfig(POINTER, height, width, depth, 8 if height * width > 8192 else 4, stages)
         for height, width in product(heights, widths)
         for depth in shrunk((64, 128, 256), swapped.k, smallest=RUN)
         for stages in sorted({min(n, device.max_stages) for n in ((2, 3, 4, 6) if wide else (4,))})
@@ -86,7 +86,7 @@ def _hopper_tiles(swapped: Swapped) -> Iterator[MixedConfig]:
             continue
         # A step has at least two runs, so that one can be widened while the other is in use.
         for depth in shrunk((128, 256, 512) if width <= 64 else (128,), swapped.k, 2 * RUN):
-            config = MixedConfig("cooperative", groups * rows, width, depth, 4 * groups, 2)
+            config = MixedConfig(COOPERATIVE, groups * rows, width, depth, 4 * groups, 2)
             is_ample = config.weight_bytes(swapped) >= 8192 or width > 64 or 2 * depth > swapped.k
             if (rows == 64 or groups == 2) and (is_ample or depth == 2 * RUN):
                 yield config

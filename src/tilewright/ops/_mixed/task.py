@@ -1,4 +1,4 @@
-"""A product with quantised weights, as the tuner sees it."""
+"""A `MixedTask` tunes a product with quantised weights."""
 
 from functools import partial
 from typing import Any
@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._core.launch import Plan
-from tilewright._core.space import Space
 from tilewright._core.trial import Candidate
-from tilewright._core.work import Work
-from tilewright.ops._calls.task import SlotTask
-from tilewright.ops._matmul.reference import compare
-from tilewright.ops._matmul.tensors import memory_of, stand_in
-from tilewright.ops._matmul.vendor import Route
-from tilewright.ops._matmul.work import vendor_estimate_us
-from tilewright.ops._mixed import vendor
+from tilewright._tuner.task import Route
+from tilewright.ops._framework.tensors import memory_of
+from tilewright.ops._gemm.reference import compare
+from tilewright.ops._gemm.task import TiledTask
+from tilewright.ops._gemm.tensors import sample_input
+from tilewright.ops._gemm.work import vendor_estimate_us
+from tilewright.ops._mixed import SPEC, vendor
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.plan import MixedPlanner
 from tilewright.ops._mixed.problem import Mixed
@@ -27,21 +25,14 @@ ROUNDINGS = 4
 WIDENING_PASSES = 3  # over the 16-bit weights, that PyTorch makes before it multiplies
 
 
-class MixedTask(SlotTask[Mixed]):
-    op = "mixed"
+class MixedTask(TiledTask[Mixed]):
+    op, version = SPEC.name, SPEC.version
+    space_of, work_of = staticmethod(space), staticmethod(describe)
+    planner = MixedPlanner
 
     @property
     def config_type(self) -> type[MixedConfig]:
         return MixedConfig
-
-    def space(self, effort: str) -> Space[Any]:
-        return space(self.problem, self.device, effort)
-
-    def describe(self, configs: MixedConfig) -> Work:
-        return describe(configs, self.problem, self.device)
-
-    def make_plan(self, problem: Mixed, config: MixedConfig) -> Plan:
-        return MixedPlanner(problem.swapped, config, self.device).plan()
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         """Widening all the weights takes four times their memory, and pays only for many rows."""
@@ -58,14 +49,15 @@ class MixedTask(SlotTask[Mixed]):
     def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
         return partial(vendor.widened, self.problem.group)
 
-    def stand_ins(self, where: torch.device, generator: torch.Generator) -> list[Any]:
+    def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem = self.problem
-        made = {name: stand_in(o, where, generator)[0] for name, o in problem.operands.items()}
+        made = {name: sample_input(o, where, generator)[0] for name, o in problem.operands.items()}
         # Results near 1 keep fp16 in range, and make a missing bias show.
         memory_of(made["a"]).mul_(problem.k**-0.5 * 2 ** (2 - problem.bits))
         return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale"))]
 
-    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+    def find_fault(self, values: list[Any], *results: Any) -> str | None:
+        (result,) = results
         a, b, bias, _, _, scale = values
 
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""PyTorch's route: widen all the weights, then multiply."""
+"""PyTorch's route widens all the weights, and then multiplies."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Convolution kernels. Like the dense ones, they import only Triton."""
+"""The convolution kernels, like the dense ones, may not import torch."""

@@ -1,10 +1,10 @@
-"""Groups of kernel arguments."""
+"""The kernels take their arguments in these groups."""
 
 from typing import Any, NamedTuple
 
 
 class Grid4(NamedTuple):
-    """A pointer and its strides: of [N, C, H, W], or of weights in the same order."""
+    """This is a pointer with the strides of [N, C, H, W], or of weights in the same order."""
 
     ptr: Any
     n: Any

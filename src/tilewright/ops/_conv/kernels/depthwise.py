@@ -8,9 +8,9 @@ import triton.language as tl
 
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4
 from tilewright.ops._conv.kernels.window import is_inside
-from tilewright.ops._matmul.kernels.arguments import Divisor, Epilogue, Sizes
-from tilewright.ops._matmul.kernels.epilogue import finish
-from tilewright.ops._matmul.kernels.tiles import addresses, divide
+from tilewright.ops._gemm.kernels.arguments import Divisor, Epilogue, Sizes
+from tilewright.ops._gemm.kernels.epilogue import finish
+from tilewright.ops._gemm.kernels.tiles import addresses, divide
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _add_line(
     STRIDE: tl.constexpr,
     DILATION: tl.constexpr,
 ) -> tl.tuple:
-    """To each output of the strip that has a tap on it. If none has, its load is dropped."""
+    """The line goes to each output of the strip with a tap on it. An unused one is not read."""
     added = ()
     for index in tl.static_range(len(sums)):
         total = sums[index]

@@ -1,5 +1,5 @@
-"""The dense Hopper kernel, fed by TMA's im2col mode: that walks the output pixels by itself,
-across lines and images, and its zeros past the edges are the padding.
+"""TMA's im2col mode feeds the dense Hopper kernel. It walks the output pixels by itself, across
+lines and images, and its zeros past the edges are the padding.
 """
 
 from triton.experimental import gluon
@@ -10,7 +10,7 @@ from tilewright._triton.gluon import prefetch_descriptor, start_roles
 from tilewright._triton.im2col import im2col_load, pack_pixel, pack_tap
 from tilewright.ops._conv.kernels.arguments import Axis
 from tilewright.ops._conv.kernels.window import window_of
-from tilewright.ops._matmul.kernels.arguments import (
+from tilewright.ops._gemm.kernels.arguments import (
     Divisor,
     Epilogue,
     Exchange,
@@ -21,10 +21,10 @@ from tilewright.ops._matmul.kernels.arguments import (
     Tiled,
     Tiling,
 )
-from tilewright.ops._matmul.kernels.hopper import consume
-from tilewright.ops._matmul.kernels.hopper_ring import advance, fetch, open_ring
-from tilewright.ops._matmul.kernels.schedule import count_jobs, find_job
-from tilewright.ops._matmul.kernels.tiles import divide, locate
+from tilewright.ops._gemm.kernels.hopper import consume
+from tilewright.ops._gemm.kernels.hopper_ring import advance, fetch, open_ring
+from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
+from tilewright.ops._gemm.kernels.tiles import divide, locate
 
 
 @gluon.jit
@@ -80,15 +80,13 @@ def _produce(
             tap_y, tap_x = divide(tap, across.taps)
             channel = block * tiling.block_k
             place = pack_tap(tap_y * down.dilation, tap_x * across.dilation, channel)
-            filled = ring.filled.index(stage)
-            mbarrier.wait(ring.drained.index(stage), phase)
-            mbarrier.expect(filled, (tiling.block_m + tiling.block_n) * ROW_BYTES)
+            full = ring.full.index(stage)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mbarrier.expect(full, (tiling.block_m + tiling.block_n) * ROW_BYTES)
             for sharer in gl.static_range(SHARERS):
                 target = ring.a.index(stage * SHARERS + sharer)
-                im2col_load(
-                    a.descriptor, starts[sharer][0], starts[sharer][1], place, filled, target
-                )
+                im2col_load(a.descriptor, starts[sharer][0], starts[sharer][1], place, full, target)
             for piece in gl.static_range(len(bs)):
                 start = left + piece * tiling.widths[0]
-                fetch(bs[piece], tap, start, channel, filled, ring.b[piece].index(stage))
+                fetch(bs[piece], tap, start, channel, full, ring.b[piece].index(stage))
             stage, phase = advance(stage, phase, tiling.stages)

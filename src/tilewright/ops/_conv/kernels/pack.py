@@ -1,4 +1,4 @@
-"""Copies images, or weights, into channels-last lines with zeros around them."""
+"""This kernel copies images, or weights, into channels-last lines with zeros around them."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""An implicit product for any stride, padding, dilation, channel count, layout and GPU.
+"""This implicit product takes any stride, padding, dilation, channel count, layout and GPU.
 
 A row is an output pixel. K runs through the channels of one tap after another, with no gaps.
 """
@@ -8,11 +8,11 @@ import triton.language as tl
 
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4
 from tilewright.ops._conv.kernels.window import is_inside, window_of
-from tilewright.ops._matmul.kernels.arguments import Divisor, Epilogue, Exchange, Sizes
-from tilewright.ops._matmul.kernels.epilogue import finish
-from tilewright.ops._matmul.kernels.scaling import multiply_tiles
-from tilewright.ops._matmul.kernels.slices import add_up, find_slice, hand_in
-from tilewright.ops._matmul.kernels.tiles import divide, divide_runs, locate, store_tile
+from tilewright.ops._gemm.kernels.arguments import Divisor, Epilogue, Exchange, Sizes
+from tilewright.ops._gemm.kernels.epilogue import finish
+from tilewright.ops._gemm.kernels.scaling import multiply_tiles
+from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.tiles import divide, divide_runs, locate, store_tile
 
 
 @triton.jit

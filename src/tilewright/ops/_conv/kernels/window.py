@@ -1,15 +1,15 @@
-"""From rows and steps of the implicit product to places in the input. Gluon calls these too."""
+"""These find the input's places for the implicit product's rows and steps. Gluon calls them too."""
 
 import triton
 import triton.language as tl
 
 from tilewright.ops._conv.kernels.arguments import Axis
-from tilewright.ops._matmul.kernels.tiles import divide
+from tilewright.ops._gemm.kernels.tiles import divide
 
 
 @triton.jit
 def window_of(row: tl.tensor, down: Axis, across: Axis) -> tl.tuple:
-    """The image of an output pixel, and the corner of its window."""
+    """The result is an output pixel's image, and the corner of its window."""
     line, x = divide(row, across.outputs)
     image, y = divide(line, down.outputs)
     return image, y * down.stride - down.padding, x * across.stride - across.padding

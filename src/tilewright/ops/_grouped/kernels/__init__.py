@@ -1,1 +1,1 @@
-"""Persistent kernels, which find their tiles from tables that only the GPU reads."""
+"""These kernels are persistent, and find their tiles from tables that only the GPU reads."""

@@ -1,4 +1,4 @@
-"""The dense Hopper kernel's ring and stores, on tiles that the routing gives.
+"""This kernel uses the dense Hopper kernel's ring and stores, on tiles that the routing gives.
 
 TMA clips a box only at a tensor's edges, and a group may end anywhere. So it is shown windows, each
 a box high and one row after the last, and a short box hangs over the edge of one.
@@ -14,14 +14,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright._triton.gluon import prefetch_descriptor, start_roles
-from tilewright.ops._grouped.kernels.routing import Job, Routing, find_job, first_cursor
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Ring, Sizes, Tiled, Tiling
-from tilewright.ops._matmul.kernels.hopper_ring import advance, fetch, multiply, open_ring
-from tilewright.ops._matmul.kernels.hopper_store import (
+from tilewright.ops._gemm.kernels.arguments import Epilogue, Ring, Sizes, Tiled, Tiling
+from tilewright.ops._gemm.kernels.hopper_ring import advance, fetch, multiply, open_ring
+from tilewright.ops._gemm.kernels.hopper_store import (
     indices,
     initial_accumulators,
     store_accumulator,
 )
+from tilewright.ops._grouped.kernels.routing import Job, Routing, find_job, first_cursor
 
 
 @gluon.jit
@@ -46,7 +46,7 @@ def grouped_hopper(
 
 @gluon.jit
 def _store_window(start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
-    """The first two coordinates of the box that holds rows `start` to at most `end`."""
+    """These are the first two coordinates of the box that holds rows `start` to at most `end`."""
     rows = gl.minimum(end - start, ROWS)
     return start + rows, ROWS - rows
 
@@ -64,15 +64,15 @@ def _produce(
             batch, k = job.group, start
             if routing.along_k:
                 batch, k = start, gl.minimum(job.k_end - start - tiling.block_k, 0)
-            filled = ring.filled.index(stage)
-            mbarrier.wait(ring.drained.index(stage), phase)
-            mbarrier.expect(filled, (tiling.block_m + tiling.block_n) * ROW_BYTES)
+            full = ring.full.index(stage)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mbarrier.expect(full, (tiling.block_m + tiling.block_n) * ROW_BYTES)
             for piece in gl.static_range(len(bs)):
                 left = job.left + piece * tiling.widths[0]
-                fetch(bs[piece], batch, left, k, filled, ring.b[piece].index(stage))
+                fetch(bs[piece], batch, left, k, full, ring.b[piece].index(stage))
             for sharer in gl.static_range(SHARERS):
                 top = job.top + sharer * tiling.rows
-                fetch(a, batch, top, k, filled, ring.a.index(stage * SHARERS + sharer))
+                fetch(a, batch, top, k, full, ring.a.index(stage * SHARERS + sharer))
             stage, phase = advance(stage, phase, tiling.stages)
 
 

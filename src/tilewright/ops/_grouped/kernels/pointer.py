@@ -1,13 +1,13 @@
-"""Any strides, any GPU, and operands that are gathered through an index."""
+"""This kernel takes any strides, any GPU, and operands that are gathered through an index."""
 
 import triton
 import triton.language as tl
 
+from tilewright.ops._gemm.kernels.arguments import Epilogue, Matrix, Sizes
+from tilewright.ops._gemm.kernels.epilogue import finish
+from tilewright.ops._gemm.kernels.scaling import multiply_tiles
+from tilewright.ops._gemm.kernels.tiles import addresses
 from tilewright.ops._grouped.kernels.routing import Job, Routing, find_job, first_cursor
-from tilewright.ops._matmul.kernels.arguments import Epilogue, Matrix, Sizes
-from tilewright.ops._matmul.kernels.epilogue import finish
-from tilewright.ops._matmul.kernels.scaling import multiply_tiles
-from tilewright.ops._matmul.kernels.tiles import addresses
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def grouped_pointer(
 
 @triton.jit
 def _places(k: tl.tensor, job: Job, sizes: Sizes, routing: Routing) -> tl.tuple:
-    """Where `a` and `b` have these places of the job's K, and which of them count."""
+    """The result says where `a` and `b` have these places of the job's K, and which count."""
     if routing.along_k:
         k += job.k_start
         a_k, b_k, inside = k, k, k < job.k_end

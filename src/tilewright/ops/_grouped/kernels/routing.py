@@ -1,4 +1,4 @@
-"""From a tile's number to its group, its rows and its range of K.
+"""The routing takes a tile's number to its group, its rows and its range of K.
 
 Whatever the tables hold, each job lies within the tensors.
 """
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops._matmul.kernels.arguments import Sizes
-from tilewright.ops._matmul.kernels.tiles import locate
+from tilewright.ops._gemm.kernels.arguments import Sizes
+from tilewright.ops._gemm.kernels.tiles import locate
 
 
 class Routing(NamedTuple):
@@ -26,7 +26,7 @@ class Routing(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """How far a program has come through groups of rows. Its tiles only ever grow."""
+    """A cursor says how far a program has come through groups of rows. Its tiles only ever grow."""
 
     group: Any
     start: Any
@@ -61,7 +61,7 @@ def find_job(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the job, and the cursor to find the next one with."""
+    """The result is the job, and the cursor to find the next one with."""
     start, end, bottom = 0, sizes.k, sizes.m
     if routing.along_k:
         group, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
@@ -112,13 +112,13 @@ def _seek(
 def _locate_in_group(
     tile: tl.tensor, cursor: Cursor, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """Bands do not cross groups, so that a wave shares one group's weights."""
+    """The tile order starts anew in each group, so that a wave shares one group's weights."""
     within = tile - cursor.first_tile
-    band_tiles = sizes.band_rows.value * tl.cdiv(sizes.n, BLOCK_N)
-    above = within // band_tiles * sizes.band_rows.value
+    group_tiles = sizes.group_m.value * tl.cdiv(sizes.n, BLOCK_N)
+    above = within // group_tiles * sizes.group_m.value
     below = tl.cdiv(cursor.end - cursor.start, BLOCK_M) - above
-    height = _clamp(below, 1, sizes.band_rows.value)
-    within %= band_tiles
+    height = _clamp(below, 1, sizes.group_m.value)
+    within %= group_tiles
     top = cursor.start + (above + within % height) * BLOCK_M
     # `abs` makes Triton 3.6 forget what it has inferred of this, which would cost vector loads.
     return tl.abs(tl.where(tile < cursor.past_tile, top, cursor.end)), within // height * BLOCK_N

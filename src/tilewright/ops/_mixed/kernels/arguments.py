@@ -1,4 +1,4 @@
-"""Groups of kernel arguments, and the packed format. A member that is None is compiled out."""
+"""The kernels take their arguments in these groups. A member that is None is compiled out."""
 
 from typing import Any, NamedTuple
 
@@ -10,14 +10,14 @@ PLANES = 4
 
 
 class Weights(NamedTuple):
-    """[N, K] in int8, or [N, K / 4] packed: a Matrix, or for the Hopper kernel a Tiled."""
+    """The source is [N, K] in int8 or [N, K / 4] packed: a Matrix, or for Hopper a Tiled."""
 
     source: Any
     bits: Any
 
 
 class GroupScales(NamedTuple):
-    """A Matrix of [N, groups] or, for the Hopper kernel, a descriptor of [1, groups, N]."""
+    """The source is a Matrix of [N, groups] or, for Hopper, a descriptor of [1, groups, N]."""
 
     source: Any
     group: Any  # weights along K that share a scale

@@ -1,4 +1,4 @@
-"""The dense Hopper kernel's ring and schedule, with weights that are widened on their way out."""
+"""This kernel has the dense Hopper kernel's ring and schedule, and widens the weights."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright._triton.gluon import as_vectors, prefetch_descriptor, start_roles, tma_load
-from tilewright.ops._matmul.kernels.arguments import (
+from tilewright.ops._gemm.kernels.arguments import (
     Epilogue,
     Exchange,
     Ring,
@@ -16,18 +16,18 @@ from tilewright.ops._matmul.kernels.arguments import (
     Tiled,
     Tiling,
 )
-from tilewright.ops._matmul.kernels.hopper_exchange import collect, publish
-from tilewright.ops._matmul.kernels.hopper_ring import (
+from tilewright.ops._gemm.kernels.hopper_exchange import collect, publish
+from tilewright.ops._gemm.kernels.hopper_ring import (
     advance,
     allocate_tiles,
     as_matrix,
     fetch,
     open_ring,
 )
-from tilewright.ops._matmul.kernels.hopper_scaling import fetch_vector
-from tilewright.ops._matmul.kernels.hopper_store import coalesced, cut, indices, zero_accumulator
-from tilewright.ops._matmul.kernels.schedule import count_jobs, find_job
-from tilewright.ops._matmul.kernels.tiles import locate, store_tile
+from tilewright.ops._gemm.kernels.hopper_scaling import fetch_vector
+from tilewright.ops._gemm.kernels.hopper_store import coalesced, cut, indices, zero_accumulator
+from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
+from tilewright.ops._gemm.kernels.tiles import locate, store_tile
 from tilewright.ops._mixed.kernels.arguments import GroupScales, Weights
 from tilewright.ops._mixed.kernels.hopper_widen import (
     in_row_order,
@@ -99,23 +99,18 @@ def _produce(
         tile, first, last, _, _ = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
         _, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
         for step in range(first, last):
-            filled = ring.filled.index(stage)
-            mbarrier.wait(ring.drained.index(stage), phase)
-            mbarrier.expect(filled, STAGE_BYTES)
+            full = ring.full.index(stage)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mbarrier.expect(full, STAGE_BYTES)
             for group in gl.static_range(tiling.groups):
                 row, place = top + group * tiling.rows, stage * tiling.groups + group
                 fetch(
-                    weights.source,
-                    0,
-                    row // ROWS_IN_WORD,
-                    step * WORDS,
-                    filled,
-                    ring.a.index(place),
+                    weights.source, 0, row // ROWS_IN_WORD, step * WORDS, full, ring.a.index(place)
                 )
                 if groups.group is not None:
                     first_group = step * tiling.block_k // groups.group
-                    tma_load(groups.source, [0, first_group, row], filled, scale_tiles.index(place))
-            fetch(inputs, 0, left, step * tiling.block_k, filled, ring.b[0].index(stage))
+                    tma_load(groups.source, [0, first_group, row], full, scale_tiles.index(place))
+            fetch(inputs, 0, left, step * tiling.block_k, full, ring.b[0].index(stage))
             stage, phase = advance(stage, phase, tiling.stages)
 
 
@@ -181,7 +176,7 @@ def _multiply(
     like = gl.zeros([tiling.rows, RUN], ring.b[0].dtype, gl.DotOperandLayout(0, acc.type.layout, 2))
     stage, phase = position % tiling.stages, position // tiling.stages % 2
     for _ in range(steps):
-        mbarrier.wait(ring.filled.index(stage), phase)
+        mbarrier.wait(ring.full.index(stage), phase)
         place = stage * tiling.groups + GROUP
         packed = as_matrix(ring.a.index(place), not weights.source.k_major)
         inputs = as_matrix(ring.b[0].index(stage), False)
@@ -199,6 +194,6 @@ def _multiply(
             acc = hopper.warpgroup_mma_wait(1, deps=(issued,))
         # With registers still in flight here, ptxas would serialise every wgmma.
         acc = hopper.warpgroup_mma_wait(0, deps=(acc,))
-        mbarrier.arrive(ring.drained.index(stage))
+        mbarrier.arrive(ring.empty.index(stage))
         stage, phase = advance(stage, phase, tiling.stages)
     return acc

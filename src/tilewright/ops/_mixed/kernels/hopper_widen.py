@@ -1,4 +1,4 @@
-"""From weights in shared memory to wgmma's left operand, with no value leaving its thread.
+"""Weights go from shared memory to wgmma's left operand, with no value leaving its thread.
 
 A conversion instruction would be the bottleneck. Instead two weights at a time are masked into the
 mantissas of a constant, from which the constant is then subtracted.
@@ -13,7 +13,7 @@ from tilewright.ops._mixed.kernels.pointer import PLANES, RUN
 
 @gluon.constexpr_function
 def _widening(is_bf16: bool, bits: int, shift: int | None) -> str:
-    """PTX for the signed field at `shift` in both halves of a register, or else its low bytes."""
+    """The PTX widens the signed field at `shift` in both halves of a register, or its low bytes."""
 
     def twice(half: int) -> str:
         return hex(half * 0x10001)
@@ -49,7 +49,7 @@ def _field(
 def load_words(
     weights: Weights, tile: gl.shared_memory_descriptor, INDEX: gl.constexpr, like: gl.tensor
 ) -> gl.tensor:
-    """One run of K of a warpgroup's tile, each word in the thread that has its place in `like`."""
+    """This loads one run of K of a warpgroup's tile, each word where `like` has its place."""
     ROWS: gl.constexpr = like.shape[0]
     if weights.bits == 4:
         WIDTH: gl.constexpr = RUN // PLANES
@@ -87,7 +87,7 @@ def widen(words: gl.tensor, weights: Weights, like: gl.tensor) -> gl.tensor:
 def load_factors(
     vectors: gl.shared_memory_descriptor, weights: Weights, like: gl.tensor
 ) -> gl.tuple:
-    """A step's scales: for each of its groups, a tile like `like`."""
+    """A step's scales are one tile like `like` for each of its groups."""
     ordered = in_row_order(like, weights)
     COUNT: gl.constexpr = vectors.shape[0]
     factors = ()

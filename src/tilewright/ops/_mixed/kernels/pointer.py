@@ -1,9 +1,9 @@
-"""One program a tile, or a slice of K of a tile. Any strides, any GPU."""
+"""Each program does a tile, or a slice of K of a tile. The kernel takes any strides and any GPU."""
 
 import triton
 import triton.language as tl
 
-from tilewright.ops._matmul.kernels.arguments import (
+from tilewright.ops._gemm.kernels.arguments import (
     Divisor,
     Epilogue,
     Exchange,
@@ -11,10 +11,10 @@ from tilewright.ops._matmul.kernels.arguments import (
     Scales,
     Sizes,
 )
-from tilewright.ops._matmul.kernels.epilogue import finish
-from tilewright.ops._matmul.kernels.scaling import scaled
-from tilewright.ops._matmul.kernels.slices import add_up, find_slice, hand_in
-from tilewright.ops._matmul.kernels.tiles import addresses, locate, store_tile
+from tilewright.ops._gemm.kernels.epilogue import finish
+from tilewright.ops._gemm.kernels.scaling import scaled
+from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.tiles import addresses, locate, store_tile
 from tilewright.ops._mixed.kernels import arguments
 from tilewright.ops._mixed.kernels.arguments import GroupScales, Weights
 

@@ -1,0 +1,64 @@
+"""A suite is some tables, each with a title and a function that measures its rows."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tilewright._bench import convolutions, decorator, inference, kernels, libraries, tuning
+
+Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
+
+
+def tables_of(suite: str) -> Tables:
+    dense = partial(kernels.products, suite="dense")
+    conv = convolutions.convolutions
+    fused_conv = partial(conv, bias=True, activation="relu")
+    tables: dict[str, Tables] = {
+        "dense": {"dense bf16": dense},
+        "fused": {"linear + bias + GELU bf16": kernels.fused},
+        "inductor": {
+            "linear + bias + GELU bf16, with Inductor": partial(kernels.fused, with_inductor=True)
+        },
+        "unaligned": {"unaligned bf16": partial(kernels.products, suite="unaligned")},
+        "layouts": {f"dense bf16 {x}": partial(dense, layout=x) for x in ("nn", "tn", "tt")},
+        "dtypes": {f"dense {x}": partial(dense, dtype=x) for x in ("fp16", "tf32")},
+        "bmm": {"bmm bf16": partial(kernels.products, suite="bmm", op="bmm")},
+        "eight_bit": {
+            "fp8, row scales": partial(inference.fp8, fast_accum=False),
+            "fp8, row scales, fast accumulation": partial(inference.fp8, fast_accum=True),
+            "int8": inference.int8,
+        },
+        "weight_only": {
+            f"{name} against bf16": partial(inference.weight_only, weights=weights)
+            for weights, name in (("nt", "int8 nt"), ("nn", "int8 nn"), ("int4", "int4"))
+        },
+        "grouped": {
+            f"grouped {split}, {routing}": partial(
+                inference.grouped, along_k=split == "along K", is_skewed=routing == "skewed"
+            )
+            for split in ("by rows", "along K")
+            for routing in ("even", "skewed")
+        },
+        "conv": {
+            "conv2d bf16, channels-last": conv,
+            "conv2d bf16, channels-first": partial(conv, layout="nchw"),
+            "conv2d + bias + ReLU bf16": fused_conv,
+            "MobileNetV2's depthwise layers bf16": partial(conv, suite="depthwise"),
+        },
+        "conv_inductor": {
+            "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
+        },
+        "timer": {"a kernel against itself": kernels.timer_against_itself},
+        "tuning": {
+            "time to the first result": tuning.first_calls,
+            "host time of a warm call": tuning.host_time,
+            "peak memory while tuning": tuning.memory,
+        },
+        "decorator": {
+            "a plain GEMM with 19 configs": decorator.shape_after_shape,
+            "host time of a warm launch": decorator.warm_launch,
+            "background mode": decorator.background,
+        },
+        "fla": {"the first step of an fla layer": libraries.first_step},
+        "libraries": {"results against stock's": libraries.same_results},
+    }
+    return tables[suite]

@@ -1,0 +1,1 @@
+"""The performance model predicts a tiled kernel's time, with no GPU."""

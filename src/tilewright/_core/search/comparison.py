@@ -1,0 +1,82 @@
+"""Where there is no reference, a config's output is compared with the other configs' outputs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from enum import Enum
+from fractions import Fraction
+from typing import NamedTuple
+
+from tilewright._core.trial import Candidate
+
+
+class Relation(Enum):
+    """One result stands in this relation to another."""
+
+    SAME = "same"
+    PART = "part"  # equal where it writes, but the other writes more
+    WHOLE = "whole"
+    DIFFERENT = "different"
+
+
+class Verdict(NamedTuple):
+    fault: str | None = None
+    contested: bool = False  # results differ, and none has a majority
+
+
+Compare = Callable[[Candidate, Candidate], Relation]
+
+
+def compare_outputs(
+    leader: Candidate,
+    results: Mapping[Candidate, Hashable],
+    layout_of: Callable[[Candidate], Hashable],
+    compare: Compare,
+) -> Verdict:
+    """`results` are equal for configs that write the same bits.
+
+    Configs of one layout differ only in how they are launched, so they share one voice. Where
+    layouts disagree with no majority, the leader must still agree with most of its own.
+    """
+    sizes = Counter(map(layout_of, results))
+    shares = {c: Fraction(1, sizes[layout_of(c)]) for c in results}
+    verdict = _by_majority(leader, _pooled(shares, results), compare)
+    if not verdict.contested:
+        return verdict
+    own = {c: share for c, share in shares.items() if layout_of(c) == layout_of(leader)}
+    among_own = _by_majority(leader, _pooled(own, results), compare)
+    return among_own if among_own.fault else verdict
+
+
+def _pooled(
+    shares: Mapping[Candidate, Fraction], results: Mapping[Candidate, Hashable]
+) -> dict[Candidate, Fraction]:
+    """One config speaks for each distinct result, with the shares of all that give it."""
+    firsts: dict[Hashable, Candidate] = {}
+    weights: dict[Candidate, Fraction] = defaultdict(Fraction)
+    for candidate in sorted(shares, key=str):  # not in the order in which they compiled
+        weights[firsts.setdefault(results[candidate], candidate)] += shares[candidate]
+    return weights
+
+
+def _by_majority(
+    leader: Candidate, weights: Mapping[Candidate, Fraction], compare: Compare
+) -> Verdict:
+    relations = {other: compare(leader, other) for other in weights}
+    for other, relation in relations.items():
+        if relation is Relation.PART:
+            return Verdict(f"it writes only part of what {other} writes")
+    counted = {c: count for c, count in weights.items() if relations[c] is not Relation.WHOLE}
+    total = sum(counted.values())
+    dissenters = {c: n for c, n in counted.items() if relations[c] is Relation.DIFFERENT}
+    if 2 * sum(dissenters.values()) < total:
+        return Verdict()
+    # Boyer and Moore's count finds a majority in one pass; every comparison costs launches.
+    rival, lead = leader, Fraction()
+    for other, count in dissenters.items():
+        lead += count if lead and compare(rival, other) is Relation.SAME else -count
+        if lead < 0:
+            rival, lead = other, -lead
+    agreeing = sum(n for c, n in dissenters.items() if compare(rival, c) is Relation.SAME)
+    if 2 * agreeing > total:
+        return Verdict(f"a majority of the configs, such as {rival}, agree on another result")
+    return Verdict(contested=True)

@@ -1,0 +1,66 @@
+"""Some configs are not worth waiting for.
+
+Half the warps means twice the code for each, so the slowest configs to compile are those with few
+warps. Those that spill registers as a result are also the slowest to run.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright._core.trial import Candidate, Status, Trial
+
+# How far behind the leader a config must be expected to finish.
+MARGIN = 1.1
+# More than another num_stages is taken to gain.
+STAGES_GAIN = 1.4
+# With no evidence either way, a compilation gets this long, and this many times the longest other.
+PATIENCE_S = 4.0
+PATIENCE = 4.0
+
+
+def likeliest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """One `num_stages` of every config comes before the others, and quick compilations first."""
+    siblings: dict[Any, list[Candidate]] = {}
+    for candidate in candidates:
+        siblings.setdefault(_without(candidate, "num_stages"), []).append(candidate)
+    middles = {
+        sorted(group, key=lambda c: _knob(c, "num_stages"))[len(group) // 2]
+        for group in siblings.values()
+    }
+    return sorted(candidates, key=lambda c: (c not in middles, -_knob(c, "num_warps")))
+
+
+class Evidence:
+    def __init__(self, trials: Mapping[Candidate, Trial]) -> None:
+        timed = [trial for trial in trials.values() if trial.status is Status.OK]
+        self._best_us = min((trial.time_us for trial in timed), default=math.inf)
+        self._longest_s = max((trial.compile_s for trial in timed), default=math.inf)
+        self._times_us: dict[Any, float] = {}
+        for trial in timed:
+            group = _group(trial.candidate)
+            self._times_us[group] = min(trial.time_us, self._times_us.get(group, math.inf))
+
+    def against(self, candidate: Candidate, compiling_s: float) -> str | None:
+        work, warps = _group(candidate)
+        own, double, quadruple = (self._times_us.get((work, warps * n)) for n in (1, 2, 4))
+        if own and own > STAGES_GAIN * self._best_us:
+            return f"{own / self._best_us:.1f}x the leader's time with another num_stages"
+        # Time is taken to be convex in the warps: halving them gains less than it did before.
+        if not own and double and quadruple and double**2 / quadruple > MARGIN * self._best_us:
+            return f"{double / self._best_us:.1f}x the leader's time with twice the warps"
+        if compiling_s > max(PATIENCE_S, PATIENCE * self._longest_s):
+            return f"still compiling after {compiling_s:.1f} s"
+        return None
+
+
+def _group(candidate: Candidate) -> tuple[Any, int]:
+    return _without(candidate, "num_warps", "num_stages"), _knob(candidate, "num_warps")
+
+
+def _without(candidate: Candidate, *names: str) -> Any:
+    return tuple(param for param in candidate.params if param[0] not in names)
+
+
+def _knob(candidate: Candidate, name: str) -> int:
+    return int(dict(candidate.params).get(name) or 0)

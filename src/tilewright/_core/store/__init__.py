@@ -1,0 +1,1 @@
+"""The store keeps tuning results on disk, and a bundle ships them."""

@@ -1,0 +1,189 @@
+"""A bundle is one file of JSON Lines, and is only ever data (see docs/store.md)."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
+from operator import index
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tilewright._core.errors import ArgumentError
+from tilewright._core.settings import Settings
+from tilewright._core.store.entry import Entry
+from tilewright._core.store.folder import (
+    MAX_ENTRY_BYTES,
+    UNREADABLE,
+    Store,
+    cause_of,
+    entry_id,
+    folder_of,
+)
+
+FORMAT = 1
+MAX_LINE_BYTES = MAX_ENTRY_BYTES
+MAX_BYTES = 2**30
+LEAD = b'{"id":"'
+
+
+def header_line(platforms: Iterable[dict[str, Any]], count: int, last: str | None) -> bytes:
+    """The number of entries and the last one's id show whether the file has been cut short."""
+    ends = {"entries": count, "last": last}
+    return _line({"tilewright_bundle": FORMAT, "platforms": list(platforms), **ends})
+
+
+def entry_line(entry: Entry) -> bytes:
+    return _line({"id": entry_id(entry.key), **entry.to_json()})
+
+
+def _line(data: Any) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode() + b"\n"
+
+
+class Bundle:
+    """Whatever is wrong with the file raises ArgumentError, which names the line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                header, self._start = json.loads(file.readline(MAX_LINE_BYTES)), file.tell()
+            version, self.platforms = header["tilewright_bundle"], list(header["platforms"])
+            # The first bundles had neither.
+            self._count, last = index(header.get("entries", 0)), header.get("last")
+        except OSError as error:
+            raise ArgumentError(f"cannot read the bundle {path}: {error.strerror}") from None
+        except UNREADABLE:
+            raise ArgumentError(f"{path} is not a bundle: `cache export` writes those") from None
+        if version != FORMAT:
+            raise ArgumentError(f"{path} has format {version!r}; this release reads {FORMAT}")
+        if size > MAX_BYTES:
+            raise ArgumentError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB")
+        if last is not None and self._line_of(str(last)) is None:
+            deque(self, maxlen=0)  # a damaged line is the better thing to name
+            raise self._cut_short(f"its last entry, {str(last)[:200]!r}, is missing")
+
+    def __iter__(self) -> Iterator[Entry]:
+        for number, _, line in self._lines():
+            yield self._parse(line, f"line {number}")
+
+    def find(self, name: str) -> Entry | None:
+        line = self._line_of(name)
+        return None if line is None else self._parse(line, f"entry {name}")
+
+    def _line_of(self, name: str) -> bytes | None:
+        """Bisection finds it, so that a large bundle costs nothing at start-up."""
+        with open(self.path, "rb") as file:
+            if _id_of(line := self._bisect(file, name)) == name:
+                return line
+            if name not in self.offsets:  # a merge may have left the lines out of order
+                return None
+            file.seek(self.offsets[name])
+            return file.readline(MAX_LINE_BYTES)
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """The offsets go by id."""
+        return {
+            _id_of(line) or entry_id(self._parse(line, f"line {number}").key): offset
+            for number, offset, line in self._lines()
+        }
+
+    def _lines(self) -> Iterator[tuple[int, int, bytes]]:
+        with open(self.path, "rb") as file:
+            offset, count = file.seek(self._start), 0
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):
+                if len(line) == MAX_LINE_BYTES:
+                    limit = f"the limit of {MAX_LINE_BYTES >> 20} MiB"
+                    raise ArgumentError(f"{self.path}, line {number}, is longer than {limit}")
+                if line.strip():
+                    yield number, offset, line
+                    count += 1
+                offset += len(line)
+        if count < self._count:  # a merge may well have added some
+            raise self._cut_short(f"it has {count} of the {self._count} entries that line 1 states")
+
+    def _cut_short(self, sign: str) -> ArgumentError:
+        return ArgumentError(f"{self.path} has been cut short: {sign}")
+
+    def _bisect(self, file: BinaryIO, name: str) -> bytes:
+        def line_from(offset: int) -> bytes:
+            file.seek(offset - 1)
+            file.readline(MAX_LINE_BYTES)
+            return file.readline(MAX_LINE_BYTES)
+
+        low, high = self._start, file.seek(0, os.SEEK_END)
+        while low < high:
+            middle = (low + high) // 2
+            is_before = "" < _id_of(line_from(middle)) < name
+            low, high = (middle + 1, high) if is_before else (low, middle)
+        return line_from(low)
+
+    def _parse(self, line: bytes, place: str) -> Entry:
+        try:
+            data = json.loads(line)
+            entry = Entry.from_json(data)
+            if data["id"] != entry_id(entry.key):
+                raise ValueError("its id is not that of its key")
+        except UNREADABLE as error:
+            raise ArgumentError(
+                f"{self.path}, {place}, cannot be read: {cause_of(error)}"
+            ) from None
+        return entry
+
+
+def _id_of(line: bytes) -> str:
+    """The id is empty for a line that is not as it was written."""
+    end = line.find(b'"', len(LEAD))
+    return line[len(LEAD) : end].decode("ascii", "replace") if line.startswith(LEAD) else ""
+
+
+class BundledStore(Store):
+    """A bundle overrules the folder, so that all who have it choose alike. It is never written."""
+
+    def __init__(self, root: Path, subfolder: str, bundle: Bundle, is_frozen: bool) -> None:
+        super().__init__(root / subfolder)
+        self._subfolder, self._bundle, self._is_frozen = subfolder, bundle, is_frozen
+
+    def load(self, key: dict[str, Any]) -> Entry:
+        shipped = self._bundle.find(entry_id(key))
+        if shipped is None:
+            return super().load(key)
+        return shipped if self._is_frozen else super().load(key).overlaid(shipped)
+
+    def entries(self, limit: int | None = None) -> Iterator[Entry]:
+        yield from super().entries(limit)
+        names = (
+            name for name in self._bundle.offsets if name.rpartition("/")[0] == self._subfolder
+        )
+        yield from filter(None, map(self._bundle.find, islice(names, limit)))
+
+    def ships(self, key: dict[str, Any]) -> bool:
+        return self._bundle.find(entry_id(key)) is not None
+
+    def platforms(self) -> list[Any]:
+        return super().platforms() + self._bundle.platforms
+
+
+def open_store(config: Settings, kernel: str | None = None) -> Store:
+    """The store is that of the ops, or of one of the users' kernels."""
+    subfolder = "" if kernel is None else folder_of(kernel)
+    if config.bundle is None:
+        return _plain(config.store / subfolder)
+    try:
+        status = os.stat(config.bundle)
+    except OSError as error:
+        raise ArgumentError(f"cannot read the bundle {config.bundle}: {error.strerror}") from None
+    bundle = _opened(config.bundle, (status.st_ino, status.st_mtime_ns))
+    return _bundled(config.store, subfolder, bundle, config.mode == "frozen")
+
+
+_plain, _bundled = lru_cache(None)(Store), lru_cache(None)(BundledStore)
+
+
+@lru_cache(maxsize=4)
+def _opened(path: Path, version: object) -> Bundle:
+    return Bundle(path)

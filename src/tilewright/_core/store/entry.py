@@ -1,0 +1,154 @@
+"""An `Entry` is what the store keeps for one key. docs/store.md describes its JSON form."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tilewright._core.launch import Resources
+from tilewright._core.trial import Candidate, Status, Trial
+
+FORMAT = 2
+T = TypeVar("T")
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A scope is what a search was allowed to try. A winner holds only for its scope."""
+
+    backends: tuple[str, ...]
+    effort: str
+    configs: str = ""  # for a user's kernel: which configs, under which limits
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: dict[str, Any]
+    trials: dict[Candidate, Trial] = field(default_factory=dict)
+    winners: dict[Scope, Candidate] = field(default_factory=dict)
+    disputed: frozenset[Scope] = frozenset()  # whose winner has no majority for its result
+
+    def merged(
+        self,
+        trials: Mapping[Candidate, Trial],
+        scope: Scope,
+        winner: Candidate,
+        is_disputed: bool = False,
+    ) -> "Entry":
+        """This adds a search. The first to publish wins, so ranks that share a store agree."""
+        joined = self.overlaid(Entry(self.key, dict(trials)))
+        # Whoever has seen the configs disagree has cast doubt on any winner among them.
+        disputed = joined.disputed | {scope} if is_disputed else joined.disputed
+        return Entry(self.key, joined.trials, {scope: winner} | joined.winners, disputed)
+
+    def overlaid(self, other: "Entry") -> "Entry":
+        """The other entry has the same key, and decides wherever the two differ."""
+        # A config that the other left out may be one that has been timed here.
+        skipped = {c for c, trial in other.trials.items() if trial.status is Status.SKIPPED}
+        trials = (
+            self.trials | other.trials | {c: self.trials[c] for c in skipped & self.trials.keys()}
+        )
+        winners = {s: c for s, c in self.winners.items() if trials[c].status is Status.OK}
+        kept = {
+            s for s, c in winners.items() if s in self.disputed and other.winners.get(s, c) == c
+        }
+        return Entry(self.key, trials, winners | other.winners, other.disputed | kept)
+
+    def is_disputed(self, candidate: Candidate) -> bool:
+        return any(self.winners.get(scope) == candidate for scope in self.disputed)
+
+    @property
+    def best(self) -> Trial | None:
+        winners = (self.trials[candidate] for candidate in self.winners.values())
+        return min(winners, key=lambda trial: trial.time_us, default=None)
+
+    @property
+    def torch_us(self) -> float | None:
+        """This is PyTorch's best time, if it raced."""
+        theirs = (trial for trial in self.trials.values() if trial.candidate.backend == "torch")
+        return min((trial.time_us for trial in theirs if trial.status is Status.OK), default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "key": self.key,
+            "winners": [
+                {
+                    "backends": list(scope.backends),
+                    "effort": scope.effort,
+                    **({"offer": scope.configs} if scope.configs else {}),
+                    "candidate": candidate_to_json(candidate),
+                    **({"disputed": True} if scope in self.disputed else {}),
+                }
+                for scope, candidate in self.winners.items()
+            ],
+            "trials": [trial_to_json(trial) for trial in self.trials.values()],
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Entry":
+        """Anything but a whole, consistent entry raises ValueError, TypeError or KeyError."""
+        if _typed(data["format"], int) > FORMAT:
+            raise NewerFormatError(f"it has format {data['format']}; this release reads {FORMAT}")
+        trials = {t.candidate: t for t in map(trial_from_json, _typed(data["trials"], list))}
+        winners, disputed = {}, set()
+        for item in _typed(data["winners"], list):
+            backends = tuple(_typed(name, str) for name in _typed(item["backends"], list))
+            winner = trials.get(_candidate(item["candidate"]))
+            if winner is None or winner.status is not Status.OK:
+                raise ValueError("its winner is not a trial that worked")
+            effort, configs = _typed(item["effort"], str), _typed(item.get("offer", ""), str)
+            winners[scope := Scope(backends, effort, configs)] = winner.candidate
+            if _typed(item.get("disputed", False), bool):
+                disputed.add(scope)
+        return cls(_typed(data["key"], dict), trials, winners, frozenset(disputed))
+
+
+def candidate_to_json(candidate: Candidate) -> dict[str, Any]:
+    params = dict(candidate.params)
+    return {"backend": candidate.backend, "family": candidate.family, "params": params}
+
+
+def trial_to_json(trial: Trial) -> dict[str, Any]:
+    return {
+        "candidate": candidate_to_json(trial.candidate),
+        "status": trial.status.value,
+        "reason": trial.reason,
+        "samples_us": [round(x, 3) if x >= 1 else x for x in trial.samples_us],
+        "compile_s": round(trial.compile_s, 3),
+        "resources": dict(vars(trial.resources)) if trial.resources else None,
+    }
+
+
+def _candidate(data: Any) -> Candidate:
+    params = sorted(_typed(data["params"], dict).items())
+    if any(isinstance(value, list | dict) for _, value in params):
+        raise TypeError("a parameter is not a scalar")
+    return Candidate(_typed(data["backend"], str), _typed(data["family"], str), tuple(params))
+
+
+def trial_from_json(data: Any) -> Trial:
+    status = Status(data["status"])
+    samples = tuple(map(float, _typed(data["samples_us"], list)))
+    if not all(0 < sample < math.inf for sample in samples) or (
+        status is Status.OK and not samples
+    ):
+        raise ValueError("a trial has no valid times")
+    return Trial(
+        _candidate(data["candidate"]),
+        status,
+        _typed(data["reason"], str),
+        samples,
+        float(data["compile_s"]),
+        Resources(**data["resources"]) if data["resources"] else None,
+    )
+
+
+def _typed(value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value

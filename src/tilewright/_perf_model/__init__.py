@@ -1,0 +1,1 @@
+"""This package implements `tilewright.perf_model`."""

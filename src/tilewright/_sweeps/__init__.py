@@ -1,0 +1,1 @@
+"""A sweep holds the times of a whole space. The model is fitted and scored on sweeps."""

@@ -1,0 +1,49 @@
+"""Inductor has no public way to take a graph, to run a pass in it, or to be handed a config."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor import config, custom_graph_pass
+from torch._inductor.compile_fx import compile_fx
+from torch.fx import Graph, GraphModule
+
+# Dynamo shows a user's kernel as a call of this, with the kernel itself in a table beside it.
+KERNEL_LAUNCH: Any = triton_kernel_wrap.triton_kernel_wrapper_mutation
+KERNEL_TABLE: Any = triton_kernel_wrap.kernel_side_table
+options_of_mode = torch._inductor.list_mode_options
+
+Pass = Callable[[Graph], None]
+
+
+def compile_with_passes(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+    passes: Mapping[str, Pass],
+    identity: Hashable,
+) -> Any:
+    """Each pass runs after the user's own in that hook. Inductor's cache is keyed by `identity`."""
+    for hook, ours in passes.items():
+        theirs = options.get(hook, getattr(config, hook))
+        # A newer Inductor takes a list, and knows best how to call and hash each of the user's.
+        as_list = getattr(custom_graph_pass, "get_custom_graph_passes", None)
+        joined = _Pass(None if as_list else theirs, ours, identity)
+        options = options | {hook: [*as_list(theirs), joined] if as_list else joined}
+    return compile_fx(module, inputs, config_patches=options)
+
+
+class _Pass(custom_graph_pass.CustomGraphPass):
+    def __init__(self, theirs: Any, ours: Pass, identity: Hashable) -> None:
+        self._theirs, self._ours, self._identity = theirs, ours, identity
+
+    def __call__(self, graph: Graph) -> None:
+        if self._theirs:
+            self._theirs(graph)
+        self._ours(graph)
+
+    def uuid(self) -> Any:
+        """If this is None, Inductor caches nothing."""
+        theirs = getattr(self._theirs, "uuid", lambda: None)() if self._theirs else ""
+        return None if theirs is None else (self._identity, theirs)

@@ -1,0 +1,32 @@
+"""These read and set properties of tensors that PyTorch does not expose."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, _prims_common
+from torch.utils import _pytree
+
+# These follow PyTorch's own rules for formats, and tie no trace to its sizes.
+memory_format_of = _prims_common.suggest_memory_format
+is_surely_contiguous = _prims_common.is_contiguous_for_memory_format_or_false
+# Only this registry knows the containers that models take and return.
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+
+def guard_for(tensor: Tensor) -> Callable[[Any], bool]:
+    """Dynamo's guard checks all of a tensor's properties in one call, in C++."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards  # its stub leaves out the tensors
+    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+@contextmanager
+def keeping_versions(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Autograd would refuse a saved tensor that has been written, even if it was put back."""
+    versioned = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    versions = tuple(tensor._version for tensor in versioned)
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(versioned, versions)

@@ -1,0 +1,186 @@
+"""Every call makes a key, looks a route up and launches. Everything else happens on a miss."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, float32, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from tilewright._core import settings
+from tilewright._core.errors import ArgumentError, NoKernelError
+from tilewright._core.settings import fingerprint
+from tilewright._gpu.cuda_driver import OtherSMsError
+from tilewright._gpu.probe import capturing, probe
+from tilewright._torch.machinery import (
+    is_intercepted,
+    is_watched,
+    may_be_intercepted,
+    needs_pytorchs_rules,
+    untraced,
+)
+from tilewright._tuner.choose import choose
+from tilewright._tuner.memo import Memo
+from tilewright._tuner.task import Route
+from tilewright.ops._framework.autocast import switched_off
+from tilewright.ops._framework.call import Call, Values
+from tilewright.ops._framework.operators import Arguments, define_operator
+from tilewright.ops._framework.routes import chosen_route
+
+CALLS: dict[str, type[Call]] = {}  # by the public function's name
+
+_memo: Memo[Route] = Memo()
+
+
+def run(kind: type[Call], op: str, options: Values, *values: Any) -> Any:
+    """A public function is one call of this."""
+    first, second = values[0], values[1]
+    if (
+        may_be_intercepted(first)
+        and (result := _intercepted(kind, op, options, values)) is not None
+    ):
+        return result
+    key: Hashable
+    try:
+        key = (
+            op,
+            options,
+            first.numel(),
+            second is None or second.numel(),
+            first.dtype is float32 and kind.uses_tf32(),
+            is_grad_enabled(),
+            kind.must_repeat(),
+            fingerprint(),
+            *[None if t is None else t.data_ptr() & 15 for t in values[: len(kind.slots)]],
+        )
+        route = _memo.find(key, values)
+    except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
+        key = route = None
+    if route is not None:
+        try:
+            return route(*values)
+        except OtherSMsError:  # that route is the whole card's
+            pass
+    return _miss(kind, op, options, values, key)
+
+
+def define(kind: type[Call], function: Callable[..., Any], op: str = "") -> None:
+    """This makes a function known to `explain`, and to PyTorch as an operator."""
+    op = op or function.__name__
+
+    def checked(arguments: Arguments) -> Call:
+        from tilewright._torch.symbolic import without_guards  # imports SymPy
+
+        with without_guards((call := kind.of(op, arguments)).values):
+            call.check()
+        return call
+
+    def differentiable(arguments: Arguments) -> Any:
+        call = checked(arguments)
+        return call.differentiable(partial(run, kind, op))(*call.values)
+
+    CALLS[op], returns = kind, f"({', '.join(['Tensor'] * len(kind.outputs))})"
+    define_operator(
+        f"{op}({kind.parameters}, str varying='') -> {returns}",
+        function,
+        lambda arguments: checked(arguments).empty_results(),
+        lambda arguments: kind.of(op, arguments).flops(),
+        differentiable,
+        (*kind.cast_by_autocast, *kind.addends),
+        not kind.follows_strides,
+        kind.may_come_strided,
+    )
+
+
+def _miss(kind: type[Call], op: str, options: Values, values: Values, key: Hashable) -> Any:
+    if (
+        is_intercepted(values[0])
+        and (result := _intercepted(kind, op, options, values)) is not None
+    ):
+        return result
+    if kind.is_autocast(values):
+        return kind.autocast(partial(_without_autocast, kind), op, options, values)
+    key, route = _memo.find_for_stream(key, values)
+    if route is None:
+        (call := kind(op, options, values)).check()
+        route = _find_route(call, key, options)
+        # What is chosen during a capture is a prediction, which a later call should replace.
+        if key is not None and not capturing(values[0].device):
+            _memo.add(key, values[: len(kind.slots)], route)
+    return route(*values)
+
+
+# Where no operator stands for a call, torch.compile breaks its graph.
+_untraced = untraced(run)
+
+
+def _intercepted(kind: type[Call], op: str, options: Values, values: Values) -> Any:
+    """The result is None if the call can take its usual way after all."""
+    if not is_dynamo_compiling() and needs_pytorchs_rules(values):
+        return kind.autocast(partial(_by_pytorchs_rules, kind), op, options, values)
+    if is_watched(values[0]) and kind.has_operator(options, values):
+        return kind.autocast(kind.call_operator, op, options, values)
+    return _untraced(kind, op, options, *values) if is_dynamo_compiling() else None
+
+
+def _by_pytorchs_rules(kind: type[Call], op: str, options: Values, values: Values) -> Any:
+    (call := kind(op, options, values)).check()
+    return switched_off(values[0], call.plain_route(), *values)
+
+
+def _without_autocast(kind: type[Call], op: str, options: Values, values: Values) -> Any:
+    return switched_off(values[0], run, kind, op, options, *values)
+
+
+def _find_route(call: Call, key: Hashable, options: Values) -> Route:
+    first, again = call.values[0], partial(run, type(call), call.op, options)
+    plain_types = (Tensor, torch.nn.Parameter)
+    if key is None or any(type(t) not in plain_types or t.is_neg() for t in call.tensors.values()):
+        return _fall_back(call, "tensors without plain strided memory")
+    if not call.has_kernels:
+        route = _fall_back(call, f"these {first.dtype} tensors")
+        return partial(_naming_the_type, call.op, call.slots[0], route)
+    if (device := probe(first.device)) is None:
+        return _fall_back(call, f"tensors on {first.device}")
+    if rewriting := call.rewriting():
+        before, after = rewriting[0], rewriting[1] or (lambda result: result)
+        return lambda *values: after(again(*before(*values)))
+    if call.needs_gradient:
+        return call.differentiable(partial(run, type(call), call.op))
+    if call.is_trivial:
+        return call.trivial_route()
+    choice = choose(task := call.task(device), first.device)
+    route = chosen_route(call, task, choice.candidate)
+    return _until(choice.is_due, key, route, again) if choice.is_due else route
+
+
+def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route) -> Route:
+    """In background mode a route gives way to a search, once the candidates have compiled."""
+    calls = count()
+
+    def meanwhile(*values: Any) -> Any:
+        if not next(calls) or not is_due() or capturing(values[0].device):
+            return route(*values)
+        _memo.forget(key)
+        return again(*values)
+
+    return meanwhile
+
+
+def _fall_back(call: Call, subject: str) -> Route:
+    if "torch" not in settings.current().backends:
+        raise NoKernelError(
+            f"{call.op}: no Triton kernel can run on {subject}; "
+            "add torch to the backends setting to fall back on PyTorch"
+        )
+    return call.plain_route()
+
+
+def _naming_the_type(op: str, name: str, route: Route, *values: Any) -> Any:
+    try:
+        return route(*values)
+    except NotImplementedError as error:
+        found = f"has dtype {values[0].dtype}, which PyTorch does not take here either"
+        raise ArgumentError(f"{op}: `{name}` {found}: {error}") from None

@@ -1,0 +1,152 @@
+"""A `Config` holds the knobs of our tiled kernels, and computes what follows from them."""
+
+from typing import NamedTuple
+
+from tilewright._core.columns import Column, cdiv, least, most, nearest_int, pick, power_of_two_in
+from tilewright._core.device import Device
+from tilewright._core.trial import Candidate
+from tilewright.ops._gemm.families import FAMILIES, Family
+from tilewright.ops._gemm.problem import Matmul
+
+PARTIAL_BYTES = 4
+HANDOVER_CLOCKS = 1200  # a fence and a flag, each a round trip to L2
+# Barriers, and the scratch that Triton uses to broadcast a scalar.
+SMEM_RESERVE_BYTES = 1024
+
+
+class Config(NamedTuple):
+    """It is one config, or a Table's columns: the formulas below serve both."""
+
+    family: Column
+    block_m: Column
+    block_n: Column
+    block_k: Column
+    warps: Column  # that multiply; the Hopper kernel adds one that loads
+    stages: Column
+    group_m: Column = 8  # tile order: 1 walks along rows, more walks down groups of that many rows
+    split: Column = 1  # slices of K; for stream_k, in the last wave only
+    tail: Column = 0  # stream_k: steps of each tile that go to the SMs left without a slice
+    slide: Column = 0
+    pack_a: Column = 0
+    pack_b: Column = 0
+    matrix_instr_nonkdim: Column = 0
+    kpack: Column = 0
+
+    @staticmethod
+    def families() -> tuple[Family, ...]:
+        return FAMILIES
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Config":
+        family = {family.name: family for family in cls.families()}[candidate.family]
+        return cls(family, **{_FIELDS.get(name, name): value for name, value in candidate.params})
+
+    def candidate(self) -> Candidate:
+        """A knob at its default is left out, so a new knob keeps the stored results."""
+        params = [(name, self[i]) for name, i, default in _PARAMS if self[i] != default]
+        return Candidate("triton", self.family.name, tuple(params))
+
+    @property
+    def groups(self) -> Column:
+        return most(self.warps >> 2, 1)
+
+    @property
+    def group_rows(self) -> Column:
+        return pick(self.family.takes_turns, self.block_m, self.block_m // self.groups)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """One config's `block_n` is the sum of these one or two powers of two."""
+        first = power_of_two_in(self.block_n)
+        return (first,) if first == self.block_n else (first, self.block_n - first)
+
+    def tiles(self, problem: Matmul) -> Column:
+        return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
+
+    def steps(self, problem: Matmul) -> Column:
+        return cdiv(problem.k, self.block_k)
+
+    def stage_bytes(self, problem: Matmul) -> Column:
+        return (self.block_m + self.block_n) * self.block_k * problem.a.item_bytes
+
+    def programs(self, problem: Matmul, device: Device) -> Column:
+        slices = self.tiles(problem) * self.split
+        persistent = least(slices + self.helpers(problem, device), device.sm_count)
+        return pick(self.family.by_pointer, slices, persistent)
+
+    def last_wave(self, problem: Matmul, device: Device) -> Column:
+        """A persistent kernel's last wave has this many tiles."""
+        return (self.tiles(problem) - 1) % device.sm_count + 1
+
+    def tails_per_helper(self, problem: Matmul, device: Device) -> Column:
+        leftover = self.last_wave(problem, device)
+        return cdiv(leftover, most(device.sm_count - leftover * self.split, 1))
+
+    def helpers(self, problem: Matmul, device: Device) -> Column:
+        needed = cdiv(self.last_wave(problem, device), self.tails_per_helper(problem, device))
+        return (self.tail > 0) * needed
+
+    def handover_steps(self, problem: Matmul) -> Column:
+        """One program could do this many steps while another publishes its partial sums."""
+        area, stage_bytes = self.block_m * self.block_n, self.stage_bytes(problem)
+        step_clocks = most(area * self.block_k * problem.a.item_bytes / 4096, stage_bytes / 72)
+        return nearest_int((HANDOVER_CLOCKS + area * PARTIAL_BYTES / 48) / step_clocks)
+
+    def slice_steps(self, problem: Matmul) -> Column:
+        """All slices but the last have so many. That one is longer, and need not wait for them."""
+        return (self.steps(problem) - self.tail - self.handover_steps(problem)) // self.split
+
+    def partials_at_once(self, device: Device) -> Column:
+        """Split-K loads as many partial tiles together as fit 64 registers a thread."""
+        threads = self.warps * device.target.warp_size
+        return least(most(64 * threads // (self.block_m * self.block_n), 1), 16)
+
+    def reads_a_along_k(self, problem: Matmul) -> Column:
+        """Then TMA may start and stop at any row."""
+        return (self.pack_a > 0) | problem.a.has_aligned_rows
+
+    def loaded_rows(self, problem: Matmul) -> Column:
+        """TMA is slow at filling rows past the end, so the Hopper kernel skips most of them."""
+        rows, covering = self.group_rows, 8 if problem.m <= 8 else cdiv(problem.m, 16) * 16
+        skips = (problem.m < rows) & (self.block_m == rows) & self.reads_a_along_k(problem)
+        return pick(skips, covering, rows)
+
+    def stores_by_tma(self, problem: Matmul) -> Column:
+        # A TMA store runs on to the next 16 bytes, so rows must also end on such a boundary.
+        return (self.slide == 0) & problem.out.has_whole_vectors
+
+    def chunk(self, problem: Matmul) -> Column:
+        """A warpgroup of the Hopper kernel stores so many columns at a time: 8 KiB at most."""
+        narrowest = self.block_n & -self.block_n
+        return least(8192 // problem.out.item_bytes // self.group_rows, narrowest)
+
+    def store_buffers(self, problem: Matmul) -> Column:
+        return least(self.block_n // self.chunk(problem), 2)
+
+    def smem_bytes(self, problem: Matmul, device: Device) -> Column:
+        """This is an estimate; the compiler has the last word."""
+        for_pointers = self.pointer_smem_bytes(problem, device)
+        return pick(self.family.by_pointer, for_pointers, self.tma_smem_bytes(problem))
+
+    def pointer_smem_bytes(self, problem: Matmul, device: Device) -> Column:
+        # wgmma and its successor read shared memory while the next tile is being written.
+        is_blocking = (self.block_m < 64) | (self.warps < 4) | (device.capability not in (90, 100))
+        return self.stage_bytes(problem) * most(self.stages - is_blocking, 1)
+
+    def tma_smem_bytes(self, problem: Matmul) -> Column:
+        # The tma family passes a whole tile of an addend through shared memory too.
+        addend = any(o and o.strides[1] and o.strides[2] for o in (problem.bias, problem.residual))
+        chunk = self.chunk(problem)
+        columns = pick(self.stores_by_tma(problem), least(self.block_n, 2 * chunk), chunk)
+        columns = pick(self.family.takes_turns, 2 * columns, columns)  # it has two tiles under way
+        columns = pick(self.family.is_plain_tma, self.block_n // (1 if addend else 2), columns)
+        staging_bytes = self.block_m * columns * problem.out.item_bytes
+        return self.stages * self.stage_bytes(problem) + staging_bytes + SMEM_RESERVE_BYTES
+
+
+_STORED_NAMES = {"group_m": "band"}  # the store's format fixes these
+_FIELDS = {stored: name for name, stored in _STORED_NAMES.items()}
+_PARAMS = sorted(
+    (_STORED_NAMES.get(name, name), index, Config._field_defaults.get(name))
+    for index, name in enumerate(Config._fields[1:], 1)
+)

@@ -1,0 +1,1 @@
+"""Compile workers import these kernels, so none of them may import torch."""

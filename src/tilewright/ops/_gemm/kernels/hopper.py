@@ -1,0 +1,140 @@
+"""The Hopper kernel is persistent and warp-specialised, and is written in Gluon.
+
+One warp feeds a ring of shared-memory stages by TMA. One to three warpgroups drain it with wgmma.
+They either share each tile by rows or, in ping-pong, take turns on whole tiles, so that one's
+epilogue hides behind the other's main loop. A tile may be two powers of two wide (192 = 128 + 64):
+with that and stream-K, few problems leave SMs idle.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from tilewright._triton.gluon import prefetch_descriptor, start_roles
+from tilewright.ops._gemm.kernels.arguments import (
+    Epilogue,
+    Exchange,
+    Ring,
+    Scales,
+    Schedule,
+    Sizes,
+    Tiled,
+    Tiling,
+)
+from tilewright.ops._gemm.kernels.hopper_exchange import collect, publish
+from tilewright.ops._gemm.kernels.hopper_ring import advance, fetch, multiply, open_ring
+from tilewright.ops._gemm.kernels.hopper_scaling import (
+    apply_factors,
+    fetch_factors,
+    multiply_promoting,
+)
+from tilewright.ops._gemm.kernels.hopper_store import initial_accumulators, store_accumulator
+from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
+from tilewright.ops._gemm.kernels.tiles import locate
+
+
+@gluon.jit
+def matmul_hopper(
+    a: Tiled,
+    bs: gl.tuple,
+    out: tma.tensor_descriptor,
+    sizes: Sizes,
+    schedule: Schedule,
+    scales: Scales,
+    epilogue: Epilogue,
+    exchange: Exchange,
+    tiling: Tiling,
+) -> None:
+    for index in gl.static_range(1 + len(bs) + (out is not None)):
+        prefetch_descriptor("matmul_hopper", index)
+    ring = open_ring(a, bs, out, tiling)
+    start_roles(
+        (consume, ring, a, bs, out, sizes, schedule, scales, epilogue, exchange, tiling),
+        (_produce, ring, a, bs, sizes, schedule, tiling),
+        tiling.groups,
+    )
+
+
+@gluon.jit
+def _first_row(top: gl.tensor, sizes: Sizes, tiling: Tiling) -> gl.tensor:
+    """TMA is slow at filling rows past the end, so a ragged tile may slide up to avoid them."""
+    if tiling.slide:
+        top = gl.minimum(top, sizes.m - tiling.rows)
+    return top
+
+
+@gluon.jit
+def _produce(
+    ring: Ring, a: Tiled, bs: gl.tuple, sizes: Sizes, schedule: Schedule, tiling: Tiling
+) -> None:
+    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    ITEM_BYTES: gl.constexpr = a.descriptor.dtype.primitive_bitwidth // 8
+    STAGE_ROWS: gl.constexpr = SHARERS * tiling.loaded_rows + tiling.block_n
+    STAGE_BYTES: gl.constexpr = STAGE_ROWS * tiling.block_k * ITEM_BYTES
+    stage, phase = 0, 1  # a fresh barrier counts as having just finished phase 1
+    for job in range(count_jobs(schedule)):
+        tile, first, last, _, _ = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
+        batch, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
+        for step in range(first, last):
+            k = step * tiling.block_k
+            full = ring.full.index(stage)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mbarrier.expect(full, STAGE_BYTES)
+            for piece in gl.static_range(len(bs)):
+                start = left + piece * tiling.widths[0]
+                fetch(bs[piece], batch, start, k, full, ring.b[piece].index(stage))
+            for sharer in gl.static_range(SHARERS):
+                row = _first_row(top + sharer * tiling.rows, sizes, tiling)
+                fetch(a, batch, row, k, full, ring.a.index(stage * SHARERS + sharer))
+            stage, phase = advance(stage, phase, tiling.stages)
+
+
+@gluon.jit
+def consume(
+    GROUP: gl.constexpr,
+    ring: Ring,
+    a: Tiled,
+    bs: gl.tuple,
+    out: tma.tensor_descriptor,
+    sizes: Sizes,
+    schedule: Schedule,
+    scales: Scales,
+    epilogue: Epilogue,
+    exchange: Exchange,
+    tiling: Tiling,
+) -> None:
+    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    TURNS: gl.constexpr = tiling.groups // SHARERS  # 2 in ping-pong, else 1
+    IS_SCALED: gl.constexpr = a.descriptor.dtype.primitive_bitwidth == 8
+    position = 0  # steps that the ring has carried before this job
+    for job in range(GROUP // SHARERS, count_jobs(schedule), TURNS):
+        tile, first, last, slot, others = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
+        batch, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
+        top += GROUP % SHARERS * tiling.rows
+        accs = initial_accumulators(a, epilogue, sizes, batch, left, first == 0, tiling)
+        if IS_SCALED:
+            row = _first_row(top, sizes, tiling)
+            factors = fetch_factors(accs, scales, epilogue, sizes, row, left)
+        if TURNS == 2:
+            position = job * last
+            mbarrier.wait(ring.turns.index(GROUP), (job // 2 + 1 - GROUP) % 2)
+        if scales.promotes:
+            accs = multiply_promoting(
+                GROUP, accs, ring, position, first, last, scales, sizes, row, left, tiling
+            )
+        else:
+            accs = multiply(GROUP, accs, ring, position, last - first, a, bs, tiling)
+        position += last - first
+
+        if exchange.partials is not None and others < 0:
+            publish(GROUP, accs, slot, exchange, tiling)
+        else:
+            if exchange.partials is not None:
+                accs = collect(GROUP, accs, slot, others, exchange, tiling)
+            sums = apply_factors(accs, factors, scales, epilogue) if IS_SCALED else accs
+            row = _first_row(top, sizes, tiling)
+            store_accumulator(
+                GROUP, sums, ring.staging, out, epilogue, sizes, batch, top, row, left, tiling
+            )
+    if out is not None:
+        tma.store_wait(0)

@@ -1,0 +1,66 @@
+"""A `TiledTask` takes its candidates from a space of configs, which the model prices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright._core.device import Device
+from tilewright._core.launch import Plan
+from tilewright._core.model.calibration import constants_for
+from tilewright._core.model.price import Price
+from tilewright._core.model.work import Work
+from tilewright._core.search.ranking import Estimate, Ranking
+from tilewright._core.search.space import Space, Table
+from tilewright._core.trial import Candidate
+from tilewright._tuner.task import P, Task
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.plan import OUT, Planner
+
+
+class TiledTask(Task[P]):
+    output_slots = (OUT,)
+    # An op gives these three functions.
+    space_of: Callable[[P, Device, str], Space[Any]]  # for an effort
+    work_of: Callable[[Any, P, Device], Work]  # for configs as columns
+    planner: Callable[[P, Any, Device], Planner]  # for one config
+
+    @property
+    def config_type(self) -> type[Config]:
+        return Config
+
+    def space(self, effort: str) -> Space[Any]:
+        return self.space_of(self.problem, self.device, effort)
+
+    def make_plan(self, problem: P, config: Any) -> Plan:
+        return self.planner(problem, config, self.device).plan()
+
+    def kernels(self, effort: str) -> Ranking:
+        if not (configs := self.space(effort).table):
+            return Ranking.of({})
+        work = self.work_of(configs.columns, self.problem, self.device)
+        times_us = Price(work, self.device, constants_for(self.device)).time_us
+        return Ranking(times_us, lambda i: estimate_of(configs[i], float(times_us[i])))
+
+    def plan_for(self, problem: P, candidate: Candidate) -> Plan:
+        return self.make_plan(problem, self.config_type.of(candidate))
+
+    def work(self, candidates: Sequence[Candidate]) -> Work:
+        kind = self.config_type
+        configs = Table.of(kind, map(kind.of, candidates))
+        return self.work_of(configs.columns, self.problem, self.device)
+
+    def rejected(self, effort: str) -> dict[Candidate, str]:
+        return {config.candidate(): rule for config, rule in self.space(effort).rejected.items()}
+
+    def count_helpers(self) -> int:
+        return len(self._packed())
+
+    def _packed(self) -> list[str]:
+        """Some candidate copies these inputs."""
+        offered = self.space("default").table.columns
+        return [name for name in ("a", "b") if getattr(offered, f"pack_{name}").any()]
+
+
+def estimate_of(c: Config, time_us: float) -> Estimate:
+    binary = c._replace(group_m=0, split=0, tail=0)
+    tile = (c.family.by_pointer, c.block_m, c.block_n)
+    return Estimate(c.candidate(), time_us, binary, tile)

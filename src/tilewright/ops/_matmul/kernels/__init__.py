@@ -1,1 +1,0 @@
-"""The kernels. Compile workers import these, so none of them may import torch."""

@@ -1,0 +1,132 @@
+"""Real compilations for every built-in card, in the real worker pool. No GPU is needed."""
+
+import pickle
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from every_config import Forced
+from helpers import dense_problem, run_python
+
+from tilewright import ops
+from tilewright._core.device import DEVICES
+from tilewright._core.launch import KernelSpec
+from tilewright._core.trial import CandidateError, Status
+from tilewright._gpu.cuda_driver import Parameters
+from tilewright._gpu.pool import POOL, CompilePool
+from tilewright._gpu.program import start_compiling, wait_for_binaries
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import POINTER, TMA
+from tilewright.ops._gemm.plan import Planner
+from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._matmul.task import MatmulTask
+
+H100 = DEVICES["h100"]
+BIAS = Operand.of("fp16", (1, 200, 4096), (0, 0, 1))
+PROBLEMS = {
+    "fused": dense_problem(200, 4096, 8192, "fp16", bias=BIAS, residual=BIAS, activation="gelu"),
+    "unaligned": dense_problem(1001, 1003, 1005, "fp16", "tn", batch=3),
+    "fp32": dense_problem(512, 512, 512, "fp32", "nn"),
+}
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+FP8, OFFSETS = meta(512, 4096, dtype=torch.float8_e4m3fn), meta(8, dtype=torch.int32)
+CALLS = {
+    "fp8": (ops.scaled_mm, FP8, FP8.T, meta(512, 32).float(), meta(32, 4).float()),
+    "int8": (ops.int8_mm, FP8.view(torch.int8), FP8.view(torch.int8).T),
+    "int4": (ops.mixed_mm, meta(16, 4096), meta(1024, 4096, dtype=torch.int16), meta(32, 4096)),
+    "by rows": (ops.grouped_mm, meta(2048, 512), meta(8, 1024, 512).mT, OFFSETS),
+    "along k": (ops.grouped_mm, meta(2048, 512).T, meta(2048, 1024), OFFSETS),
+    "conv": (ops.conv2d, meta(8, 64, 28, 28), meta(64, 64, 3, 3)),
+    "depthwise": (ops.conv2d, meta(8, 64, 28, 28), meta(64, 1, 3, 3), None, 1, 1, 1, 64),
+}
+
+
+def small_spec():
+    plan = Planner(dense_problem(16, 16, 16), Config(POINTER, 16, 16, 16, 1, 2), H100).plan()
+    return plan.launches[0].spec(H100.target)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize("card", DEVICES)
+def test_each_familys_first_pick_compiles_and_fits(card, name):
+    device = DEVICES[card]
+    problem = replace(PROBLEMS[name], tf32=name == "fp32" and device.has_tf32)
+    task = MatmulTask(problem, device)
+    leaders = {e.candidate.family: e.candidate for e in task.rank(("triton",), "default")[::-1]}
+    plans = [task.plan(candidate) for candidate in leaders.values()]
+    assert plans
+    for plan, futures in [(plan, start_compiling(plan, device)) for plan in plans]:
+        for launch, binary in zip(plan.launches, wait_for_binaries(futures, device), strict=True):
+            assert binary.image.startswith(b"\x7fELF") and binary.resources.registers > 0
+            if not device.is_amd:  # raises unless our layout of the arguments is the binary's
+                Parameters(launch, binary)
+
+
+@pytest.mark.parametrize("card", ["t4", "a100", "l4", "h100", "b200", "mi300x"])
+def test_the_other_ops_first_picks_compile_and_fit(card):
+    device, jobs = DEVICES[card], []
+    for name, call in CALLS.items():
+        forced = Forced.of(*call, device=device)
+        lacks_type = {"fp8": device.capability < 89, "int8": card == "t4"}.get(name, False)
+        assert bool(forced.configs) != lacks_type
+        jobs += forced.start_compiling(forced.leaders[: None if card == "h100" else 1])
+    for futures in jobs:
+        spill_bytes = wait_for_binaries(futures, device)[-1].resources.spill_bytes
+        assert spill_bytes < 256 or card == "t4"  # which multiplies in registers
+
+
+def test_the_compiler_has_the_last_word_on_shared_memory():
+    plan = Planner(dense_problem(512, 512, 512), Config(TMA, 128, 128, 128, 4, 5), H100).plan()
+    with pytest.raises(CandidateError, match="shared memory") as caught:
+        wait_for_binaries(start_compiling(plan, H100), H100)
+    assert caught.value.status is Status.TOO_BIG
+
+
+def test_equal_specs_compile_once():
+    assert POOL.submit(small_spec()) is POOL.submit(small_spec())
+
+
+def test_a_crash_or_an_error_costs_one_candidate(tmp_path, monkeypatch):
+    (tmp_path / "crashes_on_import.py").write_text("import os; os.abort()")
+    monkeypatch.syspath_prepend(tmp_path)
+    pool, good = CompilePool(), small_spec()
+    odd_tile = replace(good, args=tuple((dict(good.args) | {"BLOCK_M": 24}).items()))
+    crash = KernelSpec("crashes_on_import:kernel", (), (), H100.target)
+    assert "ended with status -6" in str(pool.submit(crash).exception())
+    assert "power of 2" in str(pool.submit(odd_tile).exception())
+    assert pool.submit(good).result().name == "matmul_pointer"
+
+
+def test_workers_need_no_main_guard_and_end_with_their_parent(tmp_path):
+    script = tmp_path / "unguarded.py"
+    script.write_text(f"""
+import os, pathlib, pickle
+from tilewright._gpu.pool import POOL
+POOL.submit(pickle.loads({pickle.dumps(small_spec())!r})).result()
+for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
+    try:
+        if stat.read_text().rpartition(")")[2].split()[1] == str(os.getpid()):
+            print(stat)
+    except OSError:
+        pass
+""")
+    done = run_python(str(script))
+    (worker,) = map(Path, done.stdout.split())  # the fork server, which ends the others
+
+    def alive():
+        try:
+            return worker.read_text().rpartition(")")[2].split()[0] != "Z"
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 10
+    while alive() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not alive()

@@ -1,0 +1,100 @@
+"""Sizes that vary: what is tuned for them, and how well the rest are chosen for."""
+
+import random
+from statistics import geometric_mean
+
+import pytest
+import torch
+from every_config import Forced
+from helpers import dense_problem
+from torch.nn import functional
+
+from tilewright import ops
+from tilewright._core.device import DEVICES
+from tilewright._core.search.buckets import fill_in, of_side
+from tilewright._core.search.ranking import Estimate
+from tilewright._core.trial import Candidate
+from tilewright._tuner.choose import guide_for
+from tilewright.ops._matmul.task import MatmulTask
+
+H100 = DEVICES["h100"]
+
+
+def test_there_are_a_dozen_and_none_is_twice_a_size_past_the_smallest():
+    sizes = [*range(1, 40_000), 2**17, 2**30]
+    assert len(set(map(of_side, sizes))) == 12
+    assert all(of_side(size) < 2 * size for size in sizes[8:])
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_a_bucket_is_the_problem_that_a_call_of_its_size_poses(layout):
+    bucketed = dense_problem(100, 50257, 37, layout=layout, batch=3).bucketed("bmk")
+    assert bucketed == dense_problem(128, 50257, 64, layout=layout, batch=4)
+
+
+def test_so_it_is_for_the_other_ops():
+    def empty(*shape, dtype=torch.half):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def convolution(n, side):
+        x, weight = empty(n, 8, side, 9).to(memory_format=torch.channels_last), empty(4, 8, 3, 3)
+        residual = functional.conv2d(x, weight, None, 2, 1).to(memory_format=torch.channels_last)
+        return ops.conv2d, x, weight, None, 2, 1, {"residual": residual}
+
+    def fp8(m):
+        a, b = (empty(size, 256, dtype=torch.float8_e5m2) for size in (m, 32))
+        return (
+            ops.scaled_mm,
+            a,
+            b.T,
+            *(empty(*s, dtype=torch.float32) for s in ((m, 2), (2, 1))),
+            {},
+        )
+
+    def along_k(k):
+        return ops.grouped_mm, empty(k, 8).T, empty(k, 24), empty(3, dtype=torch.int32), {}
+
+    def task(*args):
+        return Forced.of(*args[:-1], device=H100, **args[-1]).task
+
+    for given, varying, tuned in (
+        (convolution(3, 13), "bh", convolution(4, 16)),
+        (fp8(40), "m", fp8(64)),
+        (along_k(9000), "k", along_k(16384)),
+    ):
+        assert task(*given).bucket(varying).key() == task(*tuned).key()
+
+
+def test_times_correct_the_model_and_compiled_kernels_come_first():
+    def ranking(*times_us):
+        names = ("hoped", "proven", "untried")
+        return [
+            Estimate(Candidate("triton", n), t, n) for n, t in zip(names, times_us, strict=True)
+        ]
+
+    times_us = {Candidate("triton", "hoped"): 30, Candidate("triton", "proven"): 22}
+    for untried_us, order in ((5.5, "proven untried hoped"), (5, "untried proven hoped")):
+        filled = fill_in(ranking(8, 12, untried_us), ranking(10, 22, 25), times_us)
+        assert [estimate.binary for estimate in filled] == order.split()
+        assert sorted(estimate.time_us for estimate in filled) == [2 * untried_us, 12, 24]
+
+
+def test_sizes_in_between_lose_little_and_compile_little():
+    """By the model's own times, so this bounds only what reusing a bucket's kernels costs."""
+    draw, searched, compiled, speeds, fresh = random.Random(0), {}, set(), [], set()
+    for m in draw.sample(range(2, 6000), 60):
+        task = MatmulTask(dense_problem(m, 4096, 4096), H100)
+        bucket = task.bucket("m")
+        if bucket.problem not in searched:
+            at_bucket = list(bucket.rank(("triton",), "default"))
+            first_candidates = guide_for(bucket, at_bucket, "default").first_candidates
+            searched[bucket.problem] = (
+                at_bucket,
+                {c: t for c, t, *_ in at_bucket if c in first_candidates},
+            )
+            compiled |= {bucket.plan(c).launches[0].spec(H100.target) for c in first_candidates}
+        ranking = task.rank(("triton",), "default")
+        pick = fill_in(ranking, *searched[bucket.problem])[0]
+        speeds.append(ranking[0].time_us / pick.time_us)
+        fresh |= {task.plan(pick.candidate).launches[0].spec(H100.target)} - compiled
+    assert geometric_mean(speeds) >= 0.98 and min(speeds) >= 0.87 and len(fresh) <= 3
