@@ -1,4 +1,4 @@
-"""Reproduces docs/model.md from the recordings, with no GPU.
+"""Reproduces docs/model.md from the sweeps, with no GPU.
 
 model_study.py fit       the built-in constants
 model_study.py folds     accuracy on problems left out of the fit
@@ -34,9 +34,9 @@ def load(name):
     return [replace(sweep, device=DEVICES[name[:4]]) for sweep in sweep_files.read(path)]
 
 
-def fit_to(recordings):
+def fit_to(by_file):
     cards = {DEVICES["h100"]: [], DEVICES["h200"]: []}
-    for name, sweeps in recordings.items():
+    for name, sweeps in by_file.items():
         for sweep in sweeps:
             cards[sweep.device].append(Timed(sweep.work(), sweep.times_us(), FITTED[name]))
     return fit(cards, ridge=0.015, held=("clock_ratio",))
@@ -66,11 +66,11 @@ def print_constants():
 
 
 def cross_validate():
-    recordings, pairs = {name: load(name) for name in FITTED}, {name: [] for name in FITTED}
+    by_file, pairs = {name: load(name) for name in FITTED}, {name: [] for name in FITTED}
     for fold in range(FOLDS):
-        kept = {n: [s for i, s in enumerate(v) if i % FOLDS != fold] for n, v in recordings.items()}
+        kept = {n: [s for i, s in enumerate(v) if i % FOLDS != fold] for n, v in by_file.items()}
         fitted = fit_to(kept)
-        for name, sweeps in recordings.items():
+        for name, sweeps in by_file.items():
             pairs[name] += [
                 (predict_us(s, fitted[s.device]), s.times_us()) for s in sweeps[fold::FOLDS]
             ]

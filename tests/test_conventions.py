@@ -39,7 +39,11 @@ def test_a_familys_name_is_written_only_where_the_family_is_defined():
     }
     # The others name a column's value in someone else's table, and a list of shapes.
     defining = {"ops/_gemm/families.py", "ops/_conv/config.py"}
-    assert files == defining | {"_sweeps/plain_csv.py", "_cli/bench.py", "_bench/convolutions.py"}
+    assert files == defining | {
+        "_sweeps/plain_csv.py",
+        "_bench/suites.py",
+        "_bench/convolutions.py",
+    }
 
 
 def test_each_folder_of_tests_has_its_folder_of_source():

@@ -34,6 +34,12 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, store, new_compile
     assert page in ("README.md", "model.md") or list(store.rglob("*.json"))
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_opens_with_what_it_is_for_and_an_example(page):
+    _, purpose, *others = PAGES[page].read_text().split("\n## ")[0].split("\n\n")
+    assert not purpose.startswith("```") and any(other.startswith("```") for other in others)
+
+
 def test_the_deployment_pages_commands_run_in_turn(command, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples"))
     for variables, words in commands("deployment.md"):

@@ -77,7 +77,7 @@ def test_a_lost_actors_work_is_retried_and_cards_are_kept_apart(store, tmp_path,
         Case("mm", case.sizes, label=str(tmp_path / "died") * (i == 3))
         for i, case in enumerate(sweeps)
     ]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(HERE), os.environ["PYTHONPATH"]]))
+    monkeypatch.setenv("PYTHONPATH", f"{HERE}:{TESTS}:{os.environ['PYTHONPATH']}")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     ReplayedJob().run(cases[0])  # as an earlier run that was interrupted

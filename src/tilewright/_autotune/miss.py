@@ -156,11 +156,8 @@ class KernelMiss(Miss[Config | Guess]):
         if is_patient or self._limits.time_s or has_lost_rivals:
             for candidate in [c for c in trials if trials[c].status is Status.SKIPPED]:
                 del trials[candidate]
-        options, builder = (
-            self._winners.options,
-            self._earlier.builder if self._earlier else Builder(),
-        )
-        bench = KernelBench(call, self._configs, options, trials, journal, builder)
+        builder = self._earlier.builder if self._earlier else Builder()
+        bench = KernelBench(call, self._configs, self._winners.options, trials, journal, builder)
         bench.waits_for_all |= is_patient
         with closing(bench), bench.memory.protected():
             try:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilewright._core.settings import settings
-from tilewright._gpu.probe import probe
+from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
 from tilewright._gpu.timer import Run
 from tilewright._tuner.choose import choose, start_early
@@ -79,9 +79,7 @@ def timer_against_itself(where: torch.device) -> Iterator[Row]:
 
 
 def task_here(case: AnyCase, where: torch.device) -> Task[Any]:
-    device = probe(where)
-    assert device is not None
-    return case.task(device)
+    return case.task(probe_gpu(where.index))
 
 
 def compare(case: AnyCase, where: torch.device, with_inductor: bool = False) -> Row:

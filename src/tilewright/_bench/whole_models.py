@@ -27,7 +27,7 @@ Ask = Callable[..., Future[Any]]  # takes a method of Runner, and its arguments
 
 
 def against_inductor(
-    where: torch.device, name: str, modes: Sequence[str], keep_peer: Path | None
+    where: torch.device, name: str, keep_peer: Path | None, modes: Sequence[str] = (*COLUMNS,)
 ) -> Iterator[Row]:
     package = "torchvision" if name == "resnet50" else "transformers"
     require(package, package)

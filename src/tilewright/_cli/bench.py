@@ -25,8 +25,6 @@ MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_trai
 PRODUCTS = ("dense", "fused", "inductor", "unaligned", "layouts", "dtypes", "bmm")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
 SUITES = (*PRODUCTS, *OTHER_OPS, "timer", "tuning", "decorator", "fla", "libraries", *MODELS)
-PEERS = ("default", "max-autotune")
-PEER_HELP = "For whole models: a mode of Inductor's, default or max-autotune. Default: both."
 
 
 def bench(
@@ -44,7 +42,6 @@ def bench(
             file_okay=False,
         ),
     ] = None,
-    peer: Annotated[list[str] | None, typer.Option(help=PEER_HELP)] = None,
 ) -> None:
     """Measure the published figures beside their peers. Tunes afresh unless --store is given."""
     names = SUITES if suites == ["all"] else tuple(suites or ["dense"])
@@ -53,8 +50,6 @@ def bench(
             raise ArgumentError(
                 f"the suite must be all or any of {', '.join(SUITES)}, not {name!r}"
             )
-    if unknown := set(peer or ()) - set(PEERS):
-        raise ArgumentError(f"--peer must be {' or '.join(PEERS)}, not {unknown.pop()!r}")
     # Imported here so that --help does not wait for torch.
     import torch
 
@@ -63,7 +58,7 @@ def bench(
     from tilewright._gpu.race import require_gpu
 
     def tables_for(name: str) -> Tables:
-        model = partial(against_inductor, name=name, modes=peer or PEERS, keep_peer=keep_peer)
+        model = partial(against_inductor, name=name, keep_peer=keep_peer)
         return {f"{name} bf16, compiled": model} if name in MODELS else tables_of(name)
 
     where = require_gpu("bench")

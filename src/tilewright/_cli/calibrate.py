@@ -15,9 +15,9 @@ from tilewright._core.settings import settings
 
 
 def calibrate(
-    recordings: Annotated[
+    files: Annotated[
         list[Path] | None,
-        typer.Option("--from", help="Fit to this recording, with no GPU. May be repeated."),
+        typer.Option("--from", help="Fit to a file of sweeps, with no GPU. May be repeated."),
     ] = None,
     device: CsvCard = None,
     store: StoreFolder = None,
@@ -32,11 +32,11 @@ def calibrate(
     from tilewright._sweeps.calibrate import measure_card
     from tilewright._sweeps.measure import timing_device
 
-    if device and not recordings:
+    if device and not files:
         raise typer.BadParameter("--device names the card of a CSV file given with --from")
     with settings(store=store):
-        if recordings:
-            sweeps = [sweep for path in recordings for sweep in sweep_files.read(path, device)]
+        if files:
+            sweeps = [sweep for path in files for sweep in sweep_files.read(path, device)]
         else:
             where, here = timing_device("calibrate")
             sweeps = [s for s in with_progress(measure_card(here, where), "measuring") if s.timed]

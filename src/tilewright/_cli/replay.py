@@ -10,7 +10,7 @@ from tilewright._cli.options import AsJson, Effort, StoreFolder
 from tilewright._cli.output import cells, print_json, print_table, speed_summaries, with_progress
 from tilewright._core import settings
 
-Recordings = Annotated[list[Path], typer.Argument(help="From `record`, or CSV of a plain GEMM.")]
+Files = Annotated[list[Path], typer.Argument(help="From `record`, or CSV of a plain GEMM.")]
 CsvCard = Annotated[str | None, typer.Option(help="The card of a CSV file, such as h100.")]
 
 COSTS = ("median_error", "compiled", "timed", "tuning_s", "space_ms", "ranking_ms")
@@ -18,7 +18,7 @@ NOTE = "Speeds are shares of the best recorded. Tuning time is simulated, for 16
 
 
 def replay(
-    recordings: Recordings,
+    files: Files,
     device: CsvCard = None,
     effort: Effort = None,
     store: StoreFolder = None,
@@ -31,7 +31,7 @@ def replay(
 
     with settings.settings(effort=effort, store=store):
         effort = settings.current().effort
-        sweeps = [sweep for path in recordings for sweep in sweep_files.read(path, device)]
+        sweeps = [sweep for path in files for sweep in sweep_files.read(path, device)]
         rows = [
             {"problem": str(s.problem), "configs": len(s.timed), **scored(s, effort)._asdict()}
             | host_times(s, effort)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tilewright._workloads.job import Job
 
 WORKLOADS = (
-    "A file: a recording of `run --record`, a Hugging Face config.json, or a list of shapes. "
+    "A file: a workload from `run --record`, a Hugging Face config.json, or a list of shapes. "
     f"Or {DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d."
 )
 RAY = "Use every GPU of the Ray cluster at ADDRESS, or with no address of a local one."

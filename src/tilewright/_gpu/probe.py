@@ -51,7 +51,6 @@ def find_card(name: str | None) -> tuple[Device, torch.device | None]:
 
 
 def card_for(where: torch.device, name: str | Device | None) -> tuple[Device, torch.device | None]:
-    """This is `find_card` for tensors that are at `where`."""
     if isinstance(name, Device):
         return name, None
     here = None if name is not None else probe(where)

@@ -6,7 +6,7 @@ import torch
 
 from tilewright._core.errors import ArgumentError
 from tilewright._core.trial import typical
-from tilewright._gpu.probe import current_gpu, probe
+from tilewright._gpu.probe import current_gpu, probe_gpu
 from tilewright._gpu.timer import GpuTimer, Run
 
 # Samples scatter by 0.4 us, so placing a 7 us kernel to 0.5% takes some hundreds of them.
@@ -25,11 +25,9 @@ def require_gpu(command: str) -> torch.device:
 
 def race(runs: Mapping[str, Run], where: torch.device) -> dict[str, float]:
     """The result has microseconds for each run, by name."""
-    device = probe(where)
-    assert device is not None
     for run in runs.values():
         run()
-    timer, calls = GpuTimer(device, where), list(runs.values())
+    timer, calls = GpuTimer(probe_gpu(where.index), where), list(runs.values())
     round_us = sum(samples[0] for samples in timer.sample(calls, 1))
     timer.rest_us = 2 * round_us / len(calls)
     rounds = min(max(int(BUDGET_US / round_us), MIN_ROUNDS), MAX_ROUNDS)

@@ -98,7 +98,7 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
             _check(sweep)
         sweeps = [sweep for sweep in sweeps if sweep.timed]
     except (*UNREADABLE, EOFError, zlib.error, AttributeError) as error:
-        raise ArgumentError(f"{path} cannot be read as a recording: {cause_of(error)}") from None
+        raise ArgumentError(f"{path} cannot be read as sweeps: {cause_of(error)}") from None
     if not sweeps:
         raise ArgumentError(f"{path} holds no timed configs")
     return sweeps

@@ -17,7 +17,6 @@ from tilewright._tuner.task import Task
 
 
 def timing_device(command: str) -> tuple[torch.device, Device]:
-    """The device is the GPU, or the interpreter."""
     where = torch.device("cpu") if interpreting() else require_gpu(command)
     device = probe(where)
     assert device is not None

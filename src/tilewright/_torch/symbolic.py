@@ -1,7 +1,4 @@
-"""A trace's sizes may be symbols, which only `torch.fx.experimental` can reason about.
-
-That module imports SymPy, so eager programs do not import this one.
-"""
+"""A trace's sizes may be symbols, which only `torch.fx.experimental` can reason about."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -9,18 +6,23 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental import symbolic_shapes as symbols
 
 # For a size that depends on the data: large enough to fill a GPU, as most such sizes are.
 UNKNOWN_SIZE = 1024
 _is_torchscript_tracing: Any = vars(torch.jit)["is_tracing"]  # whose sizes are tensors
 
 
+def _symbols() -> Any:
+    from torch.fx.experimental import symbolic_shapes  # imports SymPy, which eager calls skip
+
+    return symbolic_shapes
+
+
 def same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """The sizes must be equal for all values of the symbols. No guard is added."""
     if len(ours) != len(theirs):
         return False
-    return symbols.statically_known_true(symbols.sym_eq(tuple(ours), tuple(theirs)))
+    return bool(_symbols().statically_known_true(_symbols().sym_eq(tuple(ours), tuple(theirs))))
 
 
 def hint(size: Any) -> int:
@@ -31,20 +33,19 @@ def hint(size: Any) -> int:
     return int(expression.subs({s: known.get(s, UNKNOWN_SIZE) for s in expression.free_symbols}))
 
 
-def symbolic_axes(axes: str, sizes: Iterable[Any]) -> str:
+def varying(axes: str, sizes: Iterable[Any]) -> str:
+    """The result has those of `axes` whose sizes are symbolic, matched from the last."""
     if _is_torchscript_tracing():
         return ""
     pairs = zip(axes[::-1], list(sizes)[::-1], strict=False)
-    return "".join(
-        [axis for axis, size in pairs if axis != "." and not symbols.has_static_value(size)]
-    )
+    return "".join([a for a, size in pairs if a != "." and not _symbols().has_static_value(size)])
 
 
 def specialised(option: Any) -> Any:
     """This ties the trace to a number, or to a tuple of them, that Dynamo took for a symbol."""
     if isinstance(option, tuple):
         return tuple(map(specialised, option))
-    return symbols.guard_scalar(option) if isinstance(option, int | float) else option
+    return _symbols().guard_scalar(option) if isinstance(option, int | float) else option
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def without_guards(values: Iterable[Any]) -> Iterator[None]:
     modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
     environment = next((mode.shape_env for mode in modes), None)
     with (
-        suppress(symbols.GuardOnDataDependentSymNode),
+        suppress(_symbols().GuardOnDataDependentSymNode),
         environment.suppress_guards() if environment else nullcontext(),
     ):
         yield

@@ -53,8 +53,8 @@ class Task(ABC, Generic[P]):
         """These are random values for every slot, outputs included."""
 
     @abstractmethod
-    def find_fault(self, values: list[Any], *results: Any) -> str | None:
-        """This compares with an exact reference, and says what is wrong, if anything."""
+    def find_fault(self, values: list[Any], result: Any) -> str | None:
+        """This compares a route's result with an exact one, and says what is wrong, if anything."""
 
     def __str__(self) -> str:
         return str(self.problem)
@@ -110,5 +110,5 @@ class Harness:
         outputs = [self.values[slot] for slot in self._task.output_slots]
         for out in outputs:
             out.fill_(nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
-        results = outputs if (made := run()) is None else made if outputs[1:] else [made]
-        return self._task.find_fault(self.values, *results)
+        made, written = run(), tuple(outputs) if outputs[1:] else outputs[0]
+        return self._task.find_fault(self.values, written if made is None else made)

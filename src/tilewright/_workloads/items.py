@@ -34,8 +34,6 @@ class Posed:
 
 @dataclass(frozen=True)
 class KernelCall:
-    """This is a call of someone's autotuned kernel."""
-
     recorded: dict[str, Any]
     asked: dict[str, Any] = field(default_factory=dict)
     op = "kernel"

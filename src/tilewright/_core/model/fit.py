@@ -31,8 +31,6 @@ Floats = NDArray[np.float64]
 
 
 class Timed(NamedTuple):
-    """These are the configs of one problem."""
-
     work: Work
     times_us: Floats
     weight: float = 1.0

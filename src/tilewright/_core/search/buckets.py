@@ -20,7 +20,6 @@ def power_of_two(size: int) -> int:
 
 
 def of_side(size: int) -> int:
-    """This gives the bucket of a matrix's side."""
     if size > SIDES[-1]:
         return max(side for side in LONG_SIDES if side <= size)
     return size if size == 1 else max(power_of_two(size), SIDES[0])

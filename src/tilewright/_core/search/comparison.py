@@ -10,8 +10,6 @@ from tilewright._core.trial import Candidate
 
 
 class Relation(Enum):
-    """One result stands in this relation to another."""
-
     SAME = "same"
     PART = "part"  # equal where it writes, but the other writes more
     WHOLE = "whole"

@@ -86,7 +86,6 @@ class Bundle:
 
     @cached_property
     def offsets(self) -> dict[str, int]:
-        """The offsets go by id."""
         return {
             _id_of(line) or entry_id(self._parse(line, f"line {number}").key): offset
             for number, offset, line in self._lines()

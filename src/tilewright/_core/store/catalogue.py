@@ -33,7 +33,6 @@ def folders(root: Path) -> list[Path]:
 
 
 def paths(root: Path) -> dict[str, Path]:
-    """The paths go by id, in order."""
     found = (path for folder in folders(root) for path in Store(folder).paths())
     return dict(sorted((str(path.relative_to(root))[: -len(".json")], path) for path in found))
 

@@ -41,7 +41,7 @@ class Entry:
     ) -> "Entry":
         """This adds a search. The first to publish wins, so ranks that share a store agree."""
         joined = self.overlaid(Entry(self.key, dict(trials)))
-        # Whoever has seen the configs disagree has cast doubt on any winner among them.
+        # Whoever has seen the configs disagree disputes any winner among them.
         disputed = joined.disputed | {scope} if is_disputed else joined.disputed
         return Entry(self.key, joined.trials, {scope: winner} | joined.winners, disputed)
 

@@ -66,7 +66,6 @@ def platform_of(key: dict[str, Any]) -> dict[str, Any]:
 
 
 def call_of(key: Mapping[str, Any]) -> str:
-    """This names the call of a user's kernel."""
     arguments = ", ".join(f"{name}={value}" for name, value in key["arguments"].items())
     return f"{key['kernel']}({arguments})"
 

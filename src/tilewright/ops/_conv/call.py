@@ -12,13 +12,14 @@ from torch import Tensor
 from tilewright._core.device import Device
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright._torch.switches import are_convolutions_deterministic, convolutions_use_tf32
+from tilewright._torch.symbolic import specialised, varying
 from tilewright._torch.tensors import memory_format_of
 from tilewright._tuner.task import Route
 from tilewright.ops._conv import gradient, vendor
 from tilewright.ops._conv.problem import Conv, Images, Pair, dense_strides
 from tilewright.ops._conv.task import ConvTask
 from tilewright.ops._framework.call import Call, Result, Rewriting, Values
-from tilewright.ops._framework.operators import operator_for, varying
+from tilewright.ops._framework.operators import operator_for
 from tilewright.ops._framework.tensors import view_of
 from tilewright.ops._gemm.activation import activation_named, activations
 from tilewright.ops._gemm.call import ProductCall
@@ -47,8 +48,6 @@ class ConvCall(ProductCall):
 
     @classmethod
     def call_operator(cls, op: str, options: Values, values: Values) -> Tensor:
-        from tilewright._torch.symbolic import specialised  # imports SymPy
-
         (x, weight, bias, residual, _), operator = values, operator_for(op)
         activation, stride, padding, dilation, groups, extra = specialised(options)
         named = cls.traced(values)

@@ -88,10 +88,8 @@ class _ConvPlanner(_PlainPlanner):
         }
 
     def _inputs(self) -> dict[str, Any]:
-        x, weight = (
-            self._grid(self.x_slot, self.conv.x),
-            self._grid(self.weight_slot, self.conv.weight),
-        )
+        x = self._grid(self.x_slot, self.conv.x)
+        weight = self._grid(self.weight_slot, self.conv.weight)
         return {"x": x, "weight": weight, "down": self._axis(0), "across": self._axis(1)}
 
     def _grid(self, slot: int, images: Images) -> Grid4:
@@ -152,14 +150,10 @@ class _ConvPlanner(_PlainPlanner):
     def _filters(self, width: int) -> Descriptor:
         """The descriptor is of [taps, filters, channels]."""
         weight = self.conv.weight
-        (filters, channels, _, wide), (between, _, line, pixel) = (
-            weight.shape,
-            _with_pitches(weight),
-        )
-        shape, strides = (
-            (self.conv.taps, filters, channels),
-            (pixel if wide > 1 else line, between, 1),
-        )
+        filters, channels, _, wide = weight.shape
+        between, _, line, pixel = _with_pitches(weight)
+        shape = (self.conv.taps, filters, channels)
+        strides = (pixel if wide > 1 else line, between, 1)
         block = (1, width, self.config.block_k)
         return Descriptor(self.weight_slot, weight.dtype, shape, strides, block, self.conv.tf32)
 
@@ -167,10 +161,8 @@ class _ConvPlanner(_PlainPlanner):
         packed_slot = self._allocate(copy.dtype, prod(copy.shape))
         if source.by_pixel and copy.by_pixel and not margin and copy.shape[3] == source.shape[3]:
             source, copy = _as_one_line(source.by_pixel), _as_one_line(copy.by_pixel)
-        (n, channels, height, width), (_, packed_channels, _, packed_width) = (
-            source.shape,
-            copy.shape,
-        )
+        n, channels, height, width = source.shape
+        _, packed_channels, _, packed_width = copy.shape
         all_channels = power_of_two(packed_channels)
         block_w = min(power_of_two(packed_width), max(64, PACKED_TILE // all_channels))
         block_c = min(all_channels, PACKED_TILE // block_w)

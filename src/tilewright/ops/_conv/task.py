@@ -39,7 +39,7 @@ class ConvTask(TiledTask[Conv]):
     planner = staticmethod(planner_for)
 
     @property
-    def config_type(self) -> type[Config]:
+    def config_type(self) -> type[Config]:  # type: ignore[override]
         return Config if self.problem.plain_product else ConvConfig
 
     def must_repeat(self) -> bool:
@@ -77,8 +77,7 @@ class ConvTask(TiledTask[Conv]):
             made["bias"] = made["bias"][0, :, 0, 0]
         return [*map(made.get, ("x", "weight", "bias", "residual", "out"))]
 
-    def find_fault(self, values: list[Any], *results: Any) -> str | None:
-        (result,) = results
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
         conv, (x, weight, bias, residual, _) = self.problem, values
         if not self.space("default").table:
             return None  # all the candidates are PyTorch's own

@@ -24,10 +24,6 @@ class _EightBitCall(ProductCall):
     slots = ("a", "b", "bias", "residual", "out", "scale_a", "scale_b")
 
     @property
-    def result_shape(self) -> tuple[int, int]:
-        return self.tensors["a"].shape[0], self.tensors["b"].shape[1]
-
-    @property
     def has_kernels(self) -> bool:
         return True
 

@@ -60,8 +60,7 @@ class EightBitTask(TiledTask[EightBit]):
             memory_of(scale).uniform_(size / 2, 3 * size / 2, generator=generator)
         return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale_a", "scale_b"))]
 
-    def find_fault(self, values: list[Any], *results: Any) -> str | None:
-        (result,) = results
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
         problem, (a, b, bias, _, _, scale_a, scale_b) = self.problem, values
 
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:

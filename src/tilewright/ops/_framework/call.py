@@ -13,6 +13,7 @@ from tilewright._core.errors import ArgumentError
 from tilewright._core.trial import Candidate
 from tilewright._gpu.program import DTYPE_NAMES
 from tilewright._torch.switches import is_deterministic, products_use_tf32
+from tilewright._torch.symbolic import specialised
 from tilewright._tuner.task import Route, Task
 from tilewright.ops._framework import autocast
 from tilewright.ops._framework.gradient import differentiated_as
@@ -47,9 +48,7 @@ class Call(ABC):
     option_names: ClassVar[tuple[str, ...]] = ()
     cast_by_autocast: ClassVar[tuple[str, ...]] = ()
     addends: ClassVar[tuple[str, ...]] = ()  # not cast, and fused only if they have the same type
-    may_overlap: ClassVar[
-        tuple[str, ...]
-    ] = ()  # inputs that a caller's output may share memory with
+    may_overlap: ClassVar[tuple[str, ...]] = ()  # inputs that may share memory with `out`
     follows_strides = False  # the result's layout depends on the inputs'
     may_come_strided = False  # PyTorch's candidate may give a result that is not contiguous
     # A memo's key holds the answers of these two.
@@ -98,8 +97,6 @@ class Call(ABC):
 
     @classmethod
     def call_operator(cls, op: str, options: Values, values: Values) -> Any:
-        from tilewright._torch.symbolic import specialised
-
         named = (
             *zip(cls.slots, values, strict=False),
             *zip(cls.option_names, specialised(options), strict=True),

@@ -21,6 +21,7 @@ from tilewright._torch.machinery import (
     needs_pytorchs_rules,
     untraced,
 )
+from tilewright._torch.symbolic import without_guards
 from tilewright._tuner.choose import choose
 from tilewright._tuner.memo import Memo
 from tilewright._tuner.task import Route
@@ -71,8 +72,6 @@ def define(kind: type[Call], function: Callable[..., Any], op: str = "") -> None
     op = op or function.__name__
 
     def checked(arguments: Arguments) -> Call:
-        from tilewright._torch.symbolic import without_guards  # imports SymPy
-
         with without_guards((call := kind.of(op, arguments)).values):
             call.check()
         return call

@@ -5,7 +5,7 @@ axes whose sizes are symbolic, and `traced_dtype` is the inputs' type, which aut
 An eager call comes this way only if a mode is watching, as the dispatcher would double its cost.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -119,10 +119,3 @@ def operator_for(op: str) -> Any:
 def are_traceable(*tensors: Any) -> bool:
     """A subclass, or a transform such as vmap, has rules for PyTorch's operators but not ours."""
     return not is_transformed() and all(type(tensor) in TRACEABLE for tensor in tensors)
-
-
-def varying(axes: str, sizes: Iterable[Any]) -> str:
-    """The result has those of `axes` whose sizes are symbolic, matched from the last."""
-    from tilewright._torch.symbolic import symbolic_axes  # imports SymPy
-
-    return symbolic_axes(axes, sizes)

@@ -17,9 +17,7 @@ class Activation:
     in_place: TorchForm | None = None  # which saves PyTorch's candidate an allocation
     is_smooth: bool = True  # it costs a transcendental, and a graph's is recognised by its values
     is_last: bool = False  # it comes after the residual, and only a convolution takes it
-    vendor: str | None = (
-        None  # "relu" or "gelu", if NVIDIA's fused epilogue of that name is the same
-    )
+    vendor: str | None = None  # "relu" or "gelu", if NVIDIA's epilogue of that name is the same
 
 
 _defined: dict[str, Activation] = {}

@@ -1,6 +1,5 @@
 """The calls of tiled products have two inputs, perhaps a bias and a residual, and one output."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Collection
 from math import prod
 from typing import Any, ClassVar, NoReturn
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from tilewright._core.errors import ArgumentError
 from tilewright._core.problem import broadcasts_to
+from tilewright._torch.symbolic import varying
 from tilewright._tuner.task import Route
 from tilewright.ops._framework.call import Call, Result, Values
-from tilewright.ops._framework.operators import varying
 from tilewright.ops._gemm.plan import RESIDUAL
 from tilewright.ops._gemm.vendor import apply_epilogue
 
@@ -23,8 +22,8 @@ class ProductCall(Call):
     required: ClassVar[tuple[str, ...]] = ("a", "b")
 
     @property
-    @abstractmethod
-    def result_shape(self) -> tuple[int, ...]: ...
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.values[0].shape[:-1], self.values[1].shape[-1])
 
     @property
     def result_dtype(self) -> torch.dtype:

@@ -65,10 +65,8 @@ class Planner:
             options = {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS[config.groups]}
         elif self.device.is_amd:
             options |= {"matrix_instr_nonkdim": config.matrix_instr_nonkdim, "kpack": config.kpack}
-        kernel, args = (
-            self.kernels.format(name := config.family.kernel),
-            getattr(self, f"_{name}_args")(),
-        )
+        kernel = self.kernels.format(config.family.kernel)
+        args = getattr(self, f"_{config.family.kernel}_args")()
         launches = (*self.launches, Launch(kernel, self.programs(), args, options))
         return Plan(launches, tuple(self.scratch), uses_counters=config.family.shares_tiles)
 

@@ -6,7 +6,6 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.vendor import apply_epilogue
 
 # Odd and under the smallest tile, so the lattice meets every tile and every position in a warp.
@@ -20,17 +19,6 @@ SUM_TOLERANCE = {"16-bit": 2**-9, "tf32": 2**-7, "fp32": 2**-13}
 
 # Takes slices of the batch, the rows and the columns, and gives that part of a product in fp64.
 Sums = Callable[[slice, slice, slice], Tensor]
-
-
-def find_fault(
-    problem: Matmul, tensors: Mapping[str, Tensor], alpha: float, beta: float
-) -> str | None:
-    """`tensors` are three-dimensional, and named as the problem's operands are."""
-
-    def sums(batches: slice, rows: slice, cols: slice) -> Tensor:
-        return alpha * exact_product(tensors["a"][batches, rows], tensors["b"][batches, :, cols])
-
-    return compare(tensors, sums, SUM_TOLERANCE[problem.precision], problem.activation, beta)
 
 
 def compare(

@@ -22,10 +22,7 @@ class TiledTask(Task[P]):
     space_of: Callable[[P, Device, str], Space[Any]]  # for an effort
     work_of: Callable[[Any, P, Device], Work]  # for configs as columns
     planner: Callable[[P, Any, Device], Planner]  # for one config
-
-    @property
-    def config_type(self) -> type[Config]:
-        return Config
+    config_type: type[Config] = Config
 
     def space(self, effort: str) -> Space[Any]:
         return self.space_of(self.problem, self.device, effort)

@@ -9,10 +9,10 @@ from torch import Tensor
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._torch.switches import products_use_tf32
+from tilewright._torch.symbolic import varying
 from tilewright._tuner.task import Route
 from tilewright.ops._framework.call import Values
 from tilewright.ops._framework.dispatch import run
-from tilewright.ops._framework.operators import varying
 from tilewright.ops._gemm.call import ProductCall
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._gemm.tensors import describe
@@ -43,7 +43,7 @@ class GroupedCall(ProductCall):
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        matrix = self.tensors["a"].shape[0], self.tensors["b"].shape[-1]
+        matrix = super().result_shape
         return (self.tensors["offs"].shape[0], *matrix) if self.along_k else matrix
 
     def check_arguments(self) -> None:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
+from tilewright._torch.symbolic import varying
 from tilewright._tuner.task import Route
 from tilewright.ops._framework.call import SIXTEEN_BIT
 from tilewright.ops._framework.dispatch import run
-from tilewright.ops._framework.operators import Arguments, define_operator, operator_for, varying
+from tilewright.ops._framework.operators import Arguments, define_operator, operator_for
 from tilewright.ops._gemm.call import ProductCall
 from tilewright.ops._gemm.plan import OUT, RESIDUAL
 from tilewright.ops._gemm.tensors import describe

@@ -49,10 +49,8 @@ def most_tiles(c: Config, problem: Grouped) -> int:
 
 
 def _roomy(problem: Grouped) -> Matmul:
-    typical, size = (
-        problem.typical,
-        min(ROOM * cdiv(problem.split_extent, problem.groups), problem.split_extent),
-    )
+    typical = problem.typical
+    size = min(ROOM * cdiv(problem.split_extent, problem.groups), problem.split_extent)
     batch, m, k = typical.a.shape
     m, k = (m, size) if problem.along_k else (size, k)
     if problem.alignment and not problem.along_k:

@@ -60,8 +60,7 @@ class GroupedTask(TiledTask[Grouped]):
             gather = places.random_(count, generator=generator)
         return [*map(made.get, ("a", "b", "bias", "residual", "out")), table, starts, gather]
 
-    def find_fault(self, values: list[Any], *results: Any) -> str | None:
-        (result,) = results
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
         problem, (a, b, _, residual, _, table, starts, gather) = self.problem, values
 
         def along_k(groups: slice, rows: slice, cols: slice) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright._gpu.program import DTYPE_NAMES
+from tilewright._torch.symbolic import specialised, varying
 from tilewright._tuner.task import Route, Task
 from tilewright.ops._framework.call import FLOATS, Call, Rewriting, Values
-from tilewright.ops._framework.operators import operator_for, varying
+from tilewright.ops._framework.operators import operator_for
 from tilewright.ops._gemm.activation import early_activations
 from tilewright.ops._gemm.call import ProductCall
 from tilewright.ops._gemm.plan import ALPHA, BETA, BIAS, OUT
@@ -62,10 +63,6 @@ class _DenseCall(ProductCall):
     def call_operator(cls, op: str, options: Values, values: Values) -> Any:
         result = super().call_operator(op, options, (*values[:OUT], None, *values[OUT + 1 :]))
         return result if values[OUT] is None else values[OUT].copy_(result)
-
-    @property
-    def result_shape(self) -> tuple[int, ...]:
-        return (*self.values[0].shape[:-1], self.values[1].shape[-1])
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -201,8 +198,6 @@ class AddmmCall(_DenseCall):
 
     @classmethod
     def call_operator(cls, op: str, options: Values, values: Values) -> Any:
-        from tilewright._torch.symbolic import specialised  # imports SymPy
-
         (a, b, addend, _, out), (alpha, beta) = values[:ALPHA], specialised(values[ALPHA:])
         result = operator_for(op)(addend, a, b, beta=beta, alpha=alpha, **cls.traced(values))
         return result if out is None else out.copy_(result)

@@ -15,7 +15,7 @@ from tilewright._tuner.task import Harness, Route
 from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._gemm.plan import OUT, Planner
 from tilewright.ops._gemm.problem import Matmul
-from tilewright.ops._gemm.reference import find_fault
+from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare, exact_product
 from tilewright.ops._gemm.space import space
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import describe, sample_input
@@ -70,7 +70,12 @@ class MatmulTask(TiledTask[Matmul]):
         alpha, beta = 0.75 if problem.has_alpha else 1, -1.5 if problem.has_beta else 1
         return [*map(made.get, TENSORS), alpha, beta]
 
-    def find_fault(self, values: list[Any], *results: Any) -> str | None:
-        named = zip(TENSORS, (*values[:OUT], *results), strict=True)
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
+        named = zip(TENSORS, (*values[:OUT], result), strict=True)
         batches = {name: t if t.dim() == 3 else t[None] for name, t in named if t is not None}
-        return find_fault(self.problem, batches, *values[OUT + 1 :])
+        problem, a, b, (alpha, beta) = self.problem, batches["a"], batches["b"], values[OUT + 1 :]
+
+        def sums(some: slice, rows: slice, cols: slice) -> Tensor:
+            return exact_product(a[some, rows], b[some, :, cols]).mul_(alpha)
+
+        return compare(batches, sums, SUM_TOLERANCE[problem.precision], problem.activation, beta)

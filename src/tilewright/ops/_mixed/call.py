@@ -29,10 +29,6 @@ class MixedCall(ProductCall):
     )
     cast_by_autocast = ("a",)
 
-    @property
-    def result_shape(self) -> tuple[int, int]:
-        return self.tensors["a"].shape[0], self.tensors["b"].shape[1]
-
     def check_arguments(self) -> None:
         a, b = self.values[:2]
         self.check_dtype("a", SIXTEEN_BIT)
@@ -59,12 +55,9 @@ class MixedCall(ProductCall):
 
     def task(self, device: Device) -> MixedTask:
         operands = {name: describe(torch.atleast_2d(t)) for name, t in self.tensors.items()}
-        out, group = (
-            Operand.dense(operands["a"].dtype, (1, *self.result_shape)),
-            self.options["group_size"],
-        )
+        out = Operand.dense(operands["a"].dtype, (1, *self.result_shape))
         # Groups that divide K make the same problem, whether they are stated or inferred.
-        k = operands["a"].shape[2]
+        k, group = operands["a"].shape[2], self.options["group_size"]
         short = group if group and group < k and k % group else None
         return MixedTask(Mixed(out=out, group_size=short, **operands), device)  # type: ignore[arg-type]
 

@@ -28,11 +28,7 @@ WIDENING_PASSES = 3  # over the 16-bit weights, that PyTorch makes before it mul
 class MixedTask(TiledTask[Mixed]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe)
-    planner = MixedPlanner
-
-    @property
-    def config_type(self) -> type[MixedConfig]:
-        return MixedConfig
+    planner, config_type = MixedPlanner, MixedConfig
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         """Widening all the weights takes four times their memory, and pays only for many rows."""
@@ -56,8 +52,7 @@ class MixedTask(TiledTask[Mixed]):
         memory_of(made["a"]).mul_(problem.k**-0.5 * 2 ** (2 - problem.bits))
         return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale"))]
 
-    def find_fault(self, values: list[Any], *results: Any) -> str | None:
-        (result,) = results
+    def find_fault(self, values: list[Any], result: Tensor) -> str | None:
         a, b, bias, _, _, scale = values
 
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:

@@ -50,7 +50,7 @@ class RowStatsTask(Task):
         x = random_like(self.problem.x, where, generator)
         return [x, *(torch.empty(len(x), dtype=torch.float32, device=where) for _ in range(2))]
 
-    def find_fault(self, values, sums, peaks):
-        x = values[X].double()
+    def find_fault(self, values, result):
+        x, (sums, peaks) = values[X].double(), result
         is_right = (sums - x.sum(1)).abs() <= 1e-5 * x.abs().sum(1)
         return None if (is_right & (peaks == x.amax(1))).all() else "it differs from fp64"

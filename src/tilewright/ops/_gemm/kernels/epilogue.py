@@ -16,7 +16,6 @@ def finish(
     rows: tl.tensor,
     cols: tl.tensor,
 ) -> tl.tensor:
-    """The result is the finished tile, in the output's type."""
     OUT_TYPE: tl.constexpr = epilogue.out.ptr.dtype.element_ty
     for index in tl.static_range(epilogue.step_count):
         acc = epilogue.steps[index].apply(
