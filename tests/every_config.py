@@ -45,7 +45,7 @@ class Forced:
             ((shape, dtype, strides),) = call.results
             out = program.allocator(shape, dtype, WHERE, strides)()
             values[OUT] = out.fill_(math.nan if out.is_floating_point() else -12345)
-        program.load(self.plan(config), DEVICE, WHERE)(*values)
+        program.load(self.plan(config), DEVICE, WHERE)(values)
         return values[OUT]
 
 

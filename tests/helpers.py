@@ -99,7 +99,7 @@ class Product:
 
     def run(self, config):
         self.out.fill_(math.nan)
-        self.load(config)(*self.values)
+        self.load(config)(self.values)
         return self.out
 
     def check(self, config):

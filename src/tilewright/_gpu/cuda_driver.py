@@ -155,7 +155,7 @@ class _TensorMap:
     def point_at(self, address: int) -> None:
         self._address.value = address + self._offset_bytes
         if self.address:
-            _check(_driver().cuTensorMapReplaceAddress(self.words, self._address))
+            _check(_driver_holding_gil().cuTensorMapReplaceAddress(self.words, self._address))
         else:
             _check(getattr(_driver(), self._encoder)(*self._encoding))
             # Drivers up to CUDA 13.1 set a bit that can fault on tensors under 128 KiB.
@@ -230,7 +230,7 @@ class DriverLauncher:
         self._current_ref = byref(self._current)
         self._lock = threading.Lock()  # threads share the cells until the driver has copied them
 
-    def __call__(self, values: Sequence[Any], stream: int) -> None:
+    def launch(self, values: Sequence[Any], stream: int) -> None:
         with self._lock:
             self._get_context(self._current_ref)
             is_elsewhere = False

@@ -1,6 +1,6 @@
 """`load` turns a Plan into something to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from math import prod
@@ -24,7 +24,7 @@ ELEMENT_TYPES = TORCH_DTYPES | {"i8": torch.int8, "i16": torch.int16, "i32": tor
 ELEMENT_TYPES |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
 
-Program = Callable[..., Any]  # takes the values of the plan's slots
+Program = Callable[[Sequence[Any]], None]  # takes the values of the plan's slots
 
 
 def start_compiling(plan: Plan, device: Device, urgent: bool = False) -> list[Future[Binary]]:
@@ -54,7 +54,7 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
     if device.capability and not device.interpreted:
         green_sms = sms_of_stream(where)
         launchers: list[Any] = [
-            DriverLauncher(launch, binary, where.index, green_sms)
+            DriverLauncher(launch, binary, where.index, green_sms).launch
             for launch, binary in zip(plan.launches, binaries, strict=True)
         ]
     else:
@@ -65,12 +65,13 @@ def load(plan: Plan, device: Device, where: torch.device) -> Program:
     uses_counters, index = plan.uses_counters, where.index
     stream_of = current_stream if where.type == "cuda" else lambda _: 0
 
-    def run(*values: Any) -> None:
+    def run(values: Sequence[Any]) -> None:
         stream = stream_of(index)
         for allocate in scratch:
-            values += (allocate(),)
+            values = (*values, allocate())
         if uses_counters:
-            values += (counters.new(where) if device.interpreted else counters.of(where, stream),)
+            zeroed = counters.new(where) if device.interpreted else counters.of(where, stream)
+            values = (*values, zeroed)
         for launcher in launchers:
             launcher(values, stream)
 

@@ -1,15 +1,13 @@
 """A `Memo` remembers what to run for a call that has been seen before."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
-
-from torch import Tensor
 
 from tilewright._gpu.probe import sms_of_stream
 from tilewright._torch.tensors import guard_for
 
 T = TypeVar("T")
-Guard = Callable[[Any], bool]
+Guard = tuple[int, int | None, Any]  # a position, and its tensor's alignment and check, or Nones
 
 LIMIT = 16384
 
@@ -22,35 +20,45 @@ class Memo(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, list[tuple[list[tuple[int, Guard]], T]]] = {}
+        self._entries: dict[Hashable, list[tuple[list[Guard], T]]] = {}
         self._count = 0
 
-    def find(self, key: Hashable, tensors: Sequence[Tensor | None]) -> T | None:
-        """`key` must tell which of the tensors are None."""
+    def find(self, key: Hashable, tensors: Sequence[Any]) -> T | None:
         for guards, value in self._entries.get(key, ()):
-            for position, accepts in guards:
-                if not accepts(tensors[position]):
+            for position, alignment, accepts in guards:
+                if (tensor := tensors[position]) is None:
+                    if accepts:
+                        break
+                elif tensor.data_ptr() & 15 != alignment or not accepts(tensor):
                     break
             else:
                 return value
         return None
 
-    def find_for_stream(
-        self, key: Hashable, tensors: Sequence[Tensor | None]
-    ) -> tuple[Hashable, T | None]:
+    def find_for_stream(self, key: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, T | None]:
         """A stream with part of a card has keys of its own. Asking is too slow for every call."""
-        if key is None or tensors[0] is None or not (sms := sms_of_stream(tensors[0].device)):
+        try:
+            _alignments(tensors)
+        except (AttributeError, RuntimeError):  # what has no address can have no guard
+            return None, None
+        if key is None or not (sms := sms_of_stream(tensors[0].device)):
             return key, None
         return (key, sms), self.find((key, sms), tensors)
 
-    def add(self, key: Hashable, tensors: Sequence[Tensor | None], value: T) -> None:
+    def add(self, key: Hashable, tensors: Sequence[Any], value: T) -> None:
         if self._count >= LIMIT:
             self._entries.clear()
             self._count = 0
         # One guard for all would refuse a tensor that is passed twice.
-        guards = [(i, guard_for(tensor)) for i, tensor in enumerate(tensors) if tensor is not None]
-        self._entries.setdefault(key, []).append((guards, value))
+        checks = [None if tensor is None else guard_for(tensor) for tensor in tensors]
+        guards = [*zip(range(len(tensors)), _alignments(tensors), checks, strict=True)]
+        # The optional tensors come last, and tell two entries apart at the least cost.
+        self._entries.setdefault(key, []).append((guards[::-1], value))
         self._count += 1
 
     def forget(self, key: Hashable) -> None:
         self._count -= len(self._entries.pop(key, ()))
+
+
+def _alignments(tensors: Sequence[Any]) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() & 15 for tensor in tensors]

@@ -104,7 +104,7 @@ class Harness:
         task = self._task
         if candidate.backend == "torch":
             return partial(task.torch_route(candidate, self._where), *self.values)
-        return partial(program.load(task.plan(candidate), task.device, self._where), *self.values)
+        return partial(program.load(task.plan(candidate), task.device, self._where), self.values)
 
     def check(self, run: Run) -> str | None:
         outputs = [self.values[slot] for slot in self._task.output_slots]

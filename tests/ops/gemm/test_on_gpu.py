@@ -109,7 +109,7 @@ def test_two_streams_share_no_workspace():
         for turn in range(50):
             for product, stream, out in zip(products, streams, outs, strict=True):
                 with torch.cuda.stream(stream):
-                    launch(*product.values[:4], out[turn], 1, 1)
+                    launch((*product.values[:4], out[turn], 1, 1))
         torch.cuda.synchronize()
         for product, out in zip(products, outs, strict=True):
             assert_right(out, product.expected.expand_as(out))
@@ -121,13 +121,13 @@ def test_a_graph_replays_beside_eager_launches():
     for config in sharing_configs(product):
         launch, graph, stream = product.load(config), torch.cuda.CUDAGraph(), torch.cuda.Stream()
         with torch.cuda.graph(graph, stream=stream):
-            launch(*product.values)
+            launch(product.values)
         for _ in range(10):
             a.normal_()
             torch.cuda.synchronize()
             graph.replay()
             with torch.cuda.stream(stream):
-                launch(*rival.values)
+                launch(rival.values)
             torch.cuda.synchronize()
             assert_right(product.out, exact(a, b))
             assert_right(rival.out, rival.expected)
@@ -151,7 +151,7 @@ def test_a_thread_with_no_cuda_context_can_launch():
         c.family.name: c for c in space(product.problem, DEVICE, "default").members
     }.values():
         product.out.zero_()
-        thread = threading.Thread(target=product.load(config), args=product.values)
+        thread = threading.Thread(target=product.load(config), args=[product.values])
         thread.start()
         thread.join()
         assert_right(product.out, product.expected)

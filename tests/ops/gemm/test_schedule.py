@@ -42,7 +42,7 @@ def jobs_of(problem, config):
     }
     table = torch.full((launch.grid, MOST_JOBS, 7), -1, dtype=torch.int32, device=WHERE)
     plan = Plan((Launch("test_schedule:list_jobs", launch.grid, args, {}),))
-    program.load(plan, DEVICE, WHERE)(table)
+    program.load(plan, DEVICE, WHERE)([table])
     return [(pid, *job) for pid, jobs in enumerate(table.tolist()) for job in jobs if job[0] >= 0]
 
 

@@ -54,7 +54,6 @@ def run(kind: type[Call], op: str, options: Values, *values: Any) -> Any:
             is_grad_enabled(),
             kind.must_repeat(),
             fingerprint(),
-            *[None if t is None else t.data_ptr() & 15 for t in values[: len(kind.slots)]],
         )
         route = _memo.find(key, values)
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
@@ -101,13 +100,13 @@ def _miss(kind: type[Call], op: str, options: Values, values: Values, key: Hasha
         return result
     if kind.is_autocast(values):
         return kind.autocast(partial(_without_autocast, kind), op, options, values)
-    key, route = _memo.find_for_stream(key, values)
+    key, route = _memo.find_for_stream(key, tensors := values[: len(kind.slots)])
     if route is None:
         (call := kind(op, options, values)).check()
         route = _find_route(call, key, options)
         # What is chosen during a capture is a prediction, which a later call should replace.
         if key is not None and not capturing(values[0].device):
-            _memo.add(key, values[: len(kind.slots)], route)
+            _memo.add(key, tensors, route)
     return route(*values)
 
 

@@ -26,20 +26,20 @@ def chosen_route(call: Call, task: Task[Any], candidate: Candidate) -> Route:
     place, allocate = places[0], allocators[0]
 
     def into_given(*values: Any) -> Any:
-        launch(*values)
+        launch(values)
         return values[place]
 
     def into_one(*given: Any) -> Tensor:
         values = [*given]
         out = values[place] = allocate()
-        launch(*values)
+        launch(values)
         return out
 
     def into_several(*given: Any) -> tuple[Tensor, ...]:
         values = [*given]
         for place, allocate in zip(places, allocators, strict=True):
             values[place] = allocate()
-        launch(*values)
+        launch(values)
         return tuple([values[place] for place in places])
 
     return (

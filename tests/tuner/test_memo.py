@@ -1,0 +1,25 @@
+from itertools import product
+
+import torch
+from helpers import WHERE
+
+from tilewright import ops
+from tilewright._tuner.memo import Memo
+
+
+def test_one_key_tells_absent_and_misaligned_tensors_apart():
+    memory = torch.zeros(9)
+    aligned, shifted = memory[:8], memory[1:]
+    calls = [*product((aligned, shifted), *[(None, aligned, shifted)] * 2)]
+    memo = Memo()
+    for index, tensors in enumerate(calls):
+        assert memo.find("key", tensors) is None
+        memo.add("key", tensors, index)
+    assert [memo.find("key", tensors) for tensors in calls] == [*range(len(calls))]
+
+
+def test_a_sparse_operand_goes_to_pytorch_before_and_after_a_dense_one(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_MODE", "predict")
+    a, b = torch.randint(-2, 3, (2, 16, 16), device=WHERE).float()
+    for left in (a.to_sparse(), a, a.to_sparse(), a):
+        assert torch.equal(ops.mm(left, b), a @ b)
