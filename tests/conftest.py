@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tilewright._cli.app import main
+from tilewright.ops._gemm.activation import activations
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -16,6 +17,7 @@ if not HAS_GPU:
     import quick_interpreter  # imports Triton, which reads its variable then
 
     quick_interpreter.install()
+    activations()  # these read it too, and some tests take it away before they name one
 
 
 def pytest_collection_modifyitems(items):
