@@ -9,7 +9,6 @@ from helpers import DEVICE, WHERE
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu import program
 from tilewright.ops._framework.dispatch import CALLS
-from tilewright.ops._gemm.plan import OUT
 
 
 class Forced:
@@ -41,12 +40,13 @@ class Forced:
 
     def run(self, config):
         call, values = self.call, list(self.call.values)
-        if values[OUT] is None:
-            ((shape, dtype, strides),) = call.results
-            out = program.allocator(shape, dtype, WHERE, strides)()
-            values[OUT] = out.fill_(math.nan if out.is_floating_point() else -12345)
+        places = [*map(call.slots.index, call.outputs)]
+        for place, (shape, dtype, strides) in zip(places, call.results, strict=True):
+            if values[place] is None:
+                out = program.allocator(shape, dtype, WHERE, strides)()
+                values[place] = out.fill_(math.nan if out.is_floating_point() else -12345)
         program.load(self.plan(config), DEVICE, WHERE)(values)
-        return values[OUT]
+        return [values[place] for place in places] if call.returns_list else values[places[0]]
 
 
 def check_configs(cases, every=False):

@@ -40,6 +40,10 @@ CALLS = {
         (floats(2, m, 16), floats(8, 16), floats(8)),
         {"activation": "gelu", "residual": floats(2, m, 8)},
     ),
+    "gated_linear": lambda m: (
+        (floats(2, m, 16), floats(8, 16), floats(8, 16), floats(8), floats(8)),
+        {"activation": "silu"},
+    ),
     "scaled_mm": lambda m: (
         (randn(m, 32, dtype=FP8), randn(16, 32, dtype=FP8).T, *floats(2).detach().abs()),
         {"out_dtype": FP32},
@@ -64,6 +68,11 @@ def with_gradients(function, args, kwargs):
 
 def _linear(x, weight, bias, activation, residual):
     return getattr(functional, activation)(functional.linear(x, weight, bias)) + residual
+
+
+def _gated(x, gate_weight, up_weight, gate_bias, up_bias, activation):
+    gate = getattr(functional, activation)(functional.linear(x, gate_weight, gate_bias))
+    return gate * functional.linear(x, up_weight, up_bias)
 
 
 def _conv2d(*args, activation, residual):
@@ -133,6 +142,7 @@ OPS = dict(
         _op("bmm", torch.bmm, 2 * 2 * 5 * 8 * 16),
         _op("addmm", torch.addmm, 2 * 5 * 8 * 16),
         _op("linear", _linear, 2 * 10 * 8 * 16),
+        _op("gated_linear", _gated, 2 * 10 * 16 * 16),
         _op("scaled_mm", _scaled, 2 * 5 * 16 * 32),
         _op("int8_mm", _scaled, 2 * 5 * 16 * 32),
         _op("mixed_mm", lambda a, b, scale: a @ (b * scale), 2 * 5 * 16 * 32),

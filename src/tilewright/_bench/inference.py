@@ -30,7 +30,7 @@ def fp8(where: torch.device, fast_accum: bool) -> Iterator[Row]:
         theirs = partial(
             torch_kernels.scaled_mm, *args, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
         )
-        row = _compare(f"{m}x{n}x{k}", theirs, ops.scaled_mm, *args, fast_accum=fast_accum)
+        row = compare(f"{m}x{n}x{k}", theirs, ops.scaled_mm, *args, fast_accum=fast_accum)
         exact = (a.double() * scales[0]) @ (b.T.double() * scales[1])
         with settings(backends="triton"):
             error = (ops.scaled_mm(*args, fast_accum=fast_accum) - exact).norm()
@@ -40,7 +40,7 @@ def fp8(where: torch.device, fast_accum: bool) -> Iterator[Row]:
 def int8(where: torch.device) -> Iterator[Row]:
     for m, n, k in shapes("eight_bit"):
         a, b = _integers(where, m, k), _integers(where, n, k).T
-        yield _compare(f"{m}x{n}x{k}", partial(torch_kernels.int_mm, a, b), ops.int8_mm, a, b)
+        yield compare(f"{m}x{n}x{k}", partial(torch_kernels.int_mm, a, b), ops.int8_mm, a, b)
 
 
 def weight_only(where: torch.device, weights: str) -> Iterator[Row]:
@@ -51,7 +51,7 @@ def weight_only(where: torch.device, weights: str) -> Iterator[Row]:
         if weights == "int4":
             b, scale = ops.pack_int4(b >> 4), _randn(where, k // INT4_GROUP, n)
         cublas = partial(torch.mm, a, _randn(where, n, k).T)
-        row = _compare(f"{m}x{n}x{k}", cublas, ops.mixed_mm, a, b, scale)
+        row = compare(f"{m}x{n}x{k}", cublas, ops.mixed_mm, a, b, scale)
         rate = (b.nbytes + scale.nbytes + a.nbytes) * row["triton_speed"] / row["torch_us"]
         row["bandwidth_percent"] = 100 * rate / probe_gpu(where.index).dram_bytes_per_us
         if weights == "int4":
@@ -66,7 +66,7 @@ def grouped(where: torch.device, along_k: bool, is_skewed: bool) -> Iterator[Row
         x, offs = _randn(where, rows, k), _offsets(groups, rows, is_skewed).to(where)
         args = (_randn(where, rows, n).T, x) if along_k else (x, _randn(where, groups, n, k).mT)
         theirs = partial(torch_kernels.grouped_mm, *args, offs)
-        yield _compare(f"{groups} of {mean_rows}x{n}x{k}", theirs, ops.grouped_mm, *args, offs)
+        yield compare(f"{groups} of {mean_rows}x{n}x{k}", theirs, ops.grouped_mm, *args, offs)
 
 
 def _offsets(groups: int, rows: int, is_skewed: bool) -> Tensor:
@@ -77,7 +77,7 @@ def _offsets(groups: int, rows: int, is_skewed: bool) -> Tensor:
     return torch.tensor(ends, dtype=torch.int32)
 
 
-def _compare(shape: str, theirs: Run, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Row:
+def compare(shape: str, theirs: Run, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Row:
     speeds = against_torch(theirs, partial(op, *args, **kwargs), args[0].device)
     with settings(backends="triton"):
         return {"shape": shape, **speeds, "kernel": explain(op, *args, **kwargs).choice.name}

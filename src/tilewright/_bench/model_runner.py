@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._bench import networks
+from tilewright._bench import language_models, networks
 from tilewright._bench.fresh import largest_error, wall_s
 
 COMPILERS: dict[str, dict[str, Any]] = {
@@ -23,10 +23,13 @@ Step = Callable[..., list[Tensor]]
 
 class Runner:
     def __init__(self, network: str, compiler: str) -> None:
+        """`network` names a function that builds one, and then any arguments of that."""
+        name, *arguments = network.split()
+        build = getattr(language_models if arguments else networks, name)
         torch.manual_seed(0)
         torch.backends.cudnn.benchmark = True
         with torch.device("cuda"):
-            self._model, forward, given = getattr(networks, network)()
+            self._model, forward, given = build(*arguments)
         self._model.bfloat16()
         self._args = _cast(given, torch.bfloat16)
         torch.set_grad_enabled(self._model.training)
@@ -44,8 +47,14 @@ class Runner:
         calls = max(int(ROUND_S / wall_s(replay, (), calls=4) * 4), 1)
         return 1e6 * wall_s(replay, (), calls) / calls
 
+    def peak_bytes(self) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        self.call_s("compiled")
+        return torch.cuda.max_memory_allocated()
+
     def errors(self) -> dict[str, float]:
         """The reference has the same weights in fp32, which the model is left with."""
+        self._graphs.clear()  # their memory is needed
         results = {name: step(*self._args) for name, step in self._steps.items()}
         self._model.float()
         exact = self._steps["eager"](*_cast(self._args, torch.float32))
@@ -69,6 +78,10 @@ class Runner:
 
 
 _runner = cache(Runner)
+
+
+def import_libraries() -> None:
+    from transformers import LlamaForCausalLM  # noqa: F401
 
 
 def answer(network: str, compiler: str, method: str, *args: Any) -> Any:

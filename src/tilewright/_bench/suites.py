@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tilewright._bench import convolutions, decorator, inference, kernels, libraries, tuning
+from tilewright._bench import convolutions, decorator, gates, inference, kernels, libraries, tuning
+from tilewright._bench.whole_models import language_models
 
 Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
 
@@ -15,6 +16,7 @@ def tables_of(suite: str) -> Tables:
     tables: dict[str, Tables] = {
         "dense": {"dense bf16": dense},
         "fused": {"linear + bias + GELU bf16": kernels.fused},
+        "gated": {"gated_linear with SiLU bf16": gates.gated},
         "inductor": {
             "linear + bias + GELU bf16, with Inductor": partial(kernels.fused, with_inductor=True)
         },
@@ -46,6 +48,12 @@ def tables_of(suite: str) -> Tables:
         },
         "conv_inductor": {
             "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
+        },
+        "prefill": {"prefill bf16, compiled": partial(language_models, job="prefill {}")},
+        "training": {"a training step bf16, compiled": partial(language_models, job="training {}")},
+        "decode": {
+            f"decode at batch {n} bf16, compiled": partial(language_models, job=f"decode {{}} {n}")
+            for n in (1, 16)
         },
         "timer": {"a kernel against itself": kernels.timer_against_itself},
         "tuning": {

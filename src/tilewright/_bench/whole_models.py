@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import mean, stdev
 from tempfile import TemporaryDirectory
@@ -13,7 +13,8 @@ import torch
 
 from tilewright._bench.fresh import ColdTime, lasting_process, require
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
-from tilewright._bench.model_runner import answer
+from tilewright._bench.language_models import models
+from tilewright._bench.model_runner import answer, import_libraries
 
 ROUNDS = 8
 # What each mode is called in the columns, and adds to the name of its kept folder.
@@ -31,9 +32,6 @@ def against_inductor(
 ) -> Iterator[Row]:
     package = "torchvision" if name == "resnet50" else "transformers"
     require(package, package)
-    variables = INDUCTOR_ENVIRONMENT.copy()
-    if TORCHS_ASSEMBLER.exists():
-        variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
     with TemporaryDirectory() as empty, _runner(name, "tilewright", Path(empty)) as ours:
         card = torch.cuda.get_device_name(where).replace(" ", "-")
         kept = (keep_peer or Path(empty)).absolute() / f"{name}-{card}-{torch.__version__}"
@@ -42,28 +40,71 @@ def against_inductor(
         for mode in modes:
             print(f"Inductor's {mode} mode may take minutes", file=sys.stderr)
             cold_time = ColdTime(caches := kept.with_name(kept.name + FOLDERS[mode]))
-            with _runner(name, mode, caches, **variables) as theirs:
-                row |= _compare(ours, theirs, cold_time, COLUMNS[mode])
+            with _runner(name, mode, caches) as theirs:
+                theirs("call_s", "eager").result()
+                first_s = cold_time.given(theirs("call_s", "compiled").result())
+                row |= {f"{COLUMNS[mode]}_first_s": first_s} | _compare(ours, theirs, COLUMNS[mode])
         row["over_faster_speed"] = min(row[f"over_{COLUMNS[mode]}_speed"] for mode in modes)
         row["eager_us"] = mean(ours("replay_us", "eager").result() for _ in range(ROUNDS))
         row["over_eager_speed"] = row["eager_us"] / row["tilewright_us"]
-        errors = ours("errors").result()
-    yield row | {"tilewright_error": errors["compiled"], "eager_error": errors["eager"]}
+        row |= _errors(ours)
+    yield row
+
+
+def language_models(where: torch.device, job: str) -> Iterator[Row]:
+    """`job` is a function of `language_models.py`, with `{}` for the model among its arguments."""
+    require("transformers", "transformers")
+    with TemporaryDirectory() as empty, ExitStack() as all_runners:
+        pairs = {}
+        for name in models():  # they all import at once, ahead of any measurement
+            stack, sides = all_runners.enter_context(ExitStack()), ("tilewright", "default")
+            runners = (_runner(job.format(name), side, Path(empty, name, side)) for side in sides)
+            pairs[name] = (stack, *map(stack.enter_context, runners))
+        wait([ask() for _, *asks in pairs.values() for ask in asks])
+        for name, (stack, ours, theirs) in pairs.items():
+            with stack:
+                row = _race(ours, theirs, job.startswith("training"))
+            yield {"model": name} | row
+
+
+def _race(ours: Ask, theirs: Ask, trains: bool) -> Row:
+    for started in [ask("call_s", "eager") for ask in (ours, theirs)]:
+        started.result()
+    first_s, peers_first_s = (ask("call_s", "compiled").result() for ask in (ours, theirs))
+    row: Row = {"tilewright_first_s": first_s, "default_first_s": peers_first_s}
+    row["first_call_speed"] = peers_first_s / first_s
+    if trains:
+        peak_bytes, peers_peak_bytes = (ask("peak_bytes").result() for ask in (ours, theirs))
+        row["memory_percent"] = 100 * peak_bytes / peers_peak_bytes
+    row |= _compare(ours, theirs, "default")
+    return row | _errors(ours) if trains else row
+
+
+def _errors(ours: Ask) -> Row:
+    errors = ours("errors").result()
+    return {"tilewright_error": errors["compiled"], "eager_error": errors["eager"]}
 
 
 @contextmanager
-def _runner(network: str, compiler: str, caches: Path, **variables: str) -> Iterator[Ask]:
+def _runner(network: str, compiler: str, caches: Path) -> Iterator[Ask]:
+    """With no request, it only imports what it will need."""
+    variables = {} if compiler == "tilewright" else INDUCTOR_ENVIRONMENT.copy()
+    if variables and TORCHS_ASSEMBLER.exists():
+        variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
     with lasting_process(str(caches), **variables) as process:
-        yield lambda *request: process.submit(answer, network, compiler, *request)
+        yield (
+            lambda *request: (
+                process.submit(answer, network, compiler, *request)
+                if request
+                else process.submit(import_libraries)
+            )
+        )
 
 
-def _compare(ours: Ask, theirs: Ask, cold_time: ColdTime, peer: str) -> Row:
-    theirs("call_s", "eager").result()
-    first_s = cold_time.given(theirs("call_s", "compiled").result())
+def _compare(ours: Ask, theirs: Ask, peer: str) -> Row:
     rounds = [_round_us(ours, theirs) for _ in range(1 + ROUNDS)][1:]  # the first warms the card
     ours_us, peers_us = map(mean, zip(*rounds, strict=True))
     return {
-        f"{peer}_first_s": first_s,
         f"{peer}_us": peers_us,
         "tilewright_us": ours_us,
         f"over_{peer}_speed": peers_us / ours_us,

@@ -22,9 +22,10 @@ from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 
 MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
-PRODUCTS = ("dense", "fused", "inductor", "unaligned", "layouts", "dtypes", "bmm")
+PRODUCTS = ("dense", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
-SUITES = (*PRODUCTS, *OTHER_OPS, "timer", "tuning", "decorator", "fla", "libraries", *MODELS)
+TUNING = ("timer", "tuning", "decorator", "fla", "libraries")
+SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, "prefill", "training", "decode", *MODELS)
 
 
 def bench(

@@ -29,13 +29,13 @@ def find_activation(source: Node) -> tuple[str, Node] | None:
     if (user := sole_user(source)) and is_call(user, aten.relu.default):
         return "relu", user
     with without_modes():
-        samples, expected = _samples()
-        values, unread = {source: samples}, set(source.users)
+        expected = _expected()
+        values, unread = {source: samples()}, set(source.users)
         while unread and len(values) <= MAX_NODES:
             node = min(unread)
             if not is_call(node, *OPERATORS) or not values.keys() >= set(node.all_input_nodes):
                 return None
-            values[node], unread = _evaluate(node, values), unread - {node}
+            values[node], unread = evaluate(node, values), unread - {node}
             for name, wanted in expected.items() if not unread else ():
                 if torch.allclose(values[node], wanted, rtol=TOLERANCE, atol=TOLERANCE):
                     return name, node
@@ -43,7 +43,7 @@ def find_activation(source: Node) -> tuple[str, Node] | None:
     return None
 
 
-def _evaluate(node: Node, values: dict[Node, Tensor]) -> Any:
+def evaluate(node: Node, values: dict[Node, Tensor]) -> Any:
     if is_call(node, CONVERT):  # a narrower type would change the result, and a wider one not
         is_wide = value(node).is_floating_point() and value(node).element_size() > 1
         return values[node.all_input_nodes[0]] * (1 if is_wide else torch.nan)
@@ -52,8 +52,12 @@ def _evaluate(node: Node, values: dict[Node, Tensor]) -> Any:
 
 
 @cache
-def _samples() -> tuple[Tensor, dict[str, Tensor]]:
+def samples() -> Tensor:
     sizes = torch.logspace(-3, 4, 200, dtype=torch.float64, device="cpu")
-    samples = torch.cat([-sizes, sizes])
+    return torch.cat([-sizes, sizes])
+
+
+@cache
+def _expected() -> dict[str, Tensor]:
     smooth = (name for name in early_activations() if activations()[name].is_smooth)
-    return samples, {name: apply_epilogue(samples, name) for name in smooth}
+    return {name: apply_epilogue(samples(), name) for name in smooth}

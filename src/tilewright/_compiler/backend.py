@@ -10,15 +10,18 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from tilewright import ops
+from tilewright._compiler.attention import simplify_attention
 from tilewright._compiler.nodes import is_call
 from tilewright._compiler.rewrite import rewrite, rewrite_weight_only
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
+from tilewright._core.store.bundle import open_store
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import interpreting
 from tilewright._torch.inductor import compile_with_passes, options_of_mode
 from tilewright._torch.machinery import no_autocast
 from tilewright._torch.switches import is_deterministic
+from tilewright.ops._fused import SPEC as FUSED
 
 # Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
 # those patterns would take a product with int8 weights, which is therefore claimed ahead of them.
@@ -43,8 +46,9 @@ def compile_graph(
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     # A backward graph is compiled later, in autograd's thread.
     passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in PASSES.items()}
-    identity = (_source_digest(), settings.current().backends, interpreting())
+    identity = (_source_digest(), settings.current().backends, interpreting(), _frozen_fusions())
     hand_over_winners(module)
+    simplify_attention(module)
     return compile_with_passes(module, example_inputs, patches, passes, identity)
 
 
@@ -64,6 +68,14 @@ def _run(ours: Callable[[Graph], None], overrides: dict[str, Any], graph: Graph)
     """A backward pass may be called under autocast, which must not reach the rewrite."""
     with settings.overriding(**overrides), settings.repeatable(is_deterministic()), no_autocast():
         ours(graph)
+
+
+def _frozen_fusions() -> list[str] | None:
+    """In `frozen` mode a graph has only the fusions that are stored."""
+    if (config := settings.current()).mode != "frozen":
+        return None
+    entries = (entry for entry in open_store(config).entries() if entry.key["op"] == FUSED.name)
+    return sorted(repr((entry.key, [*entry.winners])) for entry in entries)
 
 
 @cache

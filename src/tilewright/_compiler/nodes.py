@@ -1,6 +1,6 @@
 """These read and add the nodes of a graph whose tensors are fake."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,21 @@ VIEWS = (*RESHAPES, aten.permute.default, aten.unsqueeze.default, aten.expand.de
 
 def value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def example(node: Any) -> Any:
+    """This is `value` for Dynamo's graphs."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def name_of(node: Any) -> str:
+    """Dynamo shows `a & b`, `a.__and__(b)` and the like as they were written."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if isinstance(node.target, str):
+        return node.target.strip("_") if node.target.startswith("__") else node.target
+    module, name = (getattr(node.target, word, "") for word in ("__module__", "__name__"))
+    return name.rstrip("_") if module == "_operator" else name if module == "torch" else ""
 
 
 def is_tensor(node: Any) -> bool:
@@ -43,6 +58,16 @@ def sole_user(node: Node) -> Node | None:
 def same_strides(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     axes = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
     return all(same([size], [1]) or same([a], [b]) for size, a, b in axes)
+
+
+def erase_with_inputs(nodes: Iterable[Node]) -> None:
+    """This erases those that nothing reads, and then whatever only they have read."""
+    unread = set(nodes)
+    while unread:
+        unread.remove(node := max(unread))
+        if node.op == "call_function" and not node.users and not node.is_impure():
+            unread.update(node.all_input_nodes)
+            node.graph.erase_node(node)
 
 
 class Builder:

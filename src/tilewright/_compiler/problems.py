@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._compiler.nodes import value
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.symbolic import hint
@@ -23,6 +24,15 @@ def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[A
     with without_modes(), torch.no_grad():
         given = {name: _described(f) if isinstance(f, Tensor) else f for name, f in fakes.items()}
         return task_of(op, given, device)[0], CALLS[op].varying_axes(CALLS[op].of(op, fakes).values)
+
+
+def pays(task: Task[Any], needs_lead: bool = True) -> bool:
+    """Some kernel of ours can run it. If it `needs_lead`, the model ranks one ahead of PyTorch."""
+    config = settings.current()
+    ranking = task.rank(config.backends, config.effort)
+    if not any(estimate.candidate.backend == "triton" for estimate in ranking):
+        return False
+    return not needs_lead or task.device.interpreted or ranking[0].candidate.backend == "triton"
 
 
 def _described(fake: Tensor) -> Tensor:

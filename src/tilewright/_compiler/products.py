@@ -11,7 +11,7 @@ from tilewright._compiler.epilogue import Epilogue, Step
 from tilewright._compiler.nodes import CONVERT, RESHAPES, Builder, aten, is_call, value
 from tilewright._torch import kernels as torch_kernels
 from tilewright._torch.symbolic import same
-from tilewright._torch.tensors import is_surely_contiguous
+from tilewright._torch.tensors import is_contiguous
 from tilewright.ops._gemm.activation import early_activations
 
 Arguments = dict[str, Any]
@@ -123,7 +123,7 @@ def _linear(build: Builder, epilogue: Epilogue, a: Node, b: Node) -> Statement:
     if [(step.operation, step.axis) for step in steps] not in ([], [("add", COLUMN)]):
         return None
     if epilogue.activation not in (None, *early_activations()) or (
-        residual and not _is_contiguous(residual)
+        residual and not is_contiguous(value(residual))
     ):
         return None
     return "linear", {
@@ -176,10 +176,6 @@ def _by_role(build: Builder, epilogue: Epilogue, roles: Iterable[str]) -> dict[s
             return None
         found[role] = build.reshaped(step.operand, -1)
     return None if epilogue.activation or epilogue.residual else found
-
-
-def _is_contiguous(node: Node) -> bool:
-    return bool(is_surely_contiguous(value(node), memory_format=torch.contiguous_format))
 
 
 STATEMENTS: dict[Any, Callable[..., Statement]] = {

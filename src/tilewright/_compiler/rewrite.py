@@ -1,5 +1,6 @@
 """One of our ops replaces each product in a graph, and as much of its epilogue as pays."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -7,10 +8,11 @@ from torch.fx import Graph, Node
 
 from tilewright._compiler import products
 from tilewright._compiler.convolutions import convolution
+from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
+from tilewright._compiler.fusions.fuse import fuse
 from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
-from tilewright._compiler.problems import task_for
-from tilewright._core import settings
+from tilewright._compiler.problems import pays, task_for
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
@@ -26,7 +28,9 @@ STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
-    _replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)])
+    _start_all(fuse(graph))
+    _start_all(_replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)]))
+    sum_by_token(graph)
     _erase_unused(list(graph.nodes))
 
 
@@ -34,7 +38,7 @@ def rewrite_weight_only(graph: Graph) -> None:
     """This is `rewrite` for the products whose int8 weights the graph widens."""
     found = [_as_one_matrix(node) for node in list(graph.nodes) if products.is_weight_only(node)]
     if found:
-        _replace_all(found)
+        _start_all(_replace_all(found))
         _erase_unused(list(graph.nodes))
 
 
@@ -49,17 +53,22 @@ def _as_one_matrix(product: Node) -> Node:
     return flat
 
 
-def _replace_all(nodes: list[Node]) -> None:
+def _start_all(tasks: Iterable[Task[Any]]) -> None:
     started = set()
+    for task in tasks:
+        if (key := repr(task.key())) not in started:
+            start_early(task)
+        started.add(key)
+
+
+def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
     for node in nodes:
         device = probe(value(node).device)
         if device is None or _becomes_pointwise(node):
             continue
         for epilogue in epilogues(node):
             if task := _replace(node, epilogue, device):
-                if (key := repr(task.key())) not in started:
-                    start_early(task)
-                started.add(key)
+                yield task
                 break
 
 
@@ -84,7 +93,7 @@ def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task[Any] | N
         if statement := STATEMENTS[product.target](build, epilogue, _arguments(product)):
             op, arguments = statement
             task, varying = task_for(op, arguments, device)
-            if _pays(task, product, epilogue):
+            if pays(task, needs_lead=_has_passes(product, epilogue)):
                 call = _call(build, op, arguments, varying)
                 replaced = _between(product, last)
                 if result := _in_place_of(replaced, call, build):
@@ -97,15 +106,10 @@ def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task[Any] | N
     return None
 
 
-def _pays(task: Task[Any], product: Node, epilogue: Epilogue) -> bool:
+def _has_passes(product: Node, epilogue: Epilogue) -> bool:
     """PyTorch's call takes a pass for each step of an epilogue, where Inductor takes one in all."""
-    config = settings.current()
-    ranking = task.rank(config.backends, config.effort)
-    if not any(estimate.candidate.backend == "triton" for estimate in ranking):
-        return False
     has_bias = is_call(product, aten.convolution.default) and product.args[2] is not None
-    has_passes = has_bias or not epilogue.is_bare
-    return not has_passes or task.device.interpreted or ranking[0].candidate.backend == "triton"
+    return has_bias or not epilogue.is_bare
 
 
 def _arguments(node: Node) -> products.Arguments:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tilewright._compiler.nodes import is_call
+from tilewright._compiler.nodes import example, is_call
 from tilewright._torch.inductor import KERNEL_LAUNCH, KERNEL_TABLE
 from tilewright._torch.symbolic import hint
 
@@ -41,5 +41,5 @@ def _narrow(node: Node) -> bool:
 
 
 def _example(argument: Any) -> Any:
-    example = argument.meta["example_value"] if isinstance(argument, Node) else argument
-    return hint(example) if isinstance(example, torch.SymInt) else example
+    found = example(argument)
+    return hint(found) if isinstance(found, torch.SymInt) else found

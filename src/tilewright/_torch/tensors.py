@@ -30,3 +30,13 @@ def keeping_versions(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._unsafe_set_version_counter(versioned, versions)
+
+
+def is_contiguous(fake: torch.Tensor) -> bool:
+    """It must be so for all values of its symbolic sizes."""
+    return bool(is_surely_contiguous(fake, memory_format=torch.contiguous_format))
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    """It, or a view of the same memory, has been changed in place, or cannot say."""
+    return fake.is_inference() or fake._version > 0

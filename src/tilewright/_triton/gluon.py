@@ -52,6 +52,14 @@ def as_vectors(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor
     return _reinterpret(tile, tile.dtype, [tile.shape[1], tile.shape[2]], PLAIN)
 
 
+@gluon.jit
+def reshaped_tiles(
+    tiles: gl.shared_memory_descriptor, COUNT: gl.constexpr, ROWS: gl.constexpr, COLS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The same memory is seen as fewer and larger tiles, with the same swizzle."""
+    return _reinterpret(tiles, tiles.dtype, [COUNT, 1, ROWS, COLS], tiles.type.layout)
+
+
 @gluon.constexpr_function
 def _prefetch_instruction(kernel: str, index: int) -> str:
     # A 3-D descriptor takes seven parameters: the tensor map, three sizes and three strides.

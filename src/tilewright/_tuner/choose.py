@@ -74,6 +74,11 @@ def start_early(task: Task[Any], reuses: bool = False) -> None:
                 start_compiling(task.plan(candidate), task.device)
 
 
+def is_stored(task: Task[Any]) -> bool:
+    miss = _OpMiss(task, torch.device("meta"))
+    return miss.stored(miss.load()) is not None
+
+
 def rank(task: Task[Any], scope: Scope) -> Sequence[Estimate]:
     if ranking := task.rank(scope.backends, scope.effort):
         return ranking

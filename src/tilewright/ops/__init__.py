@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
         conv_transpose2d as conv_transpose2d,
     )
     from tilewright.ops._eight_bit.functions import int8_mm as int8_mm, scaled_mm as scaled_mm
+    from tilewright.ops._fused.functions import gated_linear as gated_linear
     from tilewright.ops._grouped.functions import grouped_mm as grouped_mm
     from tilewright.ops._matmul.functions import (
         addmm as addmm,
@@ -23,6 +24,7 @@ if _typing.TYPE_CHECKING:
     from tilewright.ops._mixed.functions import mixed_mm as mixed_mm, pack_int4 as pack_int4
 
 _register("tilewright.ops._matmul")
+_register("tilewright.ops._fused")
 _register("tilewright.ops._eight_bit")
 _register("tilewright.ops._mixed")
 _register("tilewright.ops._grouped")

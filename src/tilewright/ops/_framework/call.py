@@ -44,6 +44,7 @@ class Call(ABC):
     required: ClassVar[tuple[str, ...]]
     parameters: ClassVar[str]  # the function's, as an operator's schema has them, with a `*`
     outputs: ClassVar[tuple[str, ...]] = ("out",)
+    returns_list = False  # for a function whose number of outputs depends on its options
     scalars: ClassVar[Mapping[str, float]] = {}  # that reach a kernel at run time, with defaults
     option_names: ClassVar[tuple[str, ...]] = ()
     cast_by_autocast: ClassVar[tuple[str, ...]] = ()

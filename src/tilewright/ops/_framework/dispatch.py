@@ -77,13 +77,17 @@ def define(kind: type[Call], function: Callable[..., Any], op: str = "") -> None
 
     def differentiable(arguments: Arguments) -> Any:
         call = checked(arguments)
-        return call.differentiable(partial(run, kind, op))(*call.values)
+        return listed(call.differentiable(partial(run, kind, op))(*call.values))
 
-    CALLS[op], returns = kind, f"({', '.join(['Tensor'] * len(kind.outputs))})"
+    def listed(results: Any) -> Any:
+        return [results] if kind.returns_list and isinstance(results, Tensor) else results
+
+    CALLS[op] = kind
+    returns = "Tensor[]" if kind.returns_list else f"({', '.join(['Tensor'] * len(kind.outputs))})"
     define_operator(
         f"{op}({kind.parameters}, str varying='') -> {returns}",
         function,
-        lambda arguments: checked(arguments).empty_results(),
+        lambda arguments: listed(checked(arguments).empty_results()),
         lambda arguments: kind.of(op, arguments).flops(),
         differentiable,
         (*kind.cast_by_autocast, *kind.addends),

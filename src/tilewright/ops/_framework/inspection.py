@@ -18,7 +18,8 @@ def task_of(
     op: str, arguments: Mapping[str, Any], card: str | Device | None
 ) -> tuple[Task[Any], torch.device | None]:
     """The place where it would run comes with it, and is None if the card is only described."""
-    getattr(ops, op)  # loads it
+    if op not in CALLS:
+        getattr(ops, op)  # loads it
     if op not in CALLS:
         raise ArgumentError(f"{op} chooses no kernel, so there is nothing to explain")
     call = checked(CALLS[op].of(op, arguments))

@@ -103,11 +103,8 @@ class Planner:
 
     def _hopper_args(self) -> dict[str, Any]:
         config, tiling = self.config, self._tiling()
-        a = self._tiled(*self.a, tiling.rows)
-        if tiling.loaded_rows < tiling.rows:
-            a = a._replace(descriptor=replace(a.descriptor, rows=tiling.loaded_rows))
         return {
-            "a": a,
+            "a": self._hopper_input(tiling),
             "bs": tuple(self._tiled(*self.b, width) for width in tiling.widths),
             "out": self._out_descriptor(config.group_rows, tiling.chunk),
             "sizes": self._sizes(),
@@ -117,6 +114,12 @@ class Planner:
             "exchange": self._exchange(),
             "tiling": tiling,
         }
+
+    def _hopper_input(self, tiling: Tiling) -> Tiled:
+        a = self._tiled(*self.a, tiling.rows)
+        if tiling.loaded_rows < tiling.rows:
+            a = a._replace(descriptor=replace(a.descriptor, rows=tiling.loaded_rows))
+        return a
 
     def _tiling(self) -> Tiling:
         problem, config = self.problem, self.config

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._gemm.activation import activation
+from tilewright.ops._gemm.activation import activation, slope_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -49,6 +49,38 @@ def silu(x: tl.tensor, OUT_TYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def add_relu(x: tl.tensor, OUT_TYPE: tl.constexpr) -> tl.tensor:
     return relu(x, OUT_TYPE)
+
+
+@slope_of("relu", lambda torch, grad, x: torch.ops.aten.threshold_backward(grad, x, 0))
+@triton.jit
+def relu_with_slope(x: tl.tensor) -> tl.tuple:
+    return relu(x, None), tl.where(x <= 0.0, 0.0, 1.0)
+
+
+@slope_of("gelu", lambda torch, grad, x: torch.ops.aten.gelu_backward(grad, x))
+@triton.jit
+def gelu_with_slope(x: tl.tensor) -> tl.tuple:
+    share = 0.5 * (1.0 + tl.erf(x * 0.7071067811865476))
+    density = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
+    return x * share, share + x * density
+
+
+@slope_of(
+    "gelu_tanh", lambda torch, grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
+)
+@triton.jit
+def gelu_tanh_with_slope(x: tl.tensor) -> tl.tuple:
+    SLOPE: tl.constexpr = 1.5957691216057308
+    cubic = SLOPE * 0.044715 * (x * x)
+    share = 1.0 / (1.0 + tl.exp2(x * -LOG2_E * (SLOPE + cubic)))
+    return x * share, share + x * share * (1.0 - share) * (SLOPE + 3.0 * cubic)
+
+
+@slope_of("silu", lambda torch, grad, x: torch.ops.aten.silu_backward(grad, x))
+@triton.jit
+def silu_with_slope(x: tl.tensor) -> tl.tuple:
+    share = 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
+    return x * share, share + x * share * (1.0 - share)
 
 
 @triton.jit

@@ -1,0 +1,69 @@
+"""These build four layers of a language model from transformers' own classes, as users run them."""
+
+import csv
+from importlib.resources import files
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._bench.networks import DECODE_CONTEXT, Network
+
+LAYERS = 4
+FIELDS = {
+    "hidden": "hidden_size",
+    "intermediate": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "vocabulary": "vocab_size",
+}
+
+
+def models() -> dict[str, dict[str, str]]:
+    lines = (files(__package__) / "shapes" / "models.csv").read_text().splitlines()
+    return {row["model"]: row for row in csv.DictReader(lines)}
+
+
+def prefill(name: str) -> Network:
+    """As in `generate`, the head sees only the last token."""
+    model = _model(name).eval()
+    words = _words(name, models()[name]["prefill_batch"], models()[name]["tokens"])
+    return model, lambda words: model(words, logits_to_keep=1).logits, (words,)
+
+
+def training(name: str) -> Network:
+    model = _model(name).train()
+    words = _words(name, models()[name]["training_batch"], models()[name]["tokens"])
+    return model, lambda words: model(words, labels=words, use_cache=False).loss, (words,)
+
+
+def decode(name: str, batch: str) -> Network:
+    """Every step writes the last place of a full `StaticCache`."""
+    from transformers import StaticCache
+
+    model = _model(name).eval()
+    cache = StaticCache(config=model.config, max_cache_len=DECODE_CONTEXT)
+    with torch.no_grad():
+        model(_words(name, batch, DECODE_CONTEXT - 1), past_key_values=cache, logits_to_keep=1)
+
+    def step(words: Tensor) -> Any:
+        logits = model(words, past_key_values=cache).logits
+        for layer in cache.layers:
+            layer.cumulative_length.sub_(1)
+        return logits
+
+    return model, step, (_words(name, batch, 1),)
+
+
+def _model(name: str) -> Any:
+    import transformers
+
+    row = models()[name]
+    sizes = {field: int(row[column]) for column, field in FIELDS.items()}
+    config = getattr(transformers, f"{row['class']}Config")(**sizes, num_hidden_layers=LAYERS)
+    return getattr(transformers, f"{row['class']}ForCausalLM")(config).bfloat16()
+
+
+def _words(name: str, *shape: str | int) -> Tensor:
+    return torch.randint(int(models()[name]["vocabulary"]), [*map(int, shape)])

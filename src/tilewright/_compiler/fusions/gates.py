@@ -1,0 +1,117 @@
+"""These find a gate, `activation(x @ gate) * (x @ up)`, and its derivative in a backward pass."""
+
+import operator
+from functools import partial
+from itertools import permutations, product
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from tilewright._compiler.fusions.match import Linear, Match, past_reshapes, readers
+from tilewright._compiler.fusions.pointwise import MAX_NODES, Expression, is_step
+from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, sole_user, value
+from tilewright._torch.symbolic import same
+from tilewright.ops._fused.fusions import GATE, GATE_GRADIENT, GATE_WITH_SUMS
+from tilewright.ops._fused.vendor import values_of
+from tilewright.ops._gemm.activation import activations, early_activations
+
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+
+
+def find_gate(last: Node) -> Match | None:
+    """`last` is the multiplication by the gate."""
+    if not is_call(last, aten.mul.Tensor) or len((found := Expression([last])).leaves) != 2:
+        return None
+    linears = {leaf: linear for leaf in found.leaves if (linear := _columns_of(leaf))}
+    if len({*linears.values()}) != 2 or len({linear.input for linear in linears.values()}) != 1:
+        return None
+    for leaves, name in product(permutations(linears), (*early_activations(), None)):
+        if found.computes(leaves, partial(_gate, name)):
+            gate, up = linears[leaves[0]], linears[leaves[1]]
+            dtype = value(gate.product).dtype
+            if value(last).dtype is not dtype and is_call(user := sole_user(last), CONVERT):
+                found = Expression([user])  # type: ignore[list-item]
+            return _gate_match(found, gate, up, name)
+    return None
+
+
+def find_gate_gradient(node: Node) -> Match | None:
+    """`node` is the product that gives the gradient of a gate's result."""
+    if (linear := Linear.of(node)) is None or len(ends := _ends_of_steps_from(node)) != 2:
+        return None
+    if len(leaves := Expression(ends).leaves) != 3 or node not in leaves:
+        return None
+    kept = [leaf for leaf in leaves if leaf is not node]
+    names = [name for name in early_activations() if activations()[name].slope]
+    for (gate, up), results, name in product(
+        permutations(kept), permutations(ends), (*names, None)
+    ):
+        if Expression(results).computes((gate, up, node), partial(_gate_gradient, name)):
+            arguments = {"gate": gate, "up": up, "activation": name}
+            if joined := _joined(*results):
+                arguments["gate_half"] = joined.all_input_nodes.index(results[0])
+            return Match(GATE_GRADIENT, (linear,), (joined,) if joined else results, arguments)
+    return None
+
+
+def _gate(name: str | None, gate: Tensor, up: Tensor) -> list[Tensor]:
+    return values_of(GATE, name, [gate, up], ())
+
+
+def _gate_gradient(name: str | None, gate: Tensor, up: Tensor, grad: Tensor) -> list[Tensor]:
+    return values_of(GATE_GRADIENT, name, [grad], (gate, up))
+
+
+def _gate_match(found: Expression, gate: Linear, up: Linear, name: str | None) -> Match | None:
+    """The sums are stored too if anything else reads them, as a backward pass does."""
+    arguments: dict[str, Any] = {"activation": name}
+    sums = tuple(dict.fromkeys((gate.product, up.product)))
+    if len(sums) == 2 and (gate.width, up.width) != tuple(value(s).shape[1] for s in sums):
+        return None
+    ours = {*found.leaves, *found.steps}
+    others = (user for s in sums for user in readers(s, *RESHAPES, *SPLITS) if user not in ours)
+    if not found.is_read_midway and not any(others):
+        return Match(GATE, (gate, up), found.results, arguments)
+    if len(sums) == 1:
+        arguments["gate_half"] = int(gate.start > 0)
+    return Match(GATE_WITH_SUMS, (gate, up), (*found.results, *sums), arguments)
+
+
+def _columns_of(leaf: Node) -> Linear | None:
+    """The leaf is a product, or one of its halves."""
+    arguments: Any = leaf.args
+    if is_call(leaf, operator.getitem) and is_call(arguments[0], *SPLITS):
+        whole = arguments[0].args[0]
+    elif is_call(leaf, aten.slice.Tensor):
+        whole = arguments[0]
+    else:
+        return Linear.of(leaf)
+    linear, part, both = Linear.of(past_reshapes(whole)), value(leaf), value(whole)
+    if not linear or not same(both.shape, (*part.shape[:-1], linear.width)):
+        return None
+    offset = part.storage_offset() - both.storage_offset()
+    halves = (linear.half(index) for index in (0, 1) if linear.width % 2 == 0)
+    found = (part.shape[-1], offset, part.stride(-1))
+    return next((half for half in halves if same(found, (half.width, half.start, 1))), None)
+
+
+def _ends_of_steps_from(source: Node) -> list[Node]:
+    """Something other than a step reads each of these."""
+    reached, ends = [source], []
+    for node in reached:
+        steps = [user for user in node.users if is_step(user)]
+        ends += [node] * (len(steps) < len(node.users))
+        reached += [step for step in steps if step not in reached]
+        if len(reached) > MAX_NODES:
+            return []
+    return [*dict.fromkeys(map(past_reshapes, ends))]
+
+
+def _joined(first: Node, second: Node) -> Node | None:
+    """The halves of one weight have their gradients side by side."""
+    user = sole_user(first)
+    if user is None or user is not sole_user(second) or not is_call(user, aten.cat.default):
+        return None
+    *rows, width = value(first).shape
+    return user if same(value(user).shape, (*rows, 2 * width)) and len(user.args[0]) == 2 else None  # type: ignore[arg-type]

@@ -1,0 +1,59 @@
+"""This finds a language model's head, with the softmax of its cross-entropy loss."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilewright._compiler.fusions.match import Linear, Match, readers
+from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, sole_user, value
+from tilewright._torch.inductor import PREPARE_SOFTMAX
+from tilewright._torch.symbolic import same
+from tilewright.ops._fused.fusions import LOGITS
+
+
+def find_logits(node: Node) -> Match | None:
+    """The loss then reads only one logit a row, so the pass over all of them goes."""
+    if (linear := Linear.of(node)) is None:
+        return None
+    for reader in readers(node, *RESHAPES, CONVERT):
+        if is_call(reader, PREPARE_SOFTMAX, aten.amax.default) and (found := _statistics(reader)):
+            logits = reader.all_input_nodes[0]
+            last = readers(logits, aten.sub.Tensor, aten.exp.default, *RESHAPES)
+            is_loss = all(user in (reader, found[1]) or _takes_few(user) for user in last)
+            if is_loss and _is_widened(logits, node):
+                return Match(LOGITS, (linear,), (node, *found))
+    return None
+
+
+def _statistics(first: Node) -> tuple[Node, Node] | None:
+    """These are each row's maximum and its sum of exponentials. On a GPU, one node gives both."""
+    logits = first.all_input_nodes[0]
+    found: Any
+    if is_call(first, PREPARE_SOFTMAX):
+        parts = {user.args[1]: user for user in first.users if is_call(user, operator.getitem)}
+        found = parts.get(0), parts.get(1)
+    else:
+        shifted = (user for user in first.users if is_call(user, aten.sub.Tensor))
+        exact = (s for s in shifted if s.args == (logits, first) and not s.kwargs)
+        powers = (user for s in exact for user in s.users if is_call(user, aten.exp.default))
+        sums = (user for p in powers if is_call(user := sole_user(p), aten.sum.dim_IntList))
+        found = first, next(sums, None)
+    column = (*value(logits).shape[:-1], 1)
+    return found if all(node and same(value(node).shape, column) for node in found) else None
+
+
+def _takes_few(node: Node) -> bool:
+    return node.op == "output" or is_call(node, aten.gather.default)
+
+
+def _is_widened(logits: Node, product: Node) -> bool:
+    """They have the product's rows and values, in fp32."""
+    if not same(value(logits).shape[-1:], value(product).shape[-1:]):
+        return False
+    while logits is not product:
+        if value(logits).dtype not in (torch.float32, value(product).dtype):
+            return False
+        logits = logits.all_input_nodes[0]
+    return True

@@ -1,0 +1,68 @@
+"""A pointwise expression is recognised by its values, however it was written or decomposed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from tilewright._compiler.activations import OPERATORS, TOLERANCE, evaluate, samples
+from tilewright._compiler.nodes import RESHAPES, aten, is_call, is_tensor, value
+from tilewright._torch.machinery import without_modes
+from tilewright._torch.symbolic import same
+
+MAX_NODES = 64
+# A ReLU's threshold is at zero, where the samples are dense.
+STEPS = (*OPERATORS, *RESHAPES, aten.relu.default, aten.mul.Scalar, aten.add.Scalar)
+
+
+def is_step(node: Node) -> bool:
+    """Each of its elements is made of the same element of its inputs."""
+    if is_call(node, *RESHAPES):
+        return same(value(node).shape[-1:], value(node.args[0]).shape[-1:])
+    return is_call(node, *STEPS) and all(
+        is_tensor(given) and same(value(given).shape, value(node).shape)
+        for given in node.all_input_nodes
+    )
+
+
+class Expression:
+    """It holds the steps that make `results`, and the `leaves` that they start from."""
+
+    def __init__(self, results: Iterable[Node]) -> None:
+        self.results = tuple(results)
+        steps, leaves, queue = set[Node](), set[Node](), list(self.results)
+        while queue and len(steps) <= MAX_NODES:
+            if not is_step(node := queue.pop()):
+                leaves.add(node)
+            elif node not in steps:
+                steps.add(node)
+                queue += node.args[:1] if is_call(node, *RESHAPES) else node.all_input_nodes  # type: ignore[arg-type]
+        self.steps, self.leaves = sorted(steps), [] if queue else sorted(leaves)
+
+    @property
+    def is_read_midway(self) -> bool:
+        inner = {*self.leaves, *self.steps} - {*self.results}
+        return any(user not in self.steps for node in inner for user in node.users)
+
+    def computes(self, leaves: Sequence[Node], form: Callable[..., Sequence[Tensor]]) -> bool:
+        """`form` takes a tensor for each of `leaves`, and gives one for each result."""
+        with without_modes():
+            given = _independent_samples()[: len(leaves)]
+            values = dict(zip(leaves, given, strict=True))
+            for node in self.steps:
+                is_reshape = is_call(node, *RESHAPES)
+                values[node] = values[node.args[0]] if is_reshape else evaluate(node, values)  # type: ignore[index]
+            return all(
+                torch.allclose(values[node], wanted, rtol=TOLERANCE, atol=TOLERANCE)
+                for node, wanted in zip(self.results, form(*given), strict=True)
+            )
+
+
+@cache
+def _independent_samples() -> list[Tensor]:
+    """The first is for the activation's input. The others only scale its result."""
+    first, generator = samples(), torch.Generator().manual_seed(0)
+    others = torch.randn(2, len(first), generator=generator, dtype=first.dtype, device="cpu")
+    return [first, *others]

@@ -1,0 +1,48 @@
+"""`gated_linear` is public. The backend reaches the other fusions through `_fused`'s operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.ops._framework.dispatch import define, run
+from tilewright.ops._fused.call import FusedCall, GatedLinearCall
+from tilewright.ops._fused.problem import INPUTS
+
+_NO_OTHERS = (None,) * 7  # no third bias, norm, kept sums or outputs
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    *,
+    activation: str | None = "silu",
+) -> Tensor:
+    """This gives `activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`.
+
+    `x` is [..., K]. The weights are [N, K], and may be views of one tensor. `activation` is "silu"
+    (SwiGLU), "gelu" or "gelu_tanh" (GEGLU), "relu" (ReGLU) or None (a bilinear layer).
+    """
+    tensors = (x, gate_weight, up_weight, None, gate_bias, up_bias, *_NO_OTHERS)
+    return run(GatedLinearCall, "gated_linear", (activation,), *tensors, 0.0)
+
+
+def _fused(
+    *inputs: Tensor | None,
+    kind: str,
+    activation: str | None = None,
+    gate_half: int | None = None,
+    eps: float = 0.0,
+) -> list[Any]:
+    """`inputs` are those of `problem.py`, as far as they are given. The weights are [N, K]."""
+    rest = (None,) * (len(INPUTS) + 3 - len(inputs))
+    results = run(FusedCall, "_fused", (activation, kind, gate_half), *inputs, *rest, eps)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+define(GatedLinearCall, gated_linear)
+define(FusedCall, _fused)
+OPERATOR = torch.ops.tilewright._fused.default

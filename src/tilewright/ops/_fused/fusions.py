@@ -1,0 +1,68 @@
+"""A `Fusion` says what a fused product makes of its sums. Code asks for its traits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright._core.launch import Function
+
+# It takes the activation, a function that multiplies by its slope, the sums and what was kept.
+TorchForm = Callable[..., tuple[Any, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    """Its values are the `derived` ones, and then the sums themselves if it `keeps_sums`."""
+
+    name: str  # in stored results, and in `kernels/combine.py` if it derives anything
+    pytorch: TorchForm = lambda *_: ()
+    derived: int = 0
+    keeps_sums: bool = False
+    is_paired: bool = False  # a tile has the same columns of two weights, and else those of one
+    reads_kept: bool = False  # the gate's and the up projection's sums, from a forward pass
+    uses_slope: bool = False
+    has_statistics: bool = False  # each row's maximum, and its sum of exponentials, come last
+    kernel: str = ""
+
+    @property
+    def combine(self) -> Function | None:
+        name = f"{__package__}.kernels.combine:{self.kernel or self.name}"
+        return Function(name) if self.derived else None
+
+
+# Each weight has an output of its own, as Q, K and V do.
+LINEARS = Fusion("linears", keeps_sums=True)
+# A language model's head, ahead of its cross-entropy loss.
+LOGITS = replace(LINEARS, name="logits", has_statistics=True)
+GATE = Fusion("gate", lambda act, _, g, u: (act(g) * u,), derived=1, is_paired=True)
+# For a backward pass that has been traced already, and reads the two sums.
+GATE_WITH_SUMS = replace(GATE, name="gate_with_sums", keeps_sums=True, kernel="gate")
+# For our own backward pass: the result's derivatives by the two sums.
+GATE_WITH_SLOPES = Fusion(
+    "gate_with_slopes",
+    lambda act, sloped, g, u: (act(g) * u, sloped(u, g), act(g)),
+    derived=3,
+    is_paired=True,
+    uses_slope=True,
+)
+# The product is the gradient of a gate's result, and the values are those of its two sums.
+GATE_GRADIENT = Fusion(
+    "gate_gradient",
+    lambda act, sloped, grad, g, u: (sloped(grad * u, g), grad * act(g)),
+    derived=2,
+    reads_kept=True,
+    uses_slope=True,
+)
+FUSIONS = {
+    fusion.name: fusion
+    for fusion in (LINEARS, LOGITS, GATE, GATE_WITH_SUMS, GATE_WITH_SLOPES, GATE_GRADIENT)
+}
+
+
+def places_of(fusion: Fusion, weights: int, gate_half: int | None) -> list[tuple[int, int]]:
+    """Each value has an output, and a half of that. With a `gate_half`, the last two share one."""
+    count = fusion.derived + fusion.keeps_sums * weights
+    if gate_half is None:
+        return [(index, 0) for index in range(count)]
+    apart = [(index, 0) for index in range(count - 2)]
+    return [*apart, (count - 2, gate_half), (count - 2, 1 - gate_half)]

@@ -1,0 +1,1 @@
+"""The kernels of the fused products, and of their unfused rival."""

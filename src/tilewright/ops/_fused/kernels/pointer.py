@@ -1,0 +1,169 @@
+"""Each program does a tile, or a slice of K of a tile. The kernel takes any strides and any GPU.
+
+An RMS norm needs no pass of its own: its weight scales the input as that is read, and its row
+scale commutes with the product, so the squares are summed on the way and it is applied at the end.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops._fused.kernels.arguments import Finish, Norm
+from tilewright.ops._fused.kernels.finish import (
+    add_biases,
+    finished,
+    has_tile,
+    load_kept,
+    own_columns,
+    row_statistics,
+    store_statistics,
+)
+from tilewright.ops._gemm.kernels.arguments import Divisor, Exchange, Matrix, Sizes
+from tilewright.ops._gemm.kernels.scaling import multiply_tiles
+from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.tiles import addresses, locate
+
+MAX_SLICES = tl.constexpr(64)
+
+
+@triton.jit
+def fused_pointer(
+    a: Matrix,
+    bs: tl.tuple,
+    outs: tl.tuple,
+    kept: tl.tuple,
+    parts: tl.tuple,
+    norm: Norm,
+    finish: Finish,
+    sizes: Sizes,
+    exchange: Exchange,
+    slices: Divisor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    K_DIVIDES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    GATHER: tl.constexpr,
+) -> None:
+    tile, part, first, last = find_slice(sizes.k // BLOCK_K, slices)
+    _, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
+    rows, across = top + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    ks, has_row = tl.arange(0, BLOCK_K), rows < sizes.m
+    b_tile, b_step, has_col = _weights(bs, parts, finish, left, ks[:, None], across, BLOCK_N)
+
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    squares = tl.zeros((BLOCK_M, BLOCK_M), tl.float32)
+    for step in range(first, last):
+        k = step * BLOCK_K + ks[None, :]
+        a_tile, squares = _load_input(a, norm, rows, k, has_row, None, squares)
+        weights = tl.load(b_tile + step * BLOCK_K * b_step, mask=has_col, other=0.0)
+        acc = multiply_tiles(a_tile, weights, acc, PRECISION)
+    if not K_DIVIDES and part == 0:
+        start = sizes.k // BLOCK_K * BLOCK_K
+        k = start + ks[None, :]
+        a_tile, squares = _load_input(a, norm, rows, k, has_row, k < sizes.k, squares)
+        inside = has_col & (start + ks[:, None] < sizes.k)
+        weights = tl.load(b_tile + start * b_step, mask=inside, other=0.0)
+        acc = multiply_tiles(a_tile, weights, acc, PRECISION)
+    total = tl.sum(tl.where(rows - top == tl.arange(0, BLOCK_M)[None, :], squares, 0.0), 1)[:, None]
+
+    if slices.value is not None:
+        if norm.partials is not None:
+            totals = norm.partials + tile * slices.value * BLOCK_M + rows - top
+            tl.store(totals + part * BLOCK_M, total)
+        partials, is_early = hand_in(acc, has_row, tile, part, slices, exchange)
+        if is_early:
+            return
+        if norm.partials is not None:
+            each = tl.arange(0, MAX_SLICES)[None, :]
+            found = tl.load(totals + each * BLOCK_M, each < slices.value, 0.0, cache_modifier=".cg")
+        acc = add_up(partials, has_row, tile, slices, exchange, GATHER)
+        if norm.partials is not None:
+            total = tl.sum(found, 1)[:, None]
+    if norm.weight.ptr is not None:
+        acc *= tl.rsqrt(total / sizes.k + norm.eps)
+    acc = add_biases(acc, parts, finish, left, across, BLOCK_N)
+    _store(acc, outs, kept, parts, finish, sizes, rows, left)
+
+
+@triton.jit
+def _weights(
+    bs: tl.tuple,
+    parts: tl.tuple,
+    finish: Finish,
+    left: tl.tensor,
+    ks: tl.tensor,
+    across: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tl.tuple:
+    """The result has the first step's addresses, each column's stride along K, and its mask."""
+    cols, has_col = own_columns(parts[0], 0, finish, left, across, BLOCK_N)
+    tile, step = addresses(bs[0], 0, ks, cols), bs[0].row
+    for index in tl.static_range(1, finish.weights):
+        cols, has = own_columns(parts[index], index, finish, left, across, BLOCK_N)
+        # A choice that Triton can see to hold for whole vectors keeps the loads wide.
+        if finish.is_paired:
+            takes = across // (BLOCK_N // 2) == index
+        else:
+            takes = left >= parts[index].start
+        tile = tl.where(takes, addresses(bs[index], 0, ks, cols), tile)
+        step = tl.where(takes, bs[index].row, step)
+        has_col |= has
+    return tile, step, has_col
+
+
+@triton.jit
+def _load_input(
+    a: Matrix,
+    norm: Norm,
+    rows: tl.tensor,
+    k: tl.tensor,
+    has_row: tl.tensor,
+    has_k: tl.tensor,
+    squares: tl.tensor,
+) -> tl.tuple:
+    inside = has_row if has_k is None else has_row & has_k
+    tile = tl.load(addresses(a, 0, rows, k), mask=inside, other=0.0)
+    if norm.weight.ptr is not None:
+        if has_k is None:
+            weight = tl.load(addresses(norm.weight, 0, 0, k))
+        else:
+            weight = tl.load(addresses(norm.weight, 0, 0, k), mask=has_k, other=0.0)
+        # They are its diagonal. A tile that only feeds products stays swizzled in shared memory.
+        squares = tl.dot(tile, tile.T, squares, input_precision="ieee")
+        tile = (tile.to(tl.float32) * weight.to(tl.float32)).to(tile.dtype)
+    return tile, squares
+
+
+@triton.jit
+def _store(
+    acc: tl.tensor,
+    outs: tl.tuple,
+    kept: tl.tuple,
+    parts: tl.tuple,
+    finish: Finish,
+    sizes: Sizes,
+    rows: tl.tensor,
+    left: tl.tensor,
+) -> None:
+    BLOCK_N: tl.constexpr = acc.shape[1]
+    if finish.is_paired:
+        gate, up = acc.reshape(acc.shape[0], 2, BLOCK_N // 2).permute(0, 2, 1).split()
+        sums, cols = (gate, up), left // BLOCK_N * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+    else:
+        sums, cols = (acc,), left + tl.arange(0, BLOCK_N)
+    cols, has_row = cols[None, :], rows < sizes.m
+    sums += load_kept(kept, finish, sizes, rows, cols)
+    values = finished(finish, sums, outs[0].ptr.dtype.element_ty)
+    if finish.is_paired or finish.weights == 1:
+        for index in tl.static_range(len(values)):
+            places = addresses(outs[index], finish.halves[index], rows, cols)
+            tl.store(places, values[index], mask=has_row & (cols < parts[0].n))
+    else:
+        for index in tl.static_range(finish.weights):
+            if has_tile(parts[index], left):
+                own = cols - parts[index].start
+                places = addresses(outs[index], 0, rows, own)
+                tl.store(places, values[0], mask=has_row & (own < parts[index].n))
+    if finish.maxima.ptr is not None:
+        found = row_statistics(values[0], cols < sizes.n)
+        store_statistics(finish.maxima, finish.totals, found, rows, left // BLOCK_N, sizes.m)

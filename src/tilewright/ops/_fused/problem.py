@@ -1,0 +1,111 @@
+"""A `Fused` is a fused product as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tilewright._core.search import buckets
+from tilewright.ops._fused.fusions import FUSIONS, Fusion, places_of
+from tilewright.ops._gemm.problem import Matmul, Operand, TiledProblem
+
+WEIGHTS, BIASES = ("b0", "b1", "b2"), ("bias0", "bias1", "bias2")
+INPUTS = ("a", *WEIGHTS, *BIASES, "norm", "gate", "up")  # in the order of their slots
+
+
+@dataclass(frozen=True)
+class Fused(TiledProblem):
+    """The sums are `rms_norm(a) @ b + bias` for each weight. The outputs are dense."""
+
+    kind: str  # the name of its fusion
+    a: Operand
+    b0: Operand
+    b1: Operand | None = None
+    b2: Operand | None = None
+    bias0: Operand | None = None
+    bias1: Operand | None = None
+    bias2: Operand | None = None
+    norm: Operand | None = None
+    gate: Operand | None = None
+    up: Operand | None = None
+    activation: str | None = None
+    gate_half: int | None = None
+    tf32: bool = False
+    wide_index: bool = False  # kept from operands that reached past 2**31 before compacting
+
+    view = Operand
+
+    @classmethod
+    def from_key(cls, described: Mapping[str, Any]) -> "Fused":
+        if (kind := dict(described).get("kind")) not in (*FUSIONS,):
+            raise ValueError(f"this release has no fusion {kind!r}")
+        return super().from_key(described)
+
+    @property
+    def fusion(self) -> Fusion:
+        return FUSIONS[self.kind]
+
+    @cached_property
+    def weights(self) -> list[Operand]:
+        return [self.operands[name] for name in WEIGHTS if name in self.operands]
+
+    @cached_property
+    def kept(self) -> list[Operand]:
+        return [operand for operand in (self.gate, self.up) if operand]
+
+    @cached_property
+    def widths(self) -> list[int]:
+        return [weight.shape[2] for weight in self.weights]
+
+    @cached_property
+    def places(self) -> list[tuple[int, int]]:
+        return places_of(self.fusion, len(self.weights), self.gate_half)
+
+    @cached_property
+    def outputs(self) -> list[Operand]:
+        """One that holds two values side by side is seen as a batch of them."""
+        m, indices = self.a.shape[1], [index for index, _ in self.places]
+        shapes = [(indices.count(i), self.widths[i % len(self.widths)]) for i in sorted({*indices})]
+        return [Operand.of(self.a.dtype, (h, m, n), (n, h * n, 1)) for h, n in shapes]
+
+    @cached_property
+    def product(self) -> Matmul:
+        """The weights, side by side, would make this dense product. It has the same tiles."""
+        (_, m, k), n, dtype = self.a.shape, sum(self.widths), self.a.dtype
+        b = Operand.dense(dtype, (1, k, n), column_major=self.b0.strides[1] == 1)
+        spans = (o.span + 256 * sum(o.strides) for o in (*self.operands.values(), *self.outputs))
+        is_wide = self.wide_index or max(spans) >= 2**31
+        out = Operand.dense(dtype, (1, m, n))
+        return Matmul(self.a, b, out, tf32=self.tf32, wide_index=is_wide)
+
+    @property
+    def flops(self) -> int:
+        return self.product.flops
+
+    @property
+    def precision(self) -> str:
+        return self.product.precision
+
+    @cached_property
+    def dram_bytes(self) -> int:
+        return sum(o.distinct_bytes for o in (*self.operands.values(), *self.outputs))
+
+    def canonical(self) -> "Fused":
+        compacted: dict[str, Any] = {name: o.compact() for name, o in self.operands.items()}
+        return replace(self, wide_index=self.product.needs_wide_index, **compacted)
+
+    def bucketed(self, varying: str) -> "Fused":
+        if "m" not in varying:
+            return self
+        m = buckets.of_side(self.a.shape[1])
+        tall = {name: o for name, o in self.operands.items() if name in ("a", "gate", "up")}
+        resized: dict[str, Any] = {name: o.resized((1, m, o.shape[2])) for name, o in tall.items()}
+        return replace(self, wide_index=False, **resized)
+
+    def __str__(self) -> str:
+        has_bias = any(name in self.operands for name in BIASES)
+        steps = [self.norm and "norm", self.kind, has_bias and "bias", self.activation]
+        name = "+".join(filter(None, steps))  # type: ignore[arg-type]
+        widths = "+".join(map(str, self.widths[: 1 if self.fusion.is_paired else None]))
+        sizes = f"{self.product.m}x{widths}x{self.product.k}"
+        return f"{name} {sizes} {'tf32' if self.tf32 else self.a.dtype}"

@@ -1,0 +1,57 @@
+"""A fused product is checked against its plain form in fp64, on the dense products' lattice."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.ops._fused import vendor
+from tilewright.ops._fused.plan import EPS, FIRST_OUT
+from tilewright.ops._fused.problem import Fused
+from tilewright.ops._gemm.activation import activation_named
+from tilewright.ops._gemm.reference import LATTICE_STEP, SUM_TOLERANCE, compare, exact_product
+
+# A sum's error is multiplied by another value of a few times the typical size. A norm rounds too.
+ERROR_GROWTH = 8
+KINK = 0.1  # this close to where a slope jumps, a right sum may land on either side
+STATISTICS_TOLERANCE = 1e-4
+STATISTICS_ELEMENTS = 2**22  # checked at a time
+
+
+def find_fault(problem: Fused, given: list[Any], results: tuple[Tensor, ...]) -> str | None:
+    tolerance = SUM_TOLERANCE[problem.precision]
+    tolerance *= ERROR_GROWTH if problem.fusion.derived or problem.norm else 1
+    for value, (index, half) in enumerate(problem.places):
+        out = results[index].chunk(problem.outputs[index].shape[0], -1)[half]
+        if fault := compare({"out": out[None]}, partial(_exact, problem, given, value), tolerance):
+            return fault
+    return _check_statistics(*results) if problem.fusion.has_statistics else None
+
+
+def _exact(problem: Fused, given: list[Any], value: int, _: slice, rows: slice, cols: slice) -> Any:
+    fusion, x, (norm, *kept) = problem.fusion, given[0][rows], given[7:FIRST_OUT]
+    if norm is not None:
+        x = vendor.normalised(x.double(), norm, given[EPS])
+    sums = []
+    for index in range(len(problem.weights)) if fusion.derived else [value]:
+        weight, bias = given[1 + index], given[4 + index]
+        product = exact_product(x[None], weight[cols].T[None])
+        sums.append(product if bias is None else product + bias[cols])
+    if not fusion.derived:
+        return sums[0]
+    found = activation_named(problem.activation)
+    if fusion.is_paired and fusion.uses_slope and found and not found.is_smooth:
+        sums[1] = sums[1].where(sums[0].abs() > KINK, torch.nan)  # which is not compared
+    kept = [tensor[None, rows, cols].double() for tensor in kept if tensor is not None]
+    return vendor.values_of(fusion, problem.activation, sums, kept)[value]
+
+
+def _check_statistics(logits: Tensor, *found: Tensor) -> str | None:
+    """They are those of the logits as they were stored."""
+    rows = torch.arange(len(logits) - 1, -1, -LATTICE_STEP, device=logits.device)
+    is_right = torch.ones((), dtype=torch.bool, device=logits.device)
+    for some in rows.split(max(STATISTICS_ELEMENTS // logits.shape[1], 1)):
+        for ours, exact in zip(found, vendor.statistics(logits[some].double()), strict=True):
+            is_right &= ours[some].double().isclose(exact, STATISTICS_TOLERANCE).all()
+    return None if is_right else "the rows' statistics differ from the fp64 reference"

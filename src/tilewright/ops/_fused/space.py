@@ -1,0 +1,62 @@
+"""A fused product has the configs of its dense one, less those that its kernels cannot run."""
+
+from functools import lru_cache
+
+from tilewright._core.columns import Column, least, pick
+from tilewright._core.device import Device
+from tilewright._core.search.space import Space
+from tilewright.ops._fused.problem import Fused
+from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.work import MIN_ASYNC_BYTES
+
+MAX_NORM_ROWS = 64  # of a tile with the norm in its main loop
+MIN_HOPPER_HALF = 16
+
+
+@lru_cache(maxsize=16)  # one miss asks several times
+def space(problem: Fused, device: Device, effort: str) -> Space[Config]:
+    """With a norm, `pack_a` means that it has a launch of its own."""
+    configs = dense.propose(problem.product, device, effort)
+    c = configs.columns
+    configs = configs.where(~c.family.is_plain_tma & (c.slide + c.pack_a + c.pack_b == 0))
+    if problem.kept:
+        configs = _with_room_for_inbox(configs, problem, device)
+    if problem.norm:
+        in_loop = configs.where(_norm_suits_loop(configs.columns, problem, device))
+        configs = in_loop + configs.having(pack_a=1)
+    c = configs.columns
+    return Space(configs, dense.rules(c, problem.product, device) | _rules(c, problem))
+
+
+def _with_room_for_inbox(configs: dense.Configs, problem: Fused, device: Device) -> dense.Configs:
+    c, product = configs.columns, problem.product
+    inbox_bytes = len(problem.kept) * c.groups * c.group_rows * c.chunk(product) * 2
+    spare_bytes = device.smem_bytes - inbox_bytes - c.tma_smem_bytes(product)
+    stages = least(c.stages, dense.most_stages(c, spare_bytes, product, device))
+    return configs.having(stages=pick(c.family.by_pointer, c.stages, stages))
+
+
+def _norm_suits_loop(c: Config, problem: Fused, device: Device) -> Column:
+    """The input times the norm's weight is not yet normalised, and so could overflow fp16."""
+    threads, k = c.warps * device.target.warp_size, problem.product.k
+    is_pipelined = c.block_k * problem.a.item_bytes >= MIN_ASYNC_BYTES * threads
+    suits = c.family.by_pointer & (c.block_m <= MAX_NORM_ROWS) & (is_pipelined | (c.block_k >= k))
+    return suits & (problem.a.dtype != "fp16")
+
+
+def _rules(c: Config, problem: Fused) -> dict[str, Column]:
+    rules = {"TMA can reach every operand": c.family.by_pointer | _suits_tma(problem)}
+    if problem.fusion.is_paired:
+        halves = (c.block_n & (c.block_n - 1) == 0) & (c.block_n >= 2 * MIN_HOPPER_HALF)
+        return rules | {"the tile has two equal halves": c.family.by_pointer | halves}
+    overhang = sum(width % c.block_n for width in problem.widths[:-1])
+    return rules | {"no tile spans two weights": overhang == 0}
+
+
+def _suits_tma(problem: Fused) -> bool:
+    along_k = all(weight.transposed.has_aligned_rows for weight in problem.weights)
+    along_n = all(weight.has_aligned_rows for weight in problem.weights)
+    stores = all(out.has_whole_vectors for out in problem.outputs)
+    loads = (along_k or along_n) and all(kept.has_aligned_rows for kept in problem.kept)
+    return problem.a.item_bytes == 2 and loads and stores

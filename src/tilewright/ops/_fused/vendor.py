@@ -1,0 +1,83 @@
+"""These are the unfused forms of a fused product. Each takes the values of `plan.py`'s slots."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilewright._core.device import Device
+from tilewright._core.trial import Candidate
+from tilewright._gpu import program
+from tilewright._tuner.task import Route
+from tilewright.ops._fused.fusions import Fusion
+from tilewright.ops._fused.plan import EPS, FIRST_OUT, PassPlanner
+from tilewright.ops._fused.problem import Fused
+from tilewright.ops._gemm.activation import activation_named
+from tilewright.ops._gemm.vendor import apply_epilogue
+
+# What a compiler would make of it: cuBLAS, and one pass of ours for all that comes before or after.
+UNFUSED = Candidate("torch", "unfused")
+EAGER = Candidate("torch", "eager")
+
+
+def plain(fusion: Fusion, activation: str | None, gate_half: int | None, *given: Any) -> Any:
+    x, weights, biases, (norm, *kept) = given[0], given[1:4], given[4:7], given[7:FIRST_OUT]
+    if norm is not None:
+        x = normalised(x, norm, given[EPS])
+    pairs = zip(weights, biases, strict=True)
+    sums = [functional.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
+    values = values_of(fusion, activation, sums, kept)
+    if gate_half is not None:
+        values[-2:] = [torch.cat(values[:-3:-1] if gate_half else values[-2:], -1)]
+    if fusion.has_statistics:
+        values += statistics(sums[0].float())
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return functional.rms_norm(wide, x.shape[-1:], weight.to(wide.dtype), eps).to(x.dtype)
+
+
+def values_of(fusion: Fusion, activation: str | None, sums: list[Tensor], kept: Any) -> list[Any]:
+    found = activation_named(activation)
+    sloped = partial(found.slope.pytorch, torch) if found and found.slope else lambda grad, _: grad
+    act = partial(apply_epilogue, activation=activation)
+    derived = fusion.pytorch(act, sloped, *sums, *(kept if fusion.reads_kept else ()))
+    return [*derived, *(sums if fusion.keeps_sums else ())]
+
+
+def statistics(logits: Tensor) -> list[Tensor]:
+    largest = logits.amax(-1, keepdim=True)
+    return [largest, (logits - largest).exp().sum(-1, keepdim=True)]
+
+
+def unfused(problem: Fused, device: Device, where: torch.device) -> Route:
+    planner, fusion = PassPlanner(problem, device), problem.fusion
+    before, after = (program.load(p, device, where) for p in (planner.before(), planner.after()))
+    (_, m, k), widths = problem.a.shape, problem.widths
+    shapes = [(halves, n) for halves, _, n in (out.shape for out in problem.outputs)]
+
+    def run(*given: Any) -> Any:
+        x, values = given[0], list(given)
+        outs = [x.new_empty(*x.shape[:-1], halves * n) for halves, n in shapes]
+        outs += [x.new_empty(m, 1, dtype=torch.float32) for _ in range(2 * fusion.has_statistics)]
+        values[FIRST_OUT : FIRST_OUT + len(outs)] = outs
+        values.append(x.new_empty(m, k) if problem.norm else x.view(m, k))
+        before(values)
+        if fusion.keeps_sums:
+            places = problem.places[fusion.derived :]
+            sums = [outs[index].view(m, *shapes[index])[:, half] for index, half in places]
+        else:
+            sums = [x.new_empty(m, n) for n in widths]
+        for out, weight, bias in zip(sums, given[1:4], given[4:7], strict=False):
+            if bias is None:
+                torch.mm(values[-1], weight.T, out=out)
+            else:
+                torch.addmm(bias, values[-1], weight.T, out=out)
+        after(values + sums)
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    return run
