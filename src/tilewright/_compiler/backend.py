@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from tilewright import ops
 from tilewright._compiler.attention import simplify_attention
-from tilewright._compiler.nodes import is_call
+from tilewright._compiler.nodes import example, is_call
 from tilewright._compiler.rewrite import rewrite, rewrite_weight_only
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
@@ -21,6 +21,7 @@ from tilewright._gpu.probe import interpreting
 from tilewright._torch.inductor import compile_with_passes, options_of_mode
 from tilewright._torch.machinery import no_autocast
 from tilewright._torch.switches import is_deterministic
+from tilewright._torch.symbolic import same
 from tilewright.ops._fused import SPEC as FUSED
 
 # Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
@@ -55,11 +56,15 @@ def compile_graph(
 def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
     # Our ops copy an unaligned operand only where that wins, and write an unaligned result as is.
     options = {"shape_padding": False}
-    has_norms = any(is_call(node, torch.nn.functional.batch_norm) for node in module.graph.nodes)
+    nodes, functional = module.graph.nodes, torch.nn.functional
+    # Folding a batch norm into its weights would else take two tiny launches, and so would a
+    # decoding step's rotary embedding and cache.
+    has_norms = any(is_call(node, functional.batch_norm) for node in nodes)
+    attended = (example(n) for n in nodes if is_call(n, functional.scaled_dot_product_attention))
+    decodes = any(same(result.shape[-2:-1], [1]) for result in attended)
+    # Inductor has had crashes in combining kernels of symbolic size, so those keep its default.
     is_static = not any(isinstance(value, torch.SymInt) for value in inputs)
-    if has_norms and is_static and not torch.is_grad_enabled():
-        # Folding each into its weights would else take two tiny launches. Inductor has had
-        # crashes in combining kernels of symbolic size, so those keep its default.
+    if (has_norms or decodes) and is_static and not torch.is_grad_enabled():
         options |= {"combo_kernels": True, "combo_kernels_pointwise_only": True}
     return options
 

@@ -14,10 +14,9 @@ from tilewright._torch.tensors import was_written
 Hidden = Literal["nothing", "the future"]
 
 # A mask is computed ahead only from these, which draw nothing at random.
-PURE = frozenset(
-    "arange ones zeros full new_ones new_zeros tril triu getitem unsqueeze expand view reshape to "
-    "bool add sub diff cumsum eq ne le lt ge gt and or invert".split()
-)
+PURE = {"arange", "ones", "zeros", "full", "new_ones", "new_zeros", "tril", "triu", "to", "bool"}
+PURE |= {"getitem", "unsqueeze", "expand", "view", "reshape", "add", "sub", "diff", "cumsum"}
+PURE |= {"eq", "ne", "le", "lt", "ge", "gt", "and", "or", "invert"}
 
 
 def hidden_by(mask: Node) -> Hidden | None:

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule
 KERNEL_LAUNCH: Any = triton_kernel_wrap.triton_kernel_wrapper_mutation
 KERNEL_TABLE: Any = triton_kernel_wrap.kernel_side_table
 PREPARE_SOFTMAX: Any = inductor_prims.prepare_softmax_online  # a row's maximum and its sum, at once
+MATERIALISE: Any = inductor_prims.force_stride_order  # its input is stored, not inlined
 options_of_mode = torch._inductor.list_mode_options
 
 Pass = Callable[[Graph], None]

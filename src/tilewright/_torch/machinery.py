@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # What a tracer other than Dynamo passes for a tensor.
 TRACED_TENSORS = frozenset((FakeTensor, FunctionalTensor))
@@ -100,6 +100,23 @@ def unobserved() -> Iterator[None]:
         stack.enter_context(forward_ad._set_fwd_grad_enabled(False))
         stack.enter_context(torch.no_grad())
         yield
+
+
+@contextmanager
+def recording_operators() -> Iterator[list[str]]:
+    """The list gets the names of the operators that PyTorch's composite ones turn into."""
+    names: list[str] = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            names.append(func.name())
+            return func(*args, **kwargs or {})
+
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients), Recorder():  # type: ignore[no-untyped-call]
+        yield names
 
 
 def _sets_device(mode: Any) -> bool:

@@ -25,20 +25,40 @@ def case(kind, m, widths, k, dtype=BF16, layouts="ttt", biases="", norm=False, *
         given[f"bias{index}"] = randn(n, dtype=dtype) if str(index) in biases else None
     if kind == "gate_gradient":
         given["gate"], given["up"] = randn(m, 2 * widths[0], dtype=dtype).chunk(2, 1)
+    if kind == "rotary":
+        size = given.pop("head_size")
+        given["cos"], given["sin"] = randn(2, m, size, dtype=dtype).cos()
+        if given.pop("head_norms", False):
+            given["head_norm0"], given["head_norm1"] = randn(2, size, dtype=dtype)
     return given | {"norm": randn(k, dtype=dtype) if norm else None, "eps": EPS}
+
+
+def normalised(x, weight):
+    return x / (x.square().mean(-1, keepdim=True) + EPS).sqrt() * weight
+
+
+def turned(sums, cos, sin, weight):
+    heads = sums.view(len(sums), -1, cos.shape[1])
+    heads = heads if weight is None else normalised(heads, weight)
+    signs = torch.ones_like(cos[0])
+    signs[: len(signs) // 2] = -1
+    return (heads * cos[:, None] + heads.roll(len(signs) // 2, 2) * signs * sin[:, None]).flatten(1)
 
 
 def exact(given):
     """The derivatives are autograd's."""
     x, kind = given["x"].double(), given["kind"]
     if given["norm"] is not None:
-        x = x / (x.square().mean(1, keepdim=True) + EPS).sqrt() * given["norm"]
+        x = normalised(x, given["norm"])
     sums = [
         x @ given[f"b{i}"].double().T + (0 if given[f"bias{i}"] is None else given[f"bias{i}"])
         for i in range(3)
         if f"b{i}" in given
     ]
-    if kind in ("linears", "logits"):
+    for index in range(2 * (kind == "rotary")):
+        weight = given.get(f"head_norm{index}")
+        sums[index] = turned(sums[index], given["cos"], given["sin"], weight)
+    if kind in ("linears", "rotary", "logits"):
         return sums
     gate, up = (given["gate"], given["up"]) if kind == "gate_gradient" else sums
     gate, up = (t.detach().double().requires_grad_() for t in (gate, up))
@@ -53,7 +73,7 @@ def exact(given):
 
 def checker(given, roundings=1):
     eps = torch.finfo(given["x"].dtype).eps
-    rounds_early = given["norm"] is not None or roundings > 1
+    rounds_early = given["norm"] is not None or roundings > 1 or "cos" in given
     checks = [within(value, eps, 16 * eps * rounds_early + 3e-4) for value in exact(given)]
 
     def check(results):
@@ -82,6 +102,9 @@ def cases(m, n, k):
     yield case("gate_gradient", m, (n + 8,), k, layouts="n", activation="silu")
     yield case("gate_gradient", m, (n,), k, FP16, activation="gelu", gate_half=0)
     yield case("linears", m, (2 * n, n, n + 8), k, biases="02")
+    yield case("rotary", m, (2 * n, n, n), k, biases="012", head_size=min(n, 64))
+    yield case("rotary", m, (n, n), k, norm=True, head_size=min(n, 128), head_norms=True)
+    yield case("rotary", m, (3 * n, 3 * n, n), k, head_size=min(3 * n // 4, 96))
     yield case("logits", m, (3 * n + 8,), k, biases="0")
     yield case("gate", m % 32, (n, n), k, norm=True, activation="silu")
     yield case("linears", 1, (n, n), k, biases="1", norm=True)
@@ -180,7 +203,7 @@ def test_a_sample_of_each_familys_configs(sizes):
     for given in cases(*sizes):
         call, families = forced(given), {}
         for config in random.Random(0).sample(call.configs, len(call.configs)):
-            families.setdefault(config.family, []).append(config)
-        call.configs = [*call.leaders, *(c for some in families.values() for c in some[:2])]
+            families.setdefault((config.family, config.pack_b), []).append(config)
+        call.configs = [*call.leaders, *(c for some in families.values() for c in some[:1])]
         calls.append((call, checker(given)))
     check_configs(calls, every=True)

@@ -4,13 +4,16 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from tilewright._compiler.fusions.gates import find_gate, find_gate_gradient
 from tilewright._compiler.fusions.linears import find_linears
 from tilewright._compiler.fusions.logits import find_logits
-from tilewright._compiler.fusions.match import Linear, Match
+from tilewright._compiler.fusions.match import Linear, Match, readers
 from tilewright._compiler.fusions.norms import with_norm
+from tilewright._compiler.fusions.rotary import find_rotary
 from tilewright._compiler.nodes import (
     RESHAPES,
     Builder,
@@ -18,19 +21,21 @@ from tilewright._compiler.nodes import (
     erase_with_inputs,
     is_call,
     is_tensor,
+    same_strides,
     value,
 )
 from tilewright._compiler.problems import pays, task_for
 from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
+from tilewright._torch.inductor import MATERIALISE
 from tilewright._torch.symbolic import same
-from tilewright._torch.tensors import is_contiguous
 from tilewright._tuner.choose import is_stored
 from tilewright._tuner.task import Task
-from tilewright.ops._fused.problem import BIASES, INPUTS, WEIGHTS
 from tilewright.ops._fused.functions import OPERATOR
+from tilewright.ops._fused.problem import BIASES, INPUTS, WEIGHTS
 
+BATCH = "tilewright_batch"  # marks a table that has been repeated for so many sequences
 FINDERS: tuple[Callable[[Node], Match | None], ...] = (find_gate, find_gate_gradient, find_logits)
 
 
@@ -40,6 +45,8 @@ def fuse(graph: Graph) -> Iterator[Task[Any]]:
         for node in graph.nodes:
             if node.users and (match := find(node)):
                 yield from _first_that_pays(with_norm(match), match)
+    for match in find_rotary(graph):
+        yield from _first_that_pays(with_norm(match), match)
     for match in list(find_linears(graph.nodes)):
         yield from _first_that_pays(with_norm(match), match if match.linears[1:] else None)
 
@@ -52,6 +59,7 @@ def _replace(match: Match) -> Task[Any] | None:
     """The result is None if the graph still computes those results as it did."""
     place, device = min(match.results), probe(value(match.results[0]).device)
     given = [node for linear in match.linears for node in (linear.x, linear.b, linear.bias)]
+    given += [size for views in match.views.values() for size in views[0].all_input_nodes[1:]]
     inputs = [node for node in (*given, *match.arguments.values()) if isinstance(node, Node)]
     if device is None or not _hoist(inputs, place):
         return None
@@ -63,8 +71,7 @@ def _replace(match: Match) -> Task[Any] | None:
             tensors = [arguments.pop(name, None) for name in ("x", *INPUTS[1:])]
             call = build(OPERATOR, *tensors, **arguments, varying=varying)
             outputs = [build(operator.getitem, call, index) for index in range(len(match.results))]
-            if all(map(_can_stand_for, outputs, match.results)):
-                _put_in_place(outputs, match.results)
+            if _put_in_place(outputs, match):
                 return task.bucket(varying)
     except ArgumentError:
         pass
@@ -83,15 +90,31 @@ def _arguments(match: Match, build: Builder) -> dict[str, Any]:
     for name in arguments.keys() & {"x", "gate", "up"}:
         if value(arguments[name]).dim() != 2:
             arguments[name] = build.rows_of(arguments[name])
+    for name in arguments.keys() & {"cos", "sin"}:
+        arguments[name] = _row_for_each_token(
+            build, arguments[name], match.views[match.results[0]][0]
+        )
     for linear, weight, bias in zip(match.linears, WEIGHTS, BIASES, strict=False):
         arguments[weight] = _own_rows(build, build.transposed(linear.b), linear)
         arguments[bias] = linear.bias and _own_rows(build, linear.bias, linear)
     return arguments
 
 
+def _row_for_each_token(build: Builder, table: Node, heads: Any) -> Node:
+    """The sequences of a batch may share a table. All layers then share one copy of it."""
+    batch = heads.args[1][0]
+    for rows in readers(table, aten.expand.default, *RESHAPES):
+        if rows.meta.get(BATCH) == batch:
+            return rows
+    rows = build.rows_of(build(aten.expand.default, table, [batch, -1, -1]))
+    rows = build(MATERIALISE, rows, [value(rows).shape[1], 1])
+    rows.meta[BATCH] = batch
+    return rows
+
+
 def _own_rows(build: Builder, node: Node, linear: Linear) -> Node:
-    is_whole = value(node).shape[0] == linear.width
-    return node if is_whole else build(aten.slice.Tensor, node, 0, linear.start, linear.end)
+    is_whole, end = value(node).shape[0] == linear.width, linear.start + linear.width
+    return node if is_whole else build(aten.slice.Tensor, node, 0, linear.start, end)
 
 
 def _hoist(nodes: list[Node], place: Node) -> bool:
@@ -108,20 +131,31 @@ def _hoist(nodes: list[Node], place: Node) -> bool:
     return True
 
 
-def _can_stand_for(output: Node, result: Node) -> bool:
-    ours, theirs = value(output), value(result)
-    is_alike = ours.dtype is theirs.dtype and same(ours.shape[-1:], theirs.shape[-1:])
-    has_shape = theirs.dim() == 2 or _leading_shape(result) is not None
-    return is_alike and has_shape and is_contiguous(theirs)
-
-
-def _put_in_place(outputs: list[Node], results: tuple[Node, ...]) -> None:
-    for output, result in zip(outputs, results, strict=True):
-        if value(result).dim() != 2:
-            shape = (*_leading_shape(result), value(output).shape[-1])
-            output = Builder(result).reshaped(output, *shape)
+def _put_in_place(outputs: list[Node], match: Match) -> bool:
+    """Each output is given the axes of its result, and must then lie in the same order."""
+    builders, shaped = [Builder(result) for result in match.results], []
+    for build, output, result in zip(builders, outputs, match.results, strict=True):
+        for view in match.views.get(result, ()):
+            output = build(view.target, output, view.args[1])  # type: ignore[arg-type]
+        if value(output).dim() != value(result).dim() and (shape := _leading_shape(result)):
+            output = build.reshaped(output, *shape, value(output).shape[-1])
+        shaped.append(output)
+    if not all(map(_can_stand_for, map(value, shaped), map(value, match.results))):
+        for build in builders:
+            build.take_back()
+        return False
+    for output, result in zip(shaped, match.results, strict=True):
         result.replace_all_uses_with(output)
-    erase_with_inputs(results)
+    erase_with_inputs(match.results)
+    return True
+
+
+def _can_stand_for(ours: Tensor, theirs: Tensor) -> bool:
+    """Some columns of a wider product have gaps between their rows, which nothing relies on."""
+    if ours.dtype is not theirs.dtype or not same(ours.shape, theirs.shape):
+        return False
+    with theirs.fake_mode:  # type: ignore[attr-defined]
+        return same_strides(ours, torch.empty_like(theirs))
 
 
 def _leading_shape(node: Node) -> Any:

@@ -1,6 +1,5 @@
 """These find a gate, `activation(x @ gate) * (x @ up)`, and its derivative in a backward pass."""
 
-import operator
 from functools import partial
 from itertools import permutations, product
 from typing import Any
@@ -8,22 +7,20 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from tilewright._compiler.fusions.match import Linear, Match, past_reshapes, readers
+from tilewright._compiler.fusions.match import Linear, Match, past_reshapes
 from tilewright._compiler.fusions.pointwise import MAX_NODES, Expression, is_step
-from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, sole_user, value
+from tilewright._compiler.nodes import CONVERT, aten, is_call, sole_user, value
 from tilewright._torch.symbolic import same
 from tilewright.ops._fused.fusions import GATE, GATE_GRADIENT, GATE_WITH_SUMS
 from tilewright.ops._fused.vendor import values_of
 from tilewright.ops._gemm.activation import activations, early_activations
-
-SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def find_gate(last: Node) -> Match | None:
     """`last` is the multiplication by the gate."""
     if not is_call(last, aten.mul.Tensor) or len((found := Expression([last])).leaves) != 2:
         return None
-    linears = {leaf: linear for leaf in found.leaves if (linear := _columns_of(leaf))}
+    linears = {leaf: linear for leaf in found.leaves if (linear := Linear.columns_of(leaf))}
     if len({*linears.values()}) != 2 or len({linear.input for linear in linears.values()}) != 1:
         return None
     for leaves, name in product(permutations(linears), (*early_activations(), None)):
@@ -66,34 +63,16 @@ def _gate_gradient(name: str | None, gate: Tensor, up: Tensor, grad: Tensor) -> 
 def _gate_match(found: Expression, gate: Linear, up: Linear, name: str | None) -> Match | None:
     """The sums are stored too if anything else reads them, as a backward pass does."""
     arguments: dict[str, Any] = {"activation": name}
+    if (match := Match(GATE, (gate, up), found.results, arguments)).is_closed:
+        return match
     sums = tuple(dict.fromkeys((gate.product, up.product)))
-    if len(sums) == 2 and (gate.width, up.width) != tuple(value(s).shape[1] for s in sums):
+    starts = [0, 0] if sums[1:] else [0, gate.width]
+    is_whole = sum(value(node).shape[1] for node in sums) == 2 * gate.width
+    if not is_whole or sorted((gate.start, up.start)) != starts:
         return None
-    ours = {*found.leaves, *found.steps}
-    others = (user for s in sums for user in readers(s, *RESHAPES, *SPLITS) if user not in ours)
-    if not found.is_read_midway and not any(others):
-        return Match(GATE, (gate, up), found.results, arguments)
     if len(sums) == 1:
         arguments["gate_half"] = int(gate.start > 0)
     return Match(GATE_WITH_SUMS, (gate, up), (*found.results, *sums), arguments)
-
-
-def _columns_of(leaf: Node) -> Linear | None:
-    """The leaf is a product, or one of its halves."""
-    arguments: Any = leaf.args
-    if is_call(leaf, operator.getitem) and is_call(arguments[0], *SPLITS):
-        whole = arguments[0].args[0]
-    elif is_call(leaf, aten.slice.Tensor):
-        whole = arguments[0]
-    else:
-        return Linear.of(leaf)
-    linear, part, both = Linear.of(past_reshapes(whole)), value(leaf), value(whole)
-    if not linear or not same(both.shape, (*part.shape[:-1], linear.width)):
-        return None
-    offset = part.storage_offset() - both.storage_offset()
-    halves = (linear.half(index) for index in (0, 1) if linear.width % 2 == 0)
-    found = (part.shape[-1], offset, part.stride(-1))
-    return next((half for half in halves if same(found, (half.width, half.start, 1))), None)
 
 
 def _ends_of_steps_from(source: Node) -> list[Node]:

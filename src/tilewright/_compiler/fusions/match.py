@@ -1,14 +1,17 @@
 """A `Match` is a piece of a graph that one fused product can stand for."""
 
+import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import Node
 
-from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, value
+from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, is_tensor, value
 from tilewright._torch.symbolic import same
 from tilewright.ops._fused.fusions import Fusion
+
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Linear:
     b: Node
     bias: Node | None
     start: int
-    end: int
+    width: int
 
     @classmethod
     def of(cls, node: Node) -> "Linear | None":
@@ -34,9 +37,22 @@ class Linear:
             return None
         return cls(node, x, b, bias, 0, n)
 
-    @property
-    def width(self) -> int:
-        return self.end - self.start
+    @classmethod
+    def columns_of(cls, node: Node) -> "Linear | None":
+        """`node` is a product, or a run of its columns."""
+        arguments: Any = node.args
+        if is_call(node, operator.getitem) and is_call(arguments[0], *SPLITS):
+            source = arguments[0].args[0]
+        elif is_call(node, aten.slice.Tensor):
+            source = arguments[0]
+        else:
+            return cls.of(node)
+        linear, part, whole = cls.of(past_reshapes(source)), value(node), value(source)
+        start, width = part.storage_offset() - whole.storage_offset(), part.shape[-1]
+        if not linear or not isinstance(start, int) or not isinstance(width, int):
+            return None
+        is_run = same((*whole.shape, part.stride(-1)), (*part.shape[:-1], linear.width, 1))
+        return replace(linear, start=start, width=width) if is_run else None
 
     @property
     def input(self) -> Hashable:
@@ -46,9 +62,6 @@ class Linear:
             source = past_reshapes(source.all_input_nodes[0])
         return source, value(self.x).dtype, value(self.b).shape[0]
 
-    def half(self, index: int) -> "Linear":
-        return replace(self, start=index * self.width // 2, end=(index + 1) * self.width // 2)
-
 
 @dataclass(frozen=True)
 class Match:
@@ -56,6 +69,18 @@ class Match:
     linears: tuple[Linear, ...]
     results: tuple[Node, ...]  # that its outputs replace
     arguments: dict[str, Any] = field(default_factory=dict)  # the operator's others
+    views: dict[Node, tuple[Node, ...]] = field(default_factory=dict)  # from an output to a result
+
+    @property
+    def is_closed(self) -> bool:
+        """Whatever is made of the products reaches the rest of the graph only by the results."""
+        last, inside = max(self.results), [linear.product for linear in self.linears]
+        for node in inside:
+            if node not in self.results:
+                if any(user > last for user in node.users):
+                    return False
+                inside += [user for user in node.users if user not in inside]
+        return not any(node.is_impure() for node in inside)
 
 
 def past_reshapes(node: Node) -> Node:
@@ -68,3 +93,23 @@ def readers(node: Node, *through: Any) -> Iterator[Node]:
     """These are its users, or theirs if they are calls of `through`."""
     for user in node.users:
         yield from readers(user, *through) if is_call(user, *through) else [user]
+
+
+def unconverted(node: Node) -> Node:
+    """Rounding on the way may be left out, though not that to a type of one byte."""
+    while is_call(node, CONVERT) and all(map(_is_wide, (node, node.args[0]))):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def factors(node: Any) -> list[tuple[Node, Node]]:
+    """A multiplication's two tensors come in both orders."""
+    node = unconverted(node)
+    if not is_call(node, aten.mul.Tensor) or not all(map(is_tensor, node.args)):
+        return []
+    first, second = map(unconverted, node.args)
+    return [(first, second), (second, first)]
+
+
+def _is_wide(node: Any) -> bool:
+    return bool(value(node).is_floating_point() and value(node).element_size() > 1)

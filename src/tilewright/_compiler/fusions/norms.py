@@ -1,12 +1,23 @@
-"""This finds the RMS norm ahead of a product with few rows, where a launch costs more than it."""
+"""This finds the RMS norm ahead of a product.
+
+Its input then has to be in memory, so the product before takes over the residual's addition.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
-from tilewright._compiler.fusions.match import Match, past_reshapes, readers
-from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, is_tensor, value
+from tilewright._compiler.epilogue import epilogues
+from tilewright._compiler.fusions.match import (
+    Linear,
+    Match,
+    factors,
+    past_reshapes,
+    readers,
+    unconverted,
+)
+from tilewright._compiler.nodes import RESHAPES, aten, is_call, value
 from tilewright._torch.symbolic import hint, same
 from tilewright.ops._fused.space import MAX_NORM_ROWS
 
@@ -15,37 +26,31 @@ def with_norm(match: Match) -> Match | None:
     """Nothing else may read the norm's result, or it would be computed anyway."""
     x = match.linears[0].x
     normed, products = past_reshapes(x), {linear.product for linear in match.linears}
-    if hint(value(x).shape[0]) > MAX_NORM_ROWS or {*readers(normed, *RESHAPES)} != products:
+    if {*readers(normed, *RESHAPES)} != products or not (found := find_norm(normed)):
         return None
-    for weight, scaled in _factors(normed):
-        for source, scale in _factors(scaled):
-            eps, row = _epsilon(scale, source), value(x).shape[1:]
-            fits = same(value(weight).shape, row) and same(value(source).shape[-1:], row)
+    (source, weight, eps), (rows, width) = found, value(x).shape
+    fits = same(value(weight).shape, [width]) and value(source).dtype is value(x).dtype
+    # With many rows it has a launch of its own, and only sparing Inductor the sum pays.
+    pays = hint(rows) <= MAX_NORM_ROWS or _adds_to_product(source)
+    if not fits or not pays or match.arguments.get("eps", eps) != eps:
+        return None
+    return replace(match, arguments=match.arguments | {"x": source, "norm": weight, "eps": eps})
+
+
+def find_norm(normed: Node) -> tuple[Node, Node, float] | None:
+    """The result is its input, its weight and its epsilon."""
+    for weight, scaled in factors(normed):
+        for source, scale in factors(scaled):
             is_stored = weight.op in ("placeholder", "get_attr")
-            if eps is not None and fits and is_stored and value(source).dtype is value(x).dtype:
-                found = {"x": source, "norm": weight, "eps": eps}
-                return replace(match, arguments=match.arguments | found)
+            fits = is_stored and same(value(weight).shape, value(source).shape[-1:])
+            if fits and (eps := _epsilon(scale, source)) is not None:
+                return source, weight, eps
     return None
 
 
-def _unconverted(node: Node) -> Node:
-    """A norm may round on the way. It must not, though, pass through a type of fewer bytes."""
-    while is_call(node, CONVERT) and all(map(_is_wide, (node, node.args[0]))):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _is_wide(node: Any) -> bool:
-    return bool(value(node).is_floating_point() and value(node).element_size() > 1)
-
-
-def _factors(node: Node) -> list[tuple[Node, Node]]:
-    """A multiplication's two tensors come in both orders."""
-    node = _unconverted(node)
-    if not is_call(node, aten.mul.Tensor) or not all(map(is_tensor, node.args)):
-        return []
-    first, second = map(_unconverted, node.args)  # type: ignore[arg-type]
-    return [(first, second), (second, first)]
+def _adds_to_product(node: Node) -> bool:
+    terms = map(past_reshapes, node.all_input_nodes if is_call(node, aten.add.Tensor) else ())
+    return any(Linear.of(term) and node in epilogues(term)[0].last.users for term in terms)
 
 
 def _epsilon(scale: Node, source: Node) -> float | None:
@@ -60,8 +65,8 @@ def _epsilon(scale: Node, source: Node) -> float | None:
         return None
     squares = mean.args[0]
     if is_call(squares, aten.pow.Tensor_Scalar) and squares.args[1] == 2:
-        is_square = _unconverted(squares.args[0]) is source
+        is_square = unconverted(squares.args[0]) is source
     else:
-        is_square = (source, source) in _factors(squares)
+        is_square = (source, source) in factors(squares)
     by_rows = same(value(mean).shape, (*value(source).shape[:-1], 1))
     return eps if is_square and by_rows else None

@@ -41,11 +41,6 @@ class Expression:
                 queue += node.args[:1] if is_call(node, *RESHAPES) else node.all_input_nodes  # type: ignore[arg-type]
         self.steps, self.leaves = sorted(steps), [] if queue else sorted(leaves)
 
-    @property
-    def is_read_midway(self) -> bool:
-        inner = {*self.leaves, *self.steps} - {*self.results}
-        return any(user not in self.steps for node in inner for user in node.users)
-
     def computes(self, leaves: Sequence[Node], form: Callable[..., Sequence[Tensor]]) -> bool:
         """`form` takes a tensor for each of `leaves`, and gives one for each result."""
         with without_modes():

@@ -19,7 +19,7 @@ from tilewright.ops._fused import vendor
 from tilewright.ops._fused.fusions import FUSIONS, GATE, GATE_WITH_SLOPES, Fusion, places_of
 from tilewright.ops._fused.gradient import differentiable
 from tilewright.ops._fused.plan import EPS
-from tilewright.ops._fused.problem import INPUTS, WEIGHTS, Fused
+from tilewright.ops._fused.problem import HEAD_NORMS, INPUTS, WEIGHTS, Fused
 from tilewright.ops._fused.task import FusedTask
 from tilewright.ops._gemm.activation import activation_named, early_activations
 from tilewright.ops._gemm.tensors import describe
@@ -85,7 +85,7 @@ class FusedCall(Call):
         if x.dim() < 1:
             self.refuse(first, "must have at least 1 dimension, but has shape []")
         for name, tensor in self.tensors.items():
-            if tensor.dtype != x.dtype and name != "norm":
+            if tensor.dtype != x.dtype and "norm" not in name:
                 self.refuse(name, f"has dtype {tensor.dtype}, but `{first}` has {x.dtype}")
         for name, bias in zip(self.slots[1:4], self.slots[4:7], strict=True):
             if (weight := self.tensors.get(name)) is not None:
@@ -99,6 +99,16 @@ class FusedCall(Call):
         self.check_shape("norm", x.shape[-1:])
         for name in ("gate", "up"):
             self.check_shape(name, (*x.shape[:-1], self.values[1].shape[0]))
+        if self.fusion.rotates:
+            self._check_heads(self.tensors["cos"].shape[-1])
+
+    def _check_heads(self, size: int) -> None:
+        if size % 2 or any(weight.shape[0] % size for weight in self.weights[: len(HEAD_NORMS)]):
+            self.refuse("cos", f"has {size} columns, which are not those of a head")
+        for name in ("cos", "sin"):
+            self.check_shape(name, (*self.values[0].shape[:-1], size))
+        for name in HEAD_NORMS:
+            self.check_shape(name, (size,))
 
     def plain_route(self) -> Route:
         options = self.options

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tilewright.ops._framework.dispatch import define, run
 from tilewright.ops._fused.call import FusedCall, GatedLinearCall
+from tilewright.ops._fused.plan import EPS
 from tilewright.ops._fused.problem import INPUTS
 
-_NO_OTHERS = (None,) * 7  # no third bias, norm, kept sums or outputs
+_NO_OTHERS = (None,) * (EPS - INPUTS.index("bias2"))
 
 
 def gated_linear(
@@ -38,7 +39,7 @@ def _fused(
     eps: float = 0.0,
 ) -> list[Any]:
     """`inputs` are those of `problem.py`, as far as they are given. The weights are [N, K]."""
-    rest = (None,) * (len(INPUTS) + 3 - len(inputs))
+    rest = (None,) * (EPS - len(inputs))
     results = run(FusedCall, "_fused", (activation, kind, gate_half), *inputs, *rest, eps)
     return list(results) if isinstance(results, tuple) else [results]
 

@@ -20,6 +20,7 @@ class Fusion:
     keeps_sums: bool = False
     is_paired: bool = False  # a tile has the same columns of two weights, and else those of one
     reads_kept: bool = False  # the gate's and the up projection's sums, from a forward pass
+    rotates: bool = False  # the first two weights' sums get a rotary embedding
     uses_slope: bool = False
     has_statistics: bool = False  # each row's maximum, and its sum of exponentials, come last
     kernel: str = ""
@@ -32,6 +33,7 @@ class Fusion:
 
 # Each weight has an output of its own, as Q, K and V do.
 LINEARS = Fusion("linears", keeps_sums=True)
+ROTARY = replace(LINEARS, name="rotary", rotates=True)
 # A language model's head, ahead of its cross-entropy loss.
 LOGITS = replace(LINEARS, name="logits", has_statistics=True)
 GATE = Fusion("gate", lambda act, _, g, u: (act(g) * u,), derived=1, is_paired=True)
@@ -55,7 +57,7 @@ GATE_GRADIENT = Fusion(
 )
 FUSIONS = {
     fusion.name: fusion
-    for fusion in (LINEARS, LOGITS, GATE, GATE_WITH_SUMS, GATE_WITH_SLOPES, GATE_GRADIENT)
+    for fusion in (LINEARS, ROTARY, LOGITS, GATE, GATE_WITH_SUMS, GATE_WITH_SLOPES, GATE_GRADIENT)
 }
 
 

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from itertools import accumulate
+from math import gcd
 from typing import Any
 
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.launch import Float, Function, Int, Launch, Plan, Pointer
 from tilewright._core.search.buckets import power_of_two
-from tilewright.ops._fused.kernels.arguments import Finish, Norm, Part
-from tilewright.ops._fused.problem import BIASES, INPUTS, WEIGHTS, Fused
+from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Finish, Norm, Part
+from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import POINTER
@@ -51,6 +52,8 @@ class FusedPlanner(Planner):
 
     def plan(self) -> Plan:
         plan = super().plan()
+        if self.config.pack_b:
+            return replace(plan, launches=(*plan.launches, self._rotary_pass()))
         if not self.fused.fusion.has_statistics:
             return plan
         tiles = cdiv(self.problem.n, self.config.block_n)
@@ -58,7 +61,7 @@ class FusedPlanner(Planner):
         return replace(plan, launches=(*plan.launches, merge))
 
     def _pointer_args(self) -> dict[str, Any]:
-        problem, config, norm = self.problem, self.config, Norm(ABSENT, None)
+        problem, config, norm = self.problem, self.config, Norm()
         if self.fused.norm and not config.pack_a:
             norm = self._norm()
             if config.family.splits_k:
@@ -102,6 +105,8 @@ class FusedPlanner(Planner):
     def _tiling(self) -> Tiling:
         has_bias = any(name in self.fused.operands for name in BIASES)
         tiling = super()._tiling()._replace(bias_first=has_bias)
+        if half_head := self._head_size // 2:
+            return tiling._replace(chunk=gcd(tiling.chunk, half_head))
         if not self.fused.fusion.is_paired:
             return tiling
         # Deeper tiles lie in shared memory by slabs of K, so two of them do not make one.
@@ -117,22 +122,31 @@ class FusedPlanner(Planner):
         return [(FIRST_OUT + index, self.fused.outputs[index]) for index, _ in self.fused.places]
 
     def _kept(self) -> list[tuple[int, Operand]]:
-        return list(enumerate(self.fused.kept, INPUTS.index("gate")))
+        return [(INPUTS.index(name), operand) for name, operand in self.fused.kept.items()]
+
+    @property
+    def _head_size(self) -> int:
+        """It is 0 unless the product's own kernel rotates the heads."""
+        return 0 if self.config.pack_b else self.fused.head_size
 
     def _vector(self, name: str) -> Matrix:
-        operand = getattr(self.fused, name)
+        operand = self.fused.operands.get(name)
         return self._matrix(INPUTS.index(name), operand)._replace(row=None) if operand else ABSENT
 
     def _size(self, value: int) -> Int:
         return Int(value, self._multiple(value))
 
     def _parts(self) -> tuple[Part, ...]:
-        widths = self.fused.widths
-        found = zip(BIASES, accumulate(widths, initial=0), widths, strict=False)
-        return tuple(Part(self._vector(b), self._size(at), self._size(n)) for b, at, n in found)
+        widths, norms = self.fused.widths, (*HEAD_NORMS, "")
+        found = zip(BIASES, norms, accumulate(widths, initial=0), widths, strict=False)
+        return tuple(
+            Part(self._vector(bias), self._vector(norm), self._size(start), self._size(n))
+            for bias, norm, start, n in found
+        )
 
     def _norm(self) -> Norm:
-        return Norm(self._vector("norm"), Float(EPS))
+        weight = self._vector("norm")
+        return Norm(weight.ptr, weight.col, Float(EPS))
 
     def _finish(self) -> Finish:
         fused, fusion = self.fused, self.fused.fusion
@@ -140,10 +154,32 @@ class FusedPlanner(Planner):
         activation, with_slope = Function(plain), Function(f"{plain}_with_slope")
         if found := activation_named(fused.activation):
             activation, with_slope = found.kernel, found.slope.kernel if found.slope else with_slope
-        halves = tuple(half for _, half in fused.places)
-        flags = (len(fused.weights), fusion.is_paired, fusion.keeps_sums, fusion.reads_kept)
-        functions = (fusion.combine, activation, with_slope)
-        return Finish._make((*functions, *self._tiles_statistics, *flags, halves))
+        return Finish(
+            fusion.combine,
+            activation,
+            with_slope,
+            *self._tiles_statistics,
+            eps=Float(EPS) if fused.head_norm0 else None,
+            head_size=self._head_size,
+            weights=len(fused.weights),
+            is_paired=fusion.is_paired,
+            keeps_sums=fusion.keeps_sums,
+            reads_kept=fusion.reads_kept or self._head_size > 0,
+            halves=tuple(half for _, half in fused.places),
+        )
+
+    def _rotary_pass(self) -> Launch:
+        size = self.fused.head_size
+        most_heads = power_of_two(max(self.fused.widths[:ROTATED_WEIGHTS]) // size)
+        args = {
+            "outs": tuple(self._matrix(*out) for out in self._outs()),
+            "kept": tuple(self._matrix(*kept) for kept in self._kept()),
+            "parts": self._parts(),
+            "finish": self._finish()._replace(head_size=size),
+            "BLOCK_HEADS": min(max(PASS_ELEMENTS // power_of_two(size), 1), most_heads),
+            "BLOCK_HALF": power_of_two(size // 2),
+        }
+        return Launch(f"{KERNELS}.rotary:fused_rotary", self.problem.m, args, {"num_warps": 4})
 
     def _norm_pass(self, out: Matrix) -> Launch:
         block = min(power_of_two(self.problem.k), MAX_NORM_BLOCK)
@@ -195,6 +231,8 @@ class PassPlanner(FusedPlanner):
         if fusion.has_statistics:
             logits = self._matrix(*self._outs()[0])
             return Plan((self._statistics_pass(logits, ABSENT, n, block_m=1),))
+        if fusion.rotates:
+            return Plan((self._rotary_pass(),))
         if not fusion.derived:
             return Plan(())
         pitch = fused.outputs[-1].strides[1] if fusion.keeps_sums else n

@@ -10,7 +10,9 @@ from tilewright.ops._fused.fusions import FUSIONS, Fusion, places_of
 from tilewright.ops._gemm.problem import Matmul, Operand, TiledProblem
 
 WEIGHTS, BIASES = ("b0", "b1", "b2"), ("bias0", "bias1", "bias2")
-INPUTS = ("a", *WEIGHTS, *BIASES, "norm", "gate", "up")  # in the order of their slots
+HEAD_NORMS = ("head_norm0", "head_norm1")
+KEPT = ("gate", "up", "cos", "sin")  # each has a row for every row of `a`
+INPUTS = ("a", *WEIGHTS, *BIASES, "norm", *HEAD_NORMS, *KEPT)  # in the order of their slots
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,12 @@ class Fused(TiledProblem):
     bias1: Operand | None = None
     bias2: Operand | None = None
     norm: Operand | None = None
+    head_norm0: Operand | None = None
+    head_norm1: Operand | None = None
     gate: Operand | None = None
     up: Operand | None = None
+    cos: Operand | None = None
+    sin: Operand | None = None
     activation: str | None = None
     gate_half: int | None = None
     tf32: bool = False
@@ -50,8 +56,12 @@ class Fused(TiledProblem):
         return [self.operands[name] for name in WEIGHTS if name in self.operands]
 
     @cached_property
-    def kept(self) -> list[Operand]:
-        return [operand for operand in (self.gate, self.up) if operand]
+    def kept(self) -> dict[str, Operand]:
+        return {name: operand for name, operand in self.operands.items() if name in KEPT}
+
+    @property
+    def head_size(self) -> int:
+        return self.cos.shape[2] if self.cos else 0
 
     @cached_property
     def widths(self) -> list[int]:
@@ -98,13 +108,14 @@ class Fused(TiledProblem):
         if "m" not in varying:
             return self
         m = buckets.of_side(self.a.shape[1])
-        tall = {name: o for name, o in self.operands.items() if name in ("a", "gate", "up")}
+        tall = {"a": self.a} | self.kept
         resized: dict[str, Any] = {name: o.resized((1, m, o.shape[2])) for name, o in tall.items()}
         return replace(self, wide_index=False, **resized)
 
     def __str__(self) -> str:
         has_bias = any(name in self.operands for name in BIASES)
-        steps = [self.norm and "norm", self.kind, has_bias and "bias", self.activation]
+        steps = [self.norm and "norm", self.kind, self.head_norm0 and "head_norm"]
+        steps += [has_bias and "bias", self.activation]
         name = "+".join(filter(None, steps))  # type: ignore[arg-type]
         widths = "+".join(map(str, self.widths[: 1 if self.fusion.is_paired else None]))
         sizes = f"{self.product.m}x{widths}x{self.product.k}"

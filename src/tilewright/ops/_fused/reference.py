@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tilewright.ops._fused import vendor
-from tilewright.ops._fused.plan import EPS, FIRST_OUT
-from tilewright.ops._fused.problem import Fused
+from tilewright.ops._fused.plan import EPS
+from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.reference import LATTICE_STEP, SUM_TOLERANCE, compare, exact_product
 
@@ -21,7 +21,7 @@ STATISTICS_ELEMENTS = 2**22  # checked at a time
 
 def find_fault(problem: Fused, given: list[Any], results: tuple[Tensor, ...]) -> str | None:
     tolerance = SUM_TOLERANCE[problem.precision]
-    tolerance *= ERROR_GROWTH if problem.fusion.derived or problem.norm else 1
+    tolerance *= ERROR_GROWTH if problem.fusion.derived or problem.norm or problem.kept else 1
     for value, (index, half) in enumerate(problem.places):
         out = results[index].chunk(problem.outputs[index].shape[0], -1)[half]
         if fault := compare({"out": out[None]}, partial(_exact, problem, given, value), tolerance):
@@ -30,20 +30,26 @@ def find_fault(problem: Fused, given: list[Any], results: tuple[Tensor, ...]) ->
 
 
 def _exact(problem: Fused, given: list[Any], value: int, _: slice, rows: slice, cols: slice) -> Any:
-    fusion, x, (norm, *kept) = problem.fusion, given[0][rows], given[7:FIRST_OUT]
-    if norm is not None:
-        x = vendor.normalised(x.double(), norm, given[EPS])
-    sums = []
-    for index in range(len(problem.weights)) if fusion.derived else [value]:
-        weight, bias = given[1 + index], given[4 + index]
+    fusion, named = problem.fusion, dict(zip(INPUTS, given, strict=False))
+    x = given[0][rows]
+    if problem.norm:
+        x = vendor.normalised(x.double(), named["norm"], given[EPS])
+
+    def summed(index: int, cols: slice) -> Tensor:
+        weight, bias = named[WEIGHTS[index]], named[BIASES[index]]
         product = exact_product(x[None], weight[cols].T[None])
-        sums.append(product if bias is None else product + bias[cols])
+        return product if bias is None else product + bias[cols]
+
+    if fusion.rotates and value < len(HEAD_NORMS):
+        tables, norm = (named["cos"][rows], named["sin"][rows]), named[HEAD_NORMS[value]]
+        return vendor.rotated(summed(value, slice(None)), *tables, norm, given[EPS])[..., cols]
     if not fusion.derived:
-        return sums[0]
+        return summed(value, cols)
+    sums = [summed(index, cols) for index in range(len(problem.weights))]
     found = activation_named(problem.activation)
     if fusion.is_paired and fusion.uses_slope and found and not found.is_smooth:
         sums[1] = sums[1].where(sums[0].abs() > KINK, torch.nan)  # which is not compared
-    kept = [tensor[None, rows, cols].double() for tensor in kept if tensor is not None]
+    kept = [named[name][None, rows, cols].double() for name in problem.kept]
     return vendor.values_of(fusion, problem.activation, sums, kept)[value]
 
 

@@ -11,16 +11,19 @@ from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.work import MIN_ASYNC_BYTES
 
 MAX_NORM_ROWS = 64  # of a tile with the norm in its main loop
-MIN_HOPPER_HALF = 16
+MIN_CHUNK = 16  # columns that the Hopper kernel stores at a time
 
 
 @lru_cache(maxsize=16)  # one miss asks several times
 def space(problem: Fused, device: Device, effort: str) -> Space[Config]:
-    """With a norm, `pack_a` means that it has a launch of its own."""
+    """`pack_a` gives a norm a launch of its own, and `pack_b` a rotary embedding."""
     configs = dense.propose(problem.product, device, effort)
     c = configs.columns
     configs = configs.where(~c.family.is_plain_tma & (c.slide + c.pack_a + c.pack_b == 0))
-    if problem.kept:
+    if problem.fusion.rotates:
+        in_epilogue = configs.where(_rotation_suits_epilogue(configs.columns, problem))
+        configs = _with_room_for_inbox(in_epilogue, problem, device) + configs.having(pack_b=1)
+    elif problem.kept:
         configs = _with_room_for_inbox(configs, problem, device)
     if problem.norm:
         in_loop = configs.where(_norm_suits_loop(configs.columns, problem, device))
@@ -37,6 +40,13 @@ def _with_room_for_inbox(configs: dense.Configs, problem: Fused, device: Device)
     return configs.having(stages=pick(c.family.by_pointer, c.stages, stages))
 
 
+def _rotation_suits_epilogue(c: Config, problem: Fused) -> Column:
+    """A tile must hold whole heads, and each half of a head whole chunks."""
+    has_heads = (c.block_n % problem.head_size == 0) & (problem.head_size % (2 * MIN_CHUNK) == 0)
+    norms = {norm and norm.dtype for norm in (problem.head_norm0, problem.head_norm1)}
+    return c.family.is_specialised & has_heads & (len(norms) == 1)
+
+
 def _norm_suits_loop(c: Config, problem: Fused, device: Device) -> Column:
     """The input times the norm's weight is not yet normalised, and so could overflow fp16."""
     threads, k = c.warps * device.target.warp_size, problem.product.k
@@ -48,7 +58,7 @@ def _norm_suits_loop(c: Config, problem: Fused, device: Device) -> Column:
 def _rules(c: Config, problem: Fused) -> dict[str, Column]:
     rules = {"TMA can reach every operand": c.family.by_pointer | _suits_tma(problem)}
     if problem.fusion.is_paired:
-        halves = (c.block_n & (c.block_n - 1) == 0) & (c.block_n >= 2 * MIN_HOPPER_HALF)
+        halves = (c.block_n & (c.block_n - 1) == 0) & (c.block_n >= 2 * MIN_CHUNK)
         return rules | {"the tile has two equal halves": c.family.by_pointer | halves}
     overhang = sum(width % c.block_n for width in problem.widths[:-1])
     return rules | {"no tile spans two weights": overhang == 0}
@@ -58,5 +68,5 @@ def _suits_tma(problem: Fused) -> bool:
     along_k = all(weight.transposed.has_aligned_rows for weight in problem.weights)
     along_n = all(weight.has_aligned_rows for weight in problem.weights)
     stores = all(out.has_whole_vectors for out in problem.outputs)
-    loads = (along_k or along_n) and all(kept.has_aligned_rows for kept in problem.kept)
+    loads = (along_k or along_n) and all(kept.has_aligned_rows for kept in problem.kept.values())
     return problem.a.item_bytes == 2 and loads and stores

@@ -12,7 +12,7 @@ from tilewright._tuner.task import Route
 from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._fused import SPEC, reference, vendor
 from tilewright.ops._fused.plan import FIRST_OUT, FusedPlanner, PassPlanner
-from tilewright.ops._fused.problem import BIASES, INPUTS, WEIGHTS, Fused
+from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
 from tilewright.ops._fused.space import space
 from tilewright.ops._fused.work import describe, unfused_estimate_us
 from tilewright.ops._gemm.task import TiledTask
@@ -57,7 +57,9 @@ class FusedTask(TiledTask[Fused]):
             matrix = sample_input(operand, where, generator)[0]
             if name in WEIGHTS:  # sums near 1 keep fp16 in range, and make a missing bias show
                 memory_of(matrix).mul_(problem.product.k**-0.5)
-            is_vector = name in (*BIASES, "norm")
+            if name in ("cos", "sin"):
+                memory_of(matrix).cos_()
+            is_vector = name in (*BIASES, "norm", *HEAD_NORMS)
             made[name] = matrix.T if name in WEIGHTS else matrix[0] if is_vector else matrix
         a, shapes = made["a"], (out.shape for out in problem.outputs)
         outs: list[Tensor | None] = [a.new_empty(m, halves * n) for halves, m, n in shapes]

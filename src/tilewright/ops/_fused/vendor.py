@@ -13,7 +13,7 @@ from tilewright._gpu import program
 from tilewright._tuner.task import Route
 from tilewright.ops._fused.fusions import Fusion
 from tilewright.ops._fused.plan import EPS, FIRST_OUT, PassPlanner
-from tilewright.ops._fused.problem import Fused
+from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.vendor import apply_epilogue
 
@@ -23,12 +23,13 @@ EAGER = Candidate("torch", "eager")
 
 
 def plain(fusion: Fusion, activation: str | None, gate_half: int | None, *given: Any) -> Any:
-    x, weights, biases, (norm, *kept) = given[0], given[1:4], given[4:7], given[7:FIRST_OUT]
-    if norm is not None:
-        x = normalised(x, norm, given[EPS])
-    pairs = zip(weights, biases, strict=True)
+    named = dict(zip(INPUTS, given, strict=False))
+    x = given[0] if named["norm"] is None else normalised(given[0], named["norm"], given[EPS])
+    pairs = ((named[weight], named[bias]) for weight, bias in zip(WEIGHTS, BIASES, strict=True))
     sums = [functional.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
-    values = values_of(fusion, activation, sums, kept)
+    for index, name in enumerate(HEAD_NORMS if fusion.rotates else ()):
+        sums[index] = rotated(sums[index], named["cos"], named["sin"], named[name], given[EPS])
+    values = values_of(fusion, activation, sums, (named["gate"], named["up"]))
     if gate_half is not None:
         values[-2:] = [torch.cat(values[:-3:-1] if gate_half else values[-2:], -1)]
     if fusion.has_statistics:
@@ -39,6 +40,13 @@ def plain(fusion: Fusion, activation: str | None, gate_half: int | None, *given:
 def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return functional.rms_norm(wide, x.shape[-1:], weight.to(wide.dtype), eps).to(x.dtype)
+
+
+def rotated(sums: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+    heads = sums.unflatten(-1, (-1, cos.shape[-1]))
+    heads = heads if norm is None else normalised(heads, norm, eps)
+    low, high = heads.chunk(2, -1)
+    return (heads * cos[..., None, :] + torch.cat([-high, low], -1) * sin[..., None, :]).flatten(-2)
 
 
 def values_of(fusion: Fusion, activation: str | None, sums: list[Tensor], kept: Any) -> list[Any]:

@@ -1,12 +1,19 @@
-"""The fused kernels take these groups of arguments, beside those of the dense ones."""
+"""The fused kernels take these groups of arguments, beside those of the dense ones.
+
+In a called function, Triton 3.6 loses the constants of an inner group if the outer one has run-time
+members and no constant of its own. So such a group holds no `Matrix`, or comes in a plain tuple.
+"""
 
 from typing import Any, NamedTuple
+
+ROTATED_WEIGHTS = 2  # Q and K come first
 
 
 class Part(NamedTuple):
     """One weight has these columns. Unless the weights are paired, they begin at `start`."""
 
     bias: Any
+    head_norm: Any
     start: Any
     n: Any
 
@@ -14,8 +21,9 @@ class Part(NamedTuple):
 class Norm(NamedTuple):
     """This RMS norm comes ahead of the products. Slices of K leave their sums in `partials`."""
 
-    weight: Any
-    eps: Any
+    weight: Any = None
+    stride: Any = None
+    eps: Any = None
     partials: Any = None
 
 
@@ -27,6 +35,8 @@ class Finish(NamedTuple):
     with_slope: Any
     maxima: Any  # [M, tiles], as is `totals`
     totals: Any
+    eps: Any  # of the heads' norms
+    head_size: int  # 0 unless the tiles get a rotary embedding
     weights: int
     is_paired: bool
     keeps_sums: bool
@@ -35,7 +45,7 @@ class Finish(NamedTuple):
 
 
 class Inbox(NamedTuple):
-    """TMA brings the Hopper kernel's kept sums here, a chunk at a time for each warpgroup."""
+    """TMA brings the Hopper kernel's other tiles here, a chunk at a time for each warpgroup."""
 
     sources: Any
     tiles: Any

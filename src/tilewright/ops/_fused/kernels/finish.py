@@ -23,7 +23,7 @@ def own_columns(
     across: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """For places across a tile, this gives their columns in one weight, and which of them it has."""
+    """For places across a tile, this gives their columns in one weight, and which it has."""
     if finish.is_paired:
         cols = left // (BLOCK_N // 2) // 2 * (BLOCK_N // 2) + across % (BLOCK_N // 2)
         return cols, (across // (BLOCK_N // 2) == INDEX) & (cols < part.n)

@@ -152,7 +152,7 @@ def _consume(
         top += GROUP % SHARERS * tiling.rows
         accs = _start(a, parts, finish, left, first == 0, tiling)
         if finish.reads_kept and others >= 0:
-            request(GROUP, inbox, top, left, tiling)
+            request(GROUP, inbox, top, 0 if finish.head_size else left, tiling)
         if TURNS == 2:
             position = job * last
             mbarrier.wait(ring.turns.index(GROUP), (job // 2 + 1 - GROUP) % 2)

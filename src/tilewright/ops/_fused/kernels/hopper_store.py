@@ -16,6 +16,7 @@ from tilewright.ops._fused.kernels.finish import (
     store_statistics,
 )
 from tilewright.ops._fused.kernels.hopper_inbox import receive, request
+from tilewright.ops._fused.kernels.rotary import normalised_heads, rotated_chunk
 from tilewright.ops._gemm.kernels.arguments import Sizes, Tiling
 from tilewright.ops._gemm.kernels.hopper_store import cut, indices
 
@@ -40,15 +41,23 @@ def store_values(
         chunks += cut(accs[piece], tiling.chunk)
     COUNT: gl.constexpr = len(chunks) // (2 if finish.is_paired else 1)
     rows, cols = indices(chunks[0])
+    if finish.head_size and parts[0].head_norm.ptr is not None:
+        chunks = normalised_heads(chunks, parts, finish, left, cols)
     for index in gl.static_range(COUNT):
         if finish.is_paired:
             sums, start = (chunks[index], chunks[COUNT + index]), left // 2 + index * tiling.chunk
         else:
             sums, start = (chunks[index],), left + index * tiling.chunk
         if finish.reads_kept:
-            sums += receive(GROUP, inbox, earlier * COUNT + index, chunks[index])
+            kept = receive(GROUP, inbox, earlier * COUNT + index, chunks[index])
             if index + 1 < COUNT:
-                request(GROUP, inbox, top, start + tiling.chunk, tiling)
+                after = (index + 1) * tiling.chunk
+                after = after % finish.head_size if finish.head_size else left + after
+                request(GROUP, inbox, top, after, tiling)
+            if finish.head_size:
+                sums = (rotated_chunk(chunks, index, kept, parts, finish, left),)
+            else:
+                sums += kept
         values = finished(finish, sums, outs[0].dtype)
         for place in gl.static_range(len(values)):
             buffer = _staged(GROUP, index * len(values) + place, values[place], staging, tiling)

@@ -27,7 +27,7 @@ def fused_norm(a: Matrix, out: Matrix, norm: Norm, k: tl.tensor, BLOCK: tl.const
     for start in range(0, k, BLOCK):
         cols = start + ks
         x = tl.load(addresses(a, 0, row, cols), cols < k).to(tl.float32)
-        weight = tl.load(addresses(norm.weight, 0, 0, cols), cols < k).to(tl.float32)
+        weight = tl.load(norm.weight + cols * norm.stride, cols < k).to(tl.float32)
         tl.store(addresses(out, 0, row, cols), x * scale * weight, cols < k)
 
 

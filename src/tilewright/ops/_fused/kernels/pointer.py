@@ -79,7 +79,7 @@ def fused_pointer(
         acc = add_up(partials, has_row, tile, slices, exchange, GATHER)
         if norm.partials is not None:
             total = tl.sum(found, 1)[:, None]
-    if norm.weight.ptr is not None:
+    if norm.weight is not None:
         acc *= tl.rsqrt(total / sizes.k + norm.eps)
     acc = add_biases(acc, parts, finish, left, across, BLOCK_N)
     _store(acc, outs, kept, parts, finish, sizes, rows, left)
@@ -123,11 +123,11 @@ def _load_input(
 ) -> tl.tuple:
     inside = has_row if has_k is None else has_row & has_k
     tile = tl.load(addresses(a, 0, rows, k), mask=inside, other=0.0)
-    if norm.weight.ptr is not None:
+    if norm.weight is not None:
         if has_k is None:
-            weight = tl.load(addresses(norm.weight, 0, 0, k))
+            weight = tl.load(norm.weight + k * norm.stride)
         else:
-            weight = tl.load(addresses(norm.weight, 0, 0, k), mask=has_k, other=0.0)
+            weight = tl.load(norm.weight + k * norm.stride, mask=has_k, other=0.0)
         # They are its diagonal. A tile that only feeds products stays swizzled in shared memory.
         squares = tl.dot(tile, tile.T, squares, input_precision="ieee")
         tile = (tile.to(tl.float32) * weight.to(tl.float32)).to(tile.dtype)

@@ -1,0 +1,66 @@
+"""Inductor computes a small table anew wherever it is broadcast. These have it computed once."""
+
+from collections.abc import Hashable
+from functools import cache
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from tilewright._compiler.fusions.match import readers
+from tilewright._compiler.nodes import (
+    CONVERT,
+    Builder,
+    aten,
+    is_call,
+    is_pointwise,
+    sole_user,
+    value,
+)
+from tilewright._gpu.probe import probe
+from tilewright._torch.inductor import MATERIALISE
+from tilewright._torch.symbolic import hint
+
+# The copies of a table must take longer to compute than one more launch does.
+MIN_REUSE, MIN_ELEMENTS = 4, 2**20
+# PyTorch makes a mask of booleans into one that attention can add with these.
+TO_ADDEND = (aten.where.self, aten.full.default, aten.scalar_tensor.default, aten.expand.default)
+
+
+def store_angles(graph: Graph) -> None:
+    """A rotary embedding's sines and cosines would else be taken once for each head."""
+    for node in [node for node in graph.nodes if is_call(node, aten.sin.default, aten.cos.default)]:
+        table = node
+        while (user := sole_user(table)) and _only_scales(user, table):
+            table = user
+        users = [user for user in readers(table, aten.unsqueeze.default) if is_pointwise(user)]
+        largest = max((hint(value(user).numel()) for user in users), default=0)
+        strides, least = value(table).stride(), MIN_REUSE * hint(value(table).numel())
+        if users and probe(value(table).device) and largest >= max(least, MIN_ELEMENTS):
+            before = list(table.users)
+            stored = Builder(min(before))(MATERIALISE, table, [*map(hint, strides)])
+            for user in before:
+                user.replace_input_with(table, stored)
+
+
+def share_masks(graph: Graph) -> None:
+    """Each layer's attention converts the same mask."""
+    first: dict[Hashable, Node] = {}
+
+    @cache
+    def recipe(node: Node) -> Hashable:
+        if not is_call(node, *TO_ADDEND):
+            return node
+        return node.target, repr(map_arg((node.args, node.kwargs), recipe))
+
+    for node in graph.find_nodes(op="call_function", target=aten.where.self):
+        takers = (str(user.target) for user in readers(node, aten.expand.default))
+        if (
+            node.users
+            and all("scaled_dot_product" in taker for taker in takers)
+            and probe(value(node).device)
+        ):
+            node.replace_all_uses_with(first.setdefault(recipe(node), node))
+
+
+def _only_scales(user: Node, source: Node) -> bool:
+    return is_call(user, CONVERT, aten.mul.Tensor) and user.all_input_nodes == [source]
