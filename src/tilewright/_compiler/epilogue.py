@@ -65,7 +65,7 @@ def epilogues(product: Node) -> list[Epilogue]:
     last = _past_reshapes(reached.last) if is_matrix else reached.last
     user = sole_user(last)
     # A norm that follows has the sum for nothing, and reads its rows faster than an epilogue does.
-    if user and (residual := _residual(user, last)) and not _feeds_reduction(user):
+    if user and (residual := _residual(user, last)) and not _is_free_later(user, residual):
         found.append(reached := replace(reached, last=user, residual=residual))
         if reached.activation is None and is_call(relu := sole_user(user), aten.relu.default):
             found.append(replace(reached, last=relu, activation="add_relu"))  # type: ignore[arg-type]
@@ -140,6 +140,19 @@ def _residual(user: Node, source: Node) -> Node | None:
         origin = origin.all_input_nodes[0]
     is_stored = len(origin.users) > 1 or not is_pointwise(unrelaid(origin))
     return addend if is_stored and value(addend).dtype is value(source).dtype else None
+
+
+def _is_free_later(total: Node, addend: Node) -> bool:
+    """In a backward pass, the gradients of a norm's result are summed for that norm's own."""
+    if _feeds_reduction(total):
+        return True
+    while is_call(addend, aten.add.Tensor, *RESHAPES) and sole_user(addend):
+        addend = addend.all_input_nodes[0]
+    is_product = str(addend.target) in ("aten.mm.default", "tilewright.mm.default")
+    while is_call(user := sole_user(total), aten.add.Tensor):
+        total = user  # type: ignore[assignment]
+    scaled = (user for user in total.users if is_call(user, aten.mul.Tensor))
+    return is_product and any(map(_feeds_reduction, scaled))
 
 
 def _feeds_reduction(node: Node) -> bool:

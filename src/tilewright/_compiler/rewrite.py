@@ -13,7 +13,7 @@ from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
 from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
 from tilewright._compiler.problems import pays, task_for
-from tilewright._compiler.tables import share_masks, store_angles
+from tilewright._compiler.recomputation import share_masks, store_angles, store_residuals
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
@@ -31,7 +31,7 @@ def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
     _start_all(fuse(graph))
     _start_all(_replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)]))
-    for simplify in (sum_by_token, store_angles, share_masks):
+    for simplify in (sum_by_token, store_angles, store_residuals, share_masks):
         simplify(graph)
     _erase_unused(list(graph.nodes))
 
@@ -59,7 +59,7 @@ def _start_all(tasks: Iterable[Task[Any]]) -> None:
     started = set()
     for task in tasks:
         if (key := repr(task.key())) not in started:
-            start_early(task)
+            start_early(task, reuses=True)
         started.add(key)
 
 

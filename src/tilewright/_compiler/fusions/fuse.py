@@ -42,11 +42,11 @@ FINDERS: tuple[Callable[[Node], Match | None], ...] = (find_gate, find_gate_grad
 def fuse(graph: Graph) -> Iterator[Task[Any]]:
     """It yields what will be tuned."""
     for find in FINDERS:
-        for node in graph.nodes:
+        for node in reversed(list(graph.nodes)):  # so that an expression is met at its end
             if node.users and (match := find(node)):
                 yield from _first_that_pays(with_norm(match), match)
     for match in find_rotary(graph):
-        yield from _first_that_pays(with_norm(match), match)
+        yield from _first_that_pays(match)
     for match in list(find_linears(graph.nodes)):
         yield from _first_that_pays(with_norm(match), match if match.linears[1:] else None)
 

@@ -20,9 +20,7 @@ def find_logits(node: Node) -> Match | None:
     for reader in readers(node, *RESHAPES, CONVERT):
         if is_call(reader, PREPARE_SOFTMAX, aten.amax.default) and (found := _statistics(reader)):
             logits = reader.all_input_nodes[0]
-            last = readers(logits, aten.sub.Tensor, aten.exp.default, *RESHAPES)
-            is_loss = all(user in (reader, found[1]) or _takes_few(user) for user in last)
-            if is_loss and _is_widened(logits, node):
+            if _is_only_gathered(logits, found[1]) and _is_widened(logits, node):
                 return Match(LOGITS, (linear,), (node, *found))
     return None
 
@@ -44,8 +42,11 @@ def _statistics(first: Node) -> tuple[Node, Node] | None:
     return found if all(node and same(value(node).shape, column) for node in found) else None
 
 
-def _takes_few(node: Node) -> bool:
-    return node.op == "output" or is_call(node, aten.gather.default)
+def _is_only_gathered(logits: Node, total: Node) -> bool:
+    shifted = (user for user in logits.users if is_call(user, aten.sub.Tensor))
+    steps = (aten.sub.Tensor, aten.exp.default, *RESHAPES)
+    last = (user for node in shifted for user in readers(node, *steps))
+    return all(user is total or is_call(user, aten.gather.default) for user in last)
 
 
 def _is_widened(logits: Node, product: Node) -> bool:

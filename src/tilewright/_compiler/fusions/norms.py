@@ -1,6 +1,7 @@
-"""This finds the RMS norm ahead of a product.
+"""This finds the RMS norm ahead of a product with few rows, where its launch is what it costs.
 
-Its input then has to be in memory, so the product before takes over the residual's addition.
+Its input then has to be in memory, so the product before takes over the residual's addition. With
+many rows, the norm's own pass makes that addition more cheaply than an epilogue does.
 """
 
 from dataclasses import replace
@@ -8,9 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from tilewright._compiler.epilogue import epilogues
 from tilewright._compiler.fusions.match import (
-    Linear,
     Match,
     factors,
     past_reshapes,
@@ -30,9 +29,7 @@ def with_norm(match: Match) -> Match | None:
         return None
     (source, weight, eps), (rows, width) = found, value(x).shape
     fits = same(value(weight).shape, [width]) and value(source).dtype is value(x).dtype
-    # With many rows it has a launch of its own, and only sparing Inductor the sum pays.
-    pays = hint(rows) <= MAX_NORM_ROWS or _adds_to_product(source)
-    if not fits or not pays or match.arguments.get("eps", eps) != eps:
+    if not fits or hint(rows) > MAX_NORM_ROWS:
         return None
     return replace(match, arguments=match.arguments | {"x": source, "norm": weight, "eps": eps})
 
@@ -46,11 +43,6 @@ def find_norm(normed: Node) -> tuple[Node, Node, float] | None:
             if fits and (eps := _epsilon(scale, source)) is not None:
                 return source, weight, eps
     return None
-
-
-def _adds_to_product(node: Node) -> bool:
-    terms = map(past_reshapes, node.all_input_nodes if is_call(node, aten.add.Tensor) else ())
-    return any(Linear.of(term) and node in epilogues(term)[0].last.users for term in terms)
 
 
 def _epsilon(scale: Node, source: Node) -> float | None:

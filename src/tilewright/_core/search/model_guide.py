@@ -1,7 +1,7 @@
 """A `ModelGuide` follows the model's predictions, and corrects them by what has been measured."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -17,6 +17,8 @@ CONSIDERED = 160  # of the ranking's first
 WORTH_TRYING = 0.00003
 WORTH_WAITING = 0.006
 WORTH_WAITING_AGAIN = 0.015
+# One launch of every candidate may take this long. Much more of it slows the card's clock too.
+SCREENING_US, FEWEST_CANDIDATES = 12_000, 14
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Budget:
     def widened(self, uncertainty: float) -> "Budget":
         """A model that is trusted less has more of its ranking tried."""
         return Budget(*(round(uncertainty * count) for count in astuple(self)))
+
+    def for_kernel_of(self, time_us: float) -> "Budget":
+        affordable = max(int(SCREENING_US / max(time_us, 1)), FEWEST_CANDIDATES)
+        return replace(self, candidates=min(self.candidates, affordable))
 
 
 BUDGETS = {"quick": Budget(4, 0, 8), "default": Budget(11, 1, 40), "exhaustive": None}
@@ -43,6 +49,8 @@ class ModelGuide:
     ) -> None:
         """With no budget, it proposes everything. `uncertainty` is as for UncertainTimes."""
         self.order = [estimate.candidate for estimate in ranking]
+        if budget and ranking:
+            budget = budget.for_kernel_of(ranking[0].time_us)
         self._ranking, self._budget = ranking, budget and budget.widened(uncertainty)
         self._is_compiled, self._uncertainty = is_compiled, uncertainty
         self.first_candidates = self._start({})

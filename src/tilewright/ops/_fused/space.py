@@ -19,7 +19,10 @@ def space(problem: Fused, device: Device, effort: str) -> Space[Config]:
     """`pack_a` gives a norm a launch of its own, and `pack_b` a rotary embedding."""
     configs = dense.propose(problem.product, device, effort)
     c = configs.columns
-    configs = configs.where(~c.family.is_plain_tma & (c.slide + c.pack_a + c.pack_b == 0))
+    # Timed briefly, a 256x128 tile ties with a 128x256 one. At the power limit it loses 3 to 5%.
+    is_tall = c.family.is_specialised & ~c.family.takes_turns & (c.group_rows > 64)
+    is_plain = c.slide + c.pack_a + c.pack_b == 0
+    configs = configs.where(is_plain & ~c.family.is_plain_tma & ~is_tall)
     if problem.fusion.rotates:
         in_epilogue = configs.where(_rotation_suits_epilogue(configs.columns, problem))
         configs = _with_room_for_inbox(in_epilogue, problem, device) + configs.having(pack_b=1)

@@ -1,4 +1,4 @@
-"""Inductor computes a small table anew wherever it is broadcast. These have it computed once."""
+"""Inductor computes a cheap value anew wherever it is read. These are worth computing once."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from tilewright._compiler.fusions.match import readers
+from tilewright._compiler.fusions.norms import find_norm
 from tilewright._compiler.nodes import (
     CONVERT,
     Builder,
@@ -34,12 +35,17 @@ def store_angles(graph: Graph) -> None:
             table = user
         users = [user for user in readers(table, aten.unsqueeze.default) if is_pointwise(user)]
         largest = max((hint(value(user).numel()) for user in users), default=0)
-        strides, least = value(table).stride(), MIN_REUSE * hint(value(table).numel())
-        if users and probe(value(table).device) and largest >= max(least, MIN_ELEMENTS):
-            before = list(table.users)
-            stored = Builder(min(before))(MATERIALISE, table, [*map(hint, strides)])
-            for user in before:
-                user.replace_input_with(table, stored)
+        if largest >= max(MIN_REUSE * hint(value(table).numel()), MIN_ELEMENTS):
+            _store(table)
+
+
+def store_residuals(graph: Graph) -> None:
+    """Each layer's norm would else add up the outputs of several layers before it, twice over."""
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        total = (find_norm(node) or [None])[0]
+        is_stream = is_call(total, aten.add.Tensor) and hint(value(total).numel()) >= MIN_ELEMENTS
+        if total and is_stream and any(is_call(user, aten.add.Tensor) for user in total.users):
+            _store(total)
 
 
 def share_masks(graph: Graph) -> None:
@@ -64,3 +70,11 @@ def share_masks(graph: Graph) -> None:
 
 def _only_scales(user: Node, source: Node) -> bool:
     return is_call(user, CONVERT, aten.mul.Tensor) and user.all_input_nodes == [source]
+
+
+def _store(node: Node) -> None:
+    if probe(value(node).device) and not any(user.op == "output" for user in node.users):
+        users, strides = list(node.users), [*map(hint, value(node).stride())]
+        stored = Builder(min(users))(MATERIALISE, node, strides)
+        for user in users:
+            user.replace_input_with(node, stored)

@@ -1,0 +1,113 @@
+"""A mask goes only if it is certain what it hides, and a copy of heads only if it is plain."""
+
+import pytest
+import torch
+from helpers import WHERE, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from tilewright._compiler.attention import simplify_attention
+
+pytestmark = pytest.mark.usefixtures("new_compiler")
+
+
+def simplified(function, *args, **options):
+    """Gives the options with which attention is called. The result must stay the same."""
+    found = []
+
+    def backend(module, _):
+        simplify_attention(module)
+        (call,) = (node for node in module.graph.nodes if node.target is attend)
+        found.extend(
+            name for name in ("attn_mask", "is_causal", "enable_gqa") if call.kwargs.get(name)
+        )
+        return module
+
+    result = torch.compile(function, backend=backend, fullgraph=True, **options)(*args)
+    torch.testing.assert_close(result, function(*args), rtol=3e-3, atol=3e-3)
+    return found
+
+
+def causal(queries, keys, offset=0):
+    return torch.arange(keys, device=WHERE) <= torch.arange(queries, device=WHERE)[:, None] + offset
+
+
+def edited(queries, keys):
+    mask = causal(queries, keys)
+    mask[1:][2, 0] = False
+    return mask
+
+
+def drawn(queries, keys):
+    """It hides nothing but for one call in a great many."""
+    return torch.rand(queries, keys, device=WHERE) > 1e-12
+
+
+MASKS = [
+    (causal, 6, ["is_causal"]),
+    (lambda q, k: torch.ones(q, k, device=WHERE).tril().bool(), 6, ["is_causal"]),
+    (lambda q, k: causal(q, k, offset=9), 6, []),
+    (lambda q, k: causal(q, k, offset=1), 6, ["attn_mask"]),
+    (lambda q, k: causal(q, k, offset=2), 4, ["attn_mask"]),
+    (lambda q, k: causal(q, k).mT.contiguous(), 6, ["attn_mask"]),
+    (lambda q, k: causal(q, k).half(), 6, ["attn_mask"]),
+    (edited, 6, ["attn_mask"]),
+    (drawn, 6, ["attn_mask"]),
+]
+
+
+@pytest.mark.parametrize(("mask", "queries", "expected"), MASKS)
+def test_masks(mask, queries, expected):
+    def attention(q, k):
+        return attend(q, k, k, attn_mask=mask(queries, 6))
+
+    assert simplified(attention, randn(1, 2, queries, 8), randn(1, 2, 6, 8)) == expected
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0, "is_causal"), (1, "attn_mask")])
+def test_a_mask_of_any_length_in_inference_mode(offset, expected):
+    def attention(q):
+        return attend(q, q, q, attn_mask=causal(q.shape[2], q.shape[2], offset))
+
+    with torch.inference_mode():
+        torch._dynamo.mark_dynamic(q := randn(1, 2, 6, 8), 2)
+        assert simplified(attention, q) == [expected]
+
+
+def test_a_mask_that_is_an_input_stays():
+    found = simplified(
+        lambda q, mask: attend(q, q, q, attn_mask=mask), randn(1, 2, 6, 8), causal(6, 6)
+    )
+    assert found == ["attn_mask"]
+
+
+def repeated(heads):
+    return heads[:, :, None, :, :].expand(2, 2, 3, 6, 8).reshape(2, 6, 6, 8)
+
+
+def plainly(q, k, v):
+    return attend(q, repeated(k), repeated(v))
+
+
+def tiled(q, k, v):
+    k, v = (t[:, None].expand(2, 3, 2, 6, 8).reshape(2, 6, 6, 8) for t in (k, v))
+    return attend(q, k, v)
+
+
+def changed_after_the_copy(q, k, v):
+    copies = repeated(k := k + 1), repeated(v)
+    k.zero_()
+    return attend(q, *copies)
+
+
+def with_a_chosen_kernel(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return plainly(q, k, v)
+
+
+@pytest.mark.parametrize(
+    "attention", [plainly, tiled, changed_after_the_copy, with_a_chosen_kernel]
+)
+def test_shared_heads(attention):
+    found = simplified(attention, randn(2, 6, 6, 8), randn(2, 2, 6, 8), randn(2, 2, 6, 8))
+    assert found == ["enable_gqa"] * (attention is plainly)
