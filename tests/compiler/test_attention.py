@@ -5,6 +5,7 @@ import torch
 from helpers import WHERE, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.utils.checkpoint import checkpoint
 
 from tilewright._compiler.attention import simplify_attention
 
@@ -17,7 +18,8 @@ def simplified(function, *args, **options):
 
     def backend(module, _):
         simplify_attention(module)
-        (call,) = (node for node in module.graph.nodes if node.target is attend)
+        nodes = (node for part in module.modules() for node in part.graph.nodes)
+        (call,) = (node for node in nodes if node.target is attend)
         found.extend(
             name for name in ("attn_mask", "is_causal", "enable_gqa") if call.kwargs.get(name)
         )
@@ -72,6 +74,16 @@ def test_a_mask_of_any_length_in_inference_mode(offset, expected):
     with torch.inference_mode():
         torch._dynamo.mark_dynamic(q := randn(1, 2, 6, 8), 2)
         assert simplified(attention, q) == [expected]
+
+
+def test_a_mask_from_outside_a_checkpoint():
+    def layer(q, mask):
+        return attend(q, q, q, attn_mask=mask)
+
+    def attention(q):
+        return checkpoint(layer, q, causal(6, 6), use_reentrant=False)
+
+    assert simplified(attention, randn(1, 2, 6, 8).requires_grad_()) == ["is_causal"]
 
 
 def test_a_mask_that_is_an_input_stays():

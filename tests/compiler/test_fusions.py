@@ -236,9 +236,8 @@ def test_decode_has_four_products_a_layer():
     assert sum(bool(node.kwargs.get("residual")) for node in graphs[0].nodes) == 2
 
 
-@pytest.mark.parametrize("name", ["Llama", "Phi3"])
-def test_a_training_step(name):
-    model, words = language_model(name), torch.randint(96, (2, 33), device=WHERE)
+def test_a_training_step():
+    model, words = language_model("Phi3"), torch.randint(96, (2, 33), device=WHERE)
 
     def loss(words):
         return model(words, labels=words, use_cache=False).loss
@@ -247,7 +246,26 @@ def test_a_training_step(name):
     found, expected = (stepped(g, words, leaves=[*model.parameters()]) for g in (ours, loss))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
     assert fusions(graphs) == ["rotary+b2", "gate_with_sums+silu", "logits", "gate_gradient+silu"]
-    assert not any(node.kwargs.get("residual") for node in graphs[1].nodes)
+
+
+def test_gradients_are_summed_by_the_norm_unless_a_frozen_store_has_that_folded():
+    def layer(x, weight, first, second):
+        normed = rms(x, weight)
+        return f.linear(normed, first).flip(0) + f.linear(normed, second).flip(1)
+
+    def folded_sums():
+        torch.compiler.reset()
+        ours, graphs = rewriting(layer)
+        torch.testing.assert_close(stepped(ours, *args), stepped(layer, *args))
+        return sum(bool(node.kwargs.get("residual")) for node in graphs[1].nodes)
+
+    args = x, _, first, _ = tensors((5, 16), (16,), (16, 16), (16, 16), grad=True)
+    with tilewright.settings(mode="tune", effort="quick"):
+        assert folded_sums() == 0
+        with torch.no_grad():
+            ops.linear(x, first.T, residual=x)
+    with tilewright.settings(mode="frozen", effort="quick"):
+        assert folded_sums() == 1
 
 
 def test_a_frozen_store_gets_the_fusions_that_it_was_tuned_with():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._bench.networks import DECODE_CONTEXT, Network
+from tilewright._bench.networks import DECODE_CONTEXT, Network, unmasked
 
 LAYERS = 4
 FIELDS = {
@@ -25,15 +25,15 @@ def models() -> dict[str, dict[str, str]]:
     return {row["model"]: row for row in csv.DictReader(lines)}
 
 
-def prefill(name: str) -> Network:
+def prefill(name: str, attention: str) -> Network:
     """As in `generate`, the head sees only the last token."""
-    model = _model(name).eval()
+    model = _model(name, attention).eval()
     words = _words(name, models()[name]["prefill_batch"], models()[name]["tokens"])
     return model, lambda words: model(words, logits_to_keep=1).logits, (words,)
 
 
-def training(name: str) -> Network:
-    model = _model(name).train()
+def training(name: str, attention: str) -> Network:
+    model = _model(name, attention).train()
     words = _words(name, models()[name]["training_batch"], models()[name]["tokens"])
     return model, lambda words: model(words, labels=words, use_cache=False).loss, (words,)
 
@@ -56,12 +56,14 @@ def decode(name: str, batch: str) -> Network:
     return model, step, (_words(name, batch, 1),)
 
 
-def _model(name: str) -> Any:
+def _model(name: str, attention: str = "stock") -> Any:
+    """With "unmasked" attention, both compilers are given the call that runs eagerly."""
     import transformers
 
     row = models()[name]
-    sizes = {field: int(row[column]) for column, field in FIELDS.items()}
-    config = getattr(transformers, f"{row['class']}Config")(**sizes, num_hidden_layers=LAYERS)
+    fields: dict[str, Any] = {field: int(row[column]) for column, field in FIELDS.items()}
+    fields |= unmasked() if attention == "unmasked" else {}
+    config = getattr(transformers, f"{row['class']}Config")(**fields, num_hidden_layers=LAYERS)
     return getattr(transformers, f"{row['class']}ForCausalLM")(config).bfloat16()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -80,11 +81,10 @@ class Runner:
 _runner = cache(Runner)
 
 
-def import_libraries() -> None:
-    from transformers import LlamaForCausalLM  # noqa: F401
-
-
-def answer(network: str, compiler: str, method: str, *args: Any) -> Any:
+def answer(network: str, compiler: str, method: str = "", *args: Any) -> Any:
+    """With no method, it only imports what a language model needs."""
+    if not method:
+        return bool(import_module("transformers").LlamaForCausalLM)
     return getattr(_runner(network, compiler), method)(*args)
 
 

@@ -27,14 +27,14 @@ def resnet50() -> Network:
 def vit() -> Network:
     from transformers import ViTConfig, ViTForImageClassification
 
-    model = ViTForImageClassification(ViTConfig(num_labels=1000, **_unmasked())).eval()
+    model = ViTForImageClassification(ViTConfig(num_labels=1000, **unmasked())).eval()
     return model, lambda images: model(images).logits, (torch.randn(64, 3, 224, 224),)
 
 
 def bert() -> Network:
     from transformers import BertConfig, BertModel
 
-    model = BertModel(BertConfig(**_unmasked()), add_pooling_layer=False).eval()
+    model = BertModel(BertConfig(**unmasked()), add_pooling_layer=False).eval()
     words = torch.randint(model.config.vocab_size, (32, 512))
     return model, lambda words: model(words).last_hidden_state, (words,)
 
@@ -52,7 +52,7 @@ def gpt2_training() -> Network:
 
     # Without dropout, so that the gradients can be compared.
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = GPT2Config(**dropouts, use_cache=False, **_unmasked())
+    config = GPT2Config(**dropouts, use_cache=False, **unmasked())
     model, words = GPT2LMHeadModel(config).train(), torch.randint(config.vocab_size, (8, 1025))
 
     def loss(words: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def gpt2_training() -> Network:
     return model, loss, (words,)
 
 
-def _unmasked() -> dict[str, str]:
+def unmasked() -> dict[str, str]:
     """Attention runs as it does eagerly on a batch with no padding.
 
     Under a trace or a capture, transformers adds a mask that hides nothing, and for BERT and ViT

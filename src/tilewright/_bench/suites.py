@@ -49,8 +49,15 @@ def tables_of(suite: str) -> Tables:
         "conv_inductor": {
             "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
         },
-        "prefill": {"prefill bf16, compiled": partial(language_models, job="prefill {}")},
-        "training": {"a training step bf16, compiled": partial(language_models, job="training {}")},
+        **{
+            job + suffix: {
+                f"{job} bf16, {attention} attention": partial(
+                    language_models, job=f"{job} {{}} {attention}"
+                )
+            }
+            for job in ("prefill", "training")
+            for suffix, attention in (("", "stock"), ("_unmasked", "unmasked"))
+        },
         "decode": {
             f"decode at batch {n} bf16, compiled": partial(language_models, job=f"decode {{}} {n}")
             for n in (1, 16)

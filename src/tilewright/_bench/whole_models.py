@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 from tempfile import TemporaryDirectory
@@ -14,7 +15,7 @@ import torch
 from tilewright._bench.fresh import ColdTime, lasting_process, require
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
 from tilewright._bench.language_models import models
-from tilewright._bench.model_runner import answer, import_libraries
+from tilewright._bench.model_runner import answer
 
 ROUNDS = 8
 # What each mode is called in the columns, and adds to the name of its kept folder.
@@ -24,7 +25,7 @@ FOLDERS = {"default": "-default", "max-autotune": ""}
 # misses their cache, compiles each template again by itself, and takes several times as long.
 TORCHS_ASSEMBLER = Path(torch.__file__).with_name("bin") / "ptxas"
 
-Ask = Callable[..., Future[Any]]  # takes a method of Runner, and its arguments
+Ask = Callable[..., Future[Any]]  # takes what `answer` does after the compiler
 
 
 def against_inductor(
@@ -55,13 +56,13 @@ def language_models(where: torch.device, job: str) -> Iterator[Row]:
     """`job` is a function of `language_models.py`, with `{}` for the model among its arguments."""
     require("transformers", "transformers")
     with TemporaryDirectory() as empty, ExitStack() as all_runners:
-        pairs = {}
+        pairs: dict[str, tuple[ExitStack, list[Ask]]] = {}
         for name in models():  # they all import at once, ahead of any measurement
             stack, sides = all_runners.enter_context(ExitStack()), ("tilewright", "default")
             runners = (_runner(job.format(name), side, Path(empty, name, side)) for side in sides)
-            pairs[name] = (stack, *map(stack.enter_context, runners))
-        wait([ask() for _, *asks in pairs.values() for ask in asks])
-        for name, (stack, ours, theirs) in pairs.items():
+            pairs[name] = (stack, [stack.enter_context(runner) for runner in runners])
+        wait([ask() for _, asks in pairs.values() for ask in asks])
+        for name, (stack, (ours, theirs)) in pairs.items():
             with stack:
                 row = _race(ours, theirs, job.startswith("training"))
             yield {"model": name} | row
@@ -87,18 +88,11 @@ def _errors(ours: Ask) -> Row:
 
 @contextmanager
 def _runner(network: str, compiler: str, caches: Path) -> Iterator[Ask]:
-    """With no request, it only imports what it will need."""
     variables = {} if compiler == "tilewright" else INDUCTOR_ENVIRONMENT.copy()
     if variables and TORCHS_ASSEMBLER.exists():
         variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
     with lasting_process(str(caches), **variables) as process:
-        yield (
-            lambda *request: (
-                process.submit(answer, network, compiler, *request)
-                if request
-                else process.submit(import_libraries)
-            )
-        )
+        yield partial(process.submit, answer, network, compiler)
 
 
 def _compare(ours: Ask, theirs: Ask, peer: str) -> Row:

@@ -24,8 +24,9 @@ from tilewright._core.settings import settings
 MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
 PRODUCTS = ("dense", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
+LANGUAGE_MODELS = ("prefill", "training", "decode", "prefill_unmasked", "training_unmasked")
 TUNING = ("timer", "tuning", "decorator", "fla", "libraries")
-SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, "prefill", "training", "decode", *MODELS)
+SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, *LANGUAGE_MODELS, *MODELS)
 
 
 def bench(

@@ -5,6 +5,7 @@ mask, which stops a kernel from skipping the future, and then copies each key an
 for each of its query heads. This runs on Dynamo's graph, before PyTorch has picked a kernel.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn.functional import scaled_dot_product_attention
 
-from tilewright._compiler.masks import hidden_by
+from tilewright._compiler.masks import Hidden, hidden_by
 from tilewright._compiler.nodes import example, is_call, name_of, same_strides
 from tilewright._gpu.probe import probe
+from tilewright._torch.inductor import CHECKPOINT
 from tilewright._torch.machinery import recording_operators
 from tilewright._torch.symbolic import same
 
@@ -27,25 +29,38 @@ Arguments = dict[str, Any]
 
 
 def simplify_attention(module: GraphModule) -> None:
-    nodes = list(module.graph.nodes)
-    if any(getattr(node.target, "__module__", "") == "torch.nn.attention" for node in nodes):
-        return  # the model has chosen its kernels, which may not take another form
-    hides, is_changed = cache(hidden_by), False
-    for node in (node for node in nodes if is_call(node, scaled_dot_product_attention)):
-        given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
-        if not probe(example(node).device) or example(node).dim() != 4:
-            continue
-        unmasked = _unmasked(given, hides)
-        for wanted in (_with_shared_heads(unmasked, node), unmasked):
-            if wanted is not given and _can_replace(node, wanted):
-                # What nothing reads any longer is dropped once the graph is functional.
-                node.args, node.kwargs, is_changed = (), wanted, True
-                break
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    homes = (getattr(node.target, "__module__", "") for graph in graphs for node in graph.nodes)
+    # A model that has chosen its kernels may have ruled out the ones for another form.
+    if "torch.nn.attention" not in homes:
+        _simplify(module, cache(hidden_by))
+
+
+def _simplify(module: GraphModule, hides: Callable[[Node], Hidden | None]) -> None:
+    is_changed = False
+    for node in module.graph.nodes:
+        if is_call(node, CHECKPOINT):
+            body = getattr(module, node.args[0].target)
+            outer = dict(zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=False))
+            _simplify(body, lambda mask, outer=outer: hides(outer.get(mask, mask)))  # type: ignore[misc]
+        elif is_call(node, scaled_dot_product_attention) and _is_ours(node):
+            given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
+            unmasked = _unmasked(given, hides)
+            for wanted in (_with_shared_heads(unmasked, node), unmasked):
+                if wanted is not given and _can_replace(node, wanted):
+                    # What nothing reads any longer is dropped once the graph is functional.
+                    node.args, node.kwargs, is_changed = (), wanted, True
+                    break
     if is_changed:
         module.recompile()
 
 
-def _unmasked(given: Arguments, hides: Any) -> Arguments:
+def _is_ours(node: Node) -> bool:
+    is_traced = all(example(known) is not None for known in (node, *node.all_input_nodes))
+    return is_traced and example(node).dim() == 4 and probe(example(node).device) is not None
+
+
+def _unmasked(given: Arguments, hides: Callable[[Node], Hidden | None]) -> Arguments:
     if (mask := given.get("attn_mask")) is None or given.get("is_causal"):
         return given
     hidden, lengths = hides(mask), [example(given[name]).shape[-2] for name in ("query", "key")]

@@ -22,7 +22,6 @@ from tilewright._torch.inductor import compile_with_passes, options_of_mode
 from tilewright._torch.machinery import no_autocast
 from tilewright._torch.switches import is_deterministic
 from tilewright._torch.symbolic import same
-from tilewright.ops._fused import SPEC as FUSED
 
 # Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
 # those patterns would take a product with int8 weights, which is therefore claimed ahead of them.
@@ -47,7 +46,7 @@ def compile_graph(
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     # A backward graph is compiled later, in autograd's thread.
     passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in PASSES.items()}
-    identity = (_source_digest(), settings.current().backends, interpreting(), _frozen_fusions())
+    identity = (_source_digest(), settings.current().backends, interpreting(), _frozen_results())
     hand_over_winners(module)
     simplify_attention(module)
     return compile_with_passes(module, example_inputs, patches, passes, identity)
@@ -61,7 +60,7 @@ def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
     # decoding step's rotary embedding and cache.
     has_norms = any(is_call(node, functional.batch_norm) for node in nodes)
     attended = (example(n) for n in nodes if is_call(n, functional.scaled_dot_product_attention))
-    decodes = any(same(result.shape[-2:-1], [1]) for result in attended)
+    decodes = any(result is not None and same(result.shape[-2:-1], [1]) for result in attended)
     # Inductor has had crashes in combining kernels of symbolic size, so those keep its default.
     is_static = not any(isinstance(value, torch.SymInt) for value in inputs)
     if (has_norms or decodes) and is_static and not torch.is_grad_enabled():
@@ -75,12 +74,11 @@ def _run(ours: Callable[[Graph], None], overrides: dict[str, Any], graph: Graph)
         ours(graph)
 
 
-def _frozen_fusions() -> list[str] | None:
-    """In `frozen` mode a graph has only the fusions that are stored."""
+def _frozen_results() -> tuple[str, ...] | None:
+    """In `frozen` mode, what is folded depends on what is stored."""
     if (config := settings.current()).mode != "frozen":
         return None
-    entries = (entry for entry in open_store(config).entries() if entry.key["op"] == FUSED.name)
-    return sorted(repr((entry.key, [*entry.winners])) for entry in entries)
+    return tuple(sorted(repr((e.key, [*e.winners])) for e in open_store(config).entries()))
 
 
 @cache

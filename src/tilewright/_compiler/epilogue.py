@@ -44,6 +44,7 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
     activation: str | None = None
     residual: Node | None = None
+    is_needless: bool = False  # Inductor has it for nothing, but a frozen store may expect it
 
     @property
     def is_bare(self) -> bool:
@@ -65,8 +66,10 @@ def epilogues(product: Node) -> list[Epilogue]:
     last = _past_reshapes(reached.last) if is_matrix else reached.last
     user = sole_user(last)
     # A norm that follows has the sum for nothing, and reads its rows faster than an epilogue does.
-    if user and (residual := _residual(user, last)) and not _is_free_later(user, residual):
-        found.append(reached := replace(reached, last=user, residual=residual))
+    if user and (residual := _residual(user, last)) and not _feeds_reduction(user):
+        is_needless = _sums_gradients_of_norm(user, residual)
+        reached = replace(reached, last=user, residual=residual, is_needless=is_needless)
+        found.append(reached)
         if reached.activation is None and is_call(relu := sole_user(user), aten.relu.default):
             found.append(replace(reached, last=relu, activation="add_relu"))  # type: ignore[arg-type]
     return found[::-1]
@@ -142,10 +145,8 @@ def _residual(user: Node, source: Node) -> Node | None:
     return addend if is_stored and value(addend).dtype is value(source).dtype else None
 
 
-def _is_free_later(total: Node, addend: Node) -> bool:
-    """In a backward pass, the gradients of a norm's result are summed for that norm's own."""
-    if _feeds_reduction(total):
-        return True
+def _sums_gradients_of_norm(total: Node, addend: Node) -> bool:
+    """Several products have read a norm's result, and the norm's backward pass reads their sum."""
     while is_call(addend, aten.add.Tensor, *RESHAPES) and sole_user(addend):
         addend = addend.all_input_nodes[0]
     is_product = str(addend.target) in ("aten.mm.default", "tilewright.mm.default")

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 from torch.fx import Interpreter, Node
 
-from tilewright._compiler.nodes import example, name_of
+from tilewright._compiler.nodes import example, is_call, name_of
+from tilewright._torch.inductor import KERNEL_LAUNCH
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.symbolic import same
 from tilewright._torch.tensors import was_written
@@ -30,7 +31,7 @@ def hidden_by(mask: Node) -> Hidden | None:
     if len(tensors) < len(sources):  # some sizes are symbolic
         return "the future" if _compares_positions(mask) else None
     with without_modes():
-        interpreter = Interpreter(mask.graph.owning_module, garbage_collect_values=False)  # type: ignore[arg-type]
+        interpreter = Interpreter(mask.graph.owning_module, garbage_collect_values=False)
         for node in sources:
             interpreter.env[node] = interpreter.run_node(node)
         seen = interpreter.env[mask]
@@ -51,8 +52,7 @@ def _sources(mask: Node) -> list[Node]:
 
 def _may_have_changed(node: Node) -> bool:
     """A user's Triton kernel writes without telling PyTorch."""
-    takers = (type(user.target).__module__ for user in node.users)
-    return was_written(example(node)) or any("higher_order" in module for module in takers)
+    return was_written(example(node)) or any(is_call(user, KERNEL_LAUNCH) for user in node.users)
 
 
 def _compares_positions(mask: Node) -> bool:

@@ -10,6 +10,7 @@ from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.symbolic import hint
+from tilewright._tuner.choose import is_settled
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.dispatch import CALLS
 from tilewright.ops._framework.inspection import task_of
@@ -33,6 +34,16 @@ def pays(task: Task[Any], needs_lead: bool = True) -> bool:
     if not any(estimate.candidate.backend == "triton" for estimate in ranking):
         return False
     return not needs_lead or task.device.interpreted or ranking[0].candidate.backend == "triton"
+
+
+def is_frozen_in(task: Task[Any], varying: str) -> bool | None:
+    """In `frozen` mode a graph takes the form that the store was tuned for, whichever release's.
+
+    The answer is None in the other modes.
+    """
+    if settings.current().mode != "frozen":
+        return None
+    return is_settled(task) or is_settled(task.bucket(varying))
 
 
 def _described(fake: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import cache
+from typing import Any
 
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -53,10 +54,10 @@ def share_masks(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
 
     @cache
-    def recipe(node: Node) -> Hashable:
+    def recipe(node: Node) -> Any:
         if not is_call(node, *TO_ADDEND):
             return node
-        return node.target, repr(map_arg((node.args, node.kwargs), recipe))
+        return node.target, repr(map_arg((node.args, node.kwargs), lambda n: recipe(n)))
 
     for node in graph.find_nodes(op="call_function", target=aten.where.self):
         takers = (str(user.target) for user in readers(node, aten.expand.default))

@@ -12,7 +12,7 @@ from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
 from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
-from tilewright._compiler.problems import pays, task_for
+from tilewright._compiler.problems import is_frozen_in, pays, task_for
 from tilewright._compiler.recomputation import share_masks, store_angles, store_residuals
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
@@ -95,7 +95,8 @@ def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task[Any] | N
         if statement := STATEMENTS[product.target](build, epilogue, _arguments(product)):
             op, arguments = statement
             task, varying = task_for(op, arguments, device)
-            if pays(task, needs_lead=_has_passes(product, epilogue)):
+            is_wanted = not epilogue.is_needless or is_frozen_in(task, varying)
+            if is_wanted and pays(task, needs_lead=_has_passes(product, epilogue)):
                 call = _call(build, op, arguments, varying)
                 replaced = _between(product, last)
                 if result := _in_place_of(replaced, call, build):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops import triton_kernel_wrap
+from torch._higher_order_ops import triton_kernel_wrap, wrap
 from torch._inductor import config, custom_graph_pass, inductor_prims
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule
@@ -12,6 +12,8 @@ from torch.fx import Graph, GraphModule
 # Dynamo shows a user's kernel as a call of this, with the kernel itself in a table beside it.
 KERNEL_LAUNCH: Any = triton_kernel_wrap.triton_kernel_wrapper_mutation
 KERNEL_TABLE: Any = triton_kernel_wrap.kernel_side_table
+# It shows a checkpointed region as a call of this, with a graph of its own and that graph's inputs.
+CHECKPOINT: Any = wrap.tag_activation_checkpoint
 PREPARE_SOFTMAX: Any = inductor_prims.prepare_softmax_online  # a row's maximum and its sum, at once
 MATERIALISE: Any = inductor_prims.force_stride_order  # its input is stored, not inlined
 options_of_mode = torch._inductor.list_mode_options

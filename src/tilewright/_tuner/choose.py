@@ -74,9 +74,10 @@ def start_early(task: Task[Any], reuses: bool = False) -> None:
                 start_compiling(task.plan(candidate), task.device)
 
 
-def is_stored(task: Task[Any]) -> bool:
+def is_settled(task: Task[Any]) -> bool:
+    """Its winner is stored, or it has only one candidate."""
     miss = _OpMiss(task, torch.device("meta"))
-    return miss.stored(miss.load()) is not None
+    return miss.stored(miss.load()) is not None or not miss.needs_search
 
 
 def rank(task: Task[Any], scope: Scope) -> Sequence[Estimate]:

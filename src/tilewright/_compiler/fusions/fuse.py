@@ -24,15 +24,14 @@ from tilewright._compiler.nodes import (
     same_strides,
     value,
 )
-from tilewright._compiler.problems import pays, task_for
-from tilewright._core import settings
+from tilewright._compiler.problems import is_frozen_in, pays, task_for
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import MATERIALISE
 from tilewright._torch.symbolic import same
-from tilewright._tuner.choose import is_stored
 from tilewright._tuner.task import Task
-from tilewright.ops._fused.functions import OPERATOR
+from tilewright.ops._framework.operators import operator_for
+from tilewright.ops._fused.functions import OP
 from tilewright.ops._fused.problem import BIASES, INPUTS, WEIGHTS
 
 BATCH = "tilewright_batch"  # marks a table that has been repeated for so many sequences
@@ -66,10 +65,10 @@ def _replace(match: Match) -> Task[Any] | None:
     build = Builder(place)
     arguments = _arguments(match, build)
     try:
-        task, varying = task_for("_fused", arguments, device)
-        if pays(task) and _is_usable(task, varying):
+        task, varying = task_for(OP, arguments, device)
+        if pays(task) and is_frozen_in(task, varying) is not False:
             tensors = [arguments.pop(name, None) for name in ("x", *INPUTS[1:])]
-            call = build(OPERATOR, *tensors, **arguments, varying=varying)
+            call = build(operator_for(OP).default, *tensors, **arguments, varying=varying)
             outputs = [build(operator.getitem, call, index) for index in range(len(match.results))]
             if _put_in_place(outputs, match):
                 return task.bucket(varying)
@@ -79,14 +78,9 @@ def _replace(match: Match) -> Task[Any] | None:
     return None
 
 
-def _is_usable(task: Task[Any], varying: str) -> bool:
-    """A frozen store that was tuned without a fusion keeps serving the graph without it."""
-    is_frozen = settings.current().mode == "frozen"
-    return not is_frozen or is_stored(task) or is_stored(task.bucket(varying))
-
-
 def _arguments(match: Match, build: Builder) -> dict[str, Any]:
-    arguments = {"x": match.linears[0].x, "kind": match.fusion.name} | match.arguments
+    arguments: dict[str, Any] = {"x": match.linears[0].x, "kind": match.fusion.name}
+    arguments |= match.arguments
     for name in arguments.keys() & {"x", "gate", "up"}:
         if value(arguments[name]).dim() != 2:
             arguments[name] = build.rows_of(arguments[name])

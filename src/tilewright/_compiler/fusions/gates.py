@@ -45,7 +45,7 @@ def find_gate_gradient(node: Node) -> Match | None:
         permutations(kept), permutations(ends), (*names, None)
     ):
         if Expression(results).computes((gate, up, node), partial(_gate_gradient, name)):
-            arguments = {"gate": gate, "up": up, "activation": name}
+            arguments: dict[str, Any] = {"gate": gate, "up": up, "activation": name}
             if joined := _joined(*results):
                 arguments["gate_half"] = joined.all_input_nodes.index(results[0])
             return Match(GATE_GRADIENT, (linear,), (joined,) if joined else results, arguments)

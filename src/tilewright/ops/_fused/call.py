@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
+from tilewright._gpu.program import DTYPE_NAMES
 from tilewright._torch.symbolic import varying
 from tilewright._tuner.task import Route, Task
 from tilewright.ops._framework.call import Call, Result, Rewriting, Values
@@ -72,6 +73,10 @@ class FusedCall(Call):
     @property
     def is_trivial(self) -> bool:
         return not all(tensor.numel() for tensor in (self.values[0], *self.weights))
+
+    @property
+    def has_kernels(self) -> bool:
+        return all(tensor.dtype in DTYPE_NAMES for tensor in self.tensors.values())
 
     def flops(self) -> int:
         return 2 * prod(self.values[0].shape) * sum(weight.shape[0] for weight in self.weights)

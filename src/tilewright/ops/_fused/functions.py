@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright.ops._framework.dispatch import define, run
@@ -46,4 +45,4 @@ def _fused(
 
 define(GatedLinearCall, gated_linear)
 define(FusedCall, _fused)
-OPERATOR = torch.ops.tilewright._fused.default
+OP = _fused.__name__

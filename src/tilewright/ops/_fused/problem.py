@@ -114,9 +114,9 @@ class Fused(TiledProblem):
 
     def __str__(self) -> str:
         has_bias = any(name in self.operands for name in BIASES)
-        steps = [self.norm and "norm", self.kind, self.head_norm0 and "head_norm"]
+        steps: list[Any] = [self.norm and "norm", self.kind, self.head_norm0 and "head_norm"]
         steps += [has_bias and "bias", self.activation]
-        name = "+".join(filter(None, steps))  # type: ignore[arg-type]
+        name = "+".join(filter(None, steps))
         widths = "+".join(map(str, self.widths[: 1 if self.fusion.is_paired else None]))
         sizes = f"{self.product.m}x{widths}x{self.product.k}"
         return f"{name} {sizes} {'tf32' if self.tf32 else self.a.dtype}"

@@ -13,7 +13,7 @@ from tilewright.ops._gemm.kernels.hopper_ring import allocate_tiles, as_matrix
 
 
 @gluon.jit
-def open_inbox(sources: gl.tuple, finish: Finish, tiling: Tiling) -> Inbox:
+def open_inbox(sources: gl.tuple, finish: Finish, tiling: Tiling) -> gl.tuple:
     if finish.reads_kept:
         full = gl.allocate_shared_memory(gl.int64, [tiling.groups, 1], mbarrier.MBarrierLayout())
         for group in gl.static_range(tiling.groups):

@@ -40,14 +40,14 @@ def store_values(
     for piece in gl.static_range(len(accs)):
         chunks += cut(accs[piece], tiling.chunk)
     COUNT: gl.constexpr = len(chunks) // (2 if finish.is_paired else 1)
-    rows, cols = indices(chunks[0])
+    rows, cols = indices(chunks[0])  # type: ignore[misc]
     if finish.head_size and parts[0].head_norm.ptr is not None:
         chunks = normalised_heads(chunks, parts, finish, left, cols)
+    found = ()
     for index in gl.static_range(COUNT):
-        if finish.is_paired:
-            sums, start = (chunks[index], chunks[COUNT + index]), left // 2 + index * tiling.chunk
-        else:
-            sums, start = (chunks[index],), left + index * tiling.chunk
+        start, sums = (left // 2 if finish.is_paired else left) + index * tiling.chunk, ()
+        for half in gl.static_range(len(chunks) // COUNT):
+            sums += (chunks[half * COUNT + index],)
         if finish.reads_kept:
             kept = receive(GROUP, inbox, earlier * COUNT + index, chunks[index])
             if index + 1 < COUNT:
@@ -69,7 +69,7 @@ def store_values(
                         tma_store(outs[part], [0, top, start - parts[part].start], buffer)
         if finish.maxima.ptr is not None:
             latest = row_statistics(values[0], start + cols < sizes.n)
-            found = latest if index == 0 else merge_statistics(found, latest)  # noqa: F821
+            found = latest if index == 0 else merge_statistics(found, latest)
     if finish.maxima.ptr is not None:
         tile = left // tiling.block_n
         store_statistics(finish.maxima, finish.totals, found, top + rows, tile, sizes.m)
