@@ -272,7 +272,7 @@ def test_a_frozen_store_gets_the_fusions_that_it_was_tuned_with():
     def layer(x, gate, up):
         return f.silu(f.linear(x, gate)) * f.linear(x, up)
 
-    x, gate, up = tensors((5, 16), (16, 16), (16, 16))
+    x, gate, up = tensors((5, 16), (64, 16), (64, 16))
     for tune, expected in (
         (lambda: ops.mm(x, gate.T), []),
         (lambda: ops.gated_linear(x, gate, up), ["gate+silu"]),

@@ -76,6 +76,11 @@ SAMPLES = {
     "conv": (ops.conv2d, (last(8, 64, 28, 28), last(64, 64, 3, 3), meta(64)), RESNET),
     "stem": (ops.conv2d, (meta(8, 3, 64, 64), meta(64, 3, 7, 7), None, 2, 3), {}),
     "depthwise": (ops.conv2d, (meta(8, 64, 28, 28), meta(64, 1, 3, 3), None, 1, 1, 1, 64), {}),
+    "gate": (
+        ops.gated_linear,
+        (meta(200, 4096), meta(2048, 4096), meta(2048, 4096), meta(2048)),
+        {},
+    ),
     "gathered": None,
 }
 

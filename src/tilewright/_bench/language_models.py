@@ -25,14 +25,14 @@ def models() -> dict[str, dict[str, str]]:
     return {row["model"]: row for row in csv.DictReader(lines)}
 
 
-def prefill(name: str, attention: str) -> Network:
+def prefill(name: str, attention: str = "stock") -> Network:
     """As in `generate`, the head sees only the last token."""
     model = _model(name, attention).eval()
     words = _words(name, models()[name]["prefill_batch"], models()[name]["tokens"])
     return model, lambda words: model(words, logits_to_keep=1).logits, (words,)
 
 
-def training(name: str, attention: str) -> Network:
+def training(name: str, attention: str = "stock") -> Network:
     model = _model(name, attention).train()
     words = _words(name, models()[name]["training_batch"], models()[name]["tokens"])
     return model, lambda words: model(words, labels=words, use_cache=False).loss, (words,)
@@ -57,7 +57,7 @@ def decode(name: str, batch: str) -> Network:
 
 
 def _model(name: str, attention: str = "stock") -> Any:
-    """With "unmasked" attention, both compilers are given the call that runs eagerly."""
+    """With "unmasked" attention, the compiler is given the call that runs eagerly."""
     import transformers
 
     row = models()[name]

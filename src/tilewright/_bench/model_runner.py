@@ -53,9 +53,13 @@ class Runner:
         self.call_s("compiled")
         return torch.cuda.max_memory_allocated()
 
+    def release(self) -> None:
+        self._graphs.clear()
+        torch.cuda.empty_cache()
+
     def errors(self) -> dict[str, float]:
         """The reference has the same weights in fp32, which the model is left with."""
-        self._graphs.clear()  # their memory is needed
+        self.release()
         results = {name: step(*self._args) for name, step in self._steps.items()}
         self._model.float()
         exact = self._steps["eager"](*_cast(self._args, torch.float32))

@@ -49,17 +49,10 @@ def tables_of(suite: str) -> Tables:
         "conv_inductor": {
             "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
         },
-        **{
-            job + suffix: {
-                f"{job} bf16, {attention} attention": partial(
-                    language_models, job=f"{job} {{}} {attention}"
-                )
-            }
-            for job in ("prefill", "training")
-            for suffix, attention in (("", "stock"), ("_unmasked", "unmasked"))
-        },
+        "prefill": {"prefill bf16, compiled": partial(language_models, job="prefill")},
+        "training": {"a training step bf16, compiled": partial(language_models, job="training")},
         "decode": {
-            f"decode at batch {n} bf16, compiled": partial(language_models, job=f"decode {{}} {n}")
+            f"decode at batch {n} bf16, compiled": partial(language_models, job="decode", batch=n)
             for n in (1, 16)
         },
         "timer": {"a kernel against itself": kernels.timer_against_itself},

@@ -52,24 +52,30 @@ def against_inductor(
     yield row
 
 
-def language_models(where: torch.device, job: str) -> Iterator[Row]:
-    """`job` is a function of `language_models.py`, with `{}` for the model among its arguments."""
+def language_models(where: torch.device, job: str, batch: int | None = None) -> Iterator[Row]:
+    """`job` is a function of `language_models.py`, and `batch` is for `decode`."""
     require("transformers", "transformers")
+    arguments = [str(batch)] if batch else []
+    sides = [("tilewright", *arguments), ("default", *arguments)]
+    if not batch:  # this peer shows how much of a lead is the fusions' alone
+        sides.append(("default", "unmasked"))
     with TemporaryDirectory() as empty, ExitStack() as all_runners:
-        pairs: dict[str, tuple[ExitStack, list[Ask]]] = {}
-        for name in models():  # they all import at once, ahead of any measurement
-            stack, sides = all_runners.enter_context(ExitStack()), ("tilewright", "default")
-            runners = (_runner(job.format(name), side, Path(empty, name, side)) for side in sides)
-            pairs[name] = (stack, [stack.enter_context(runner) for runner in runners])
-        wait([ask() for _, asks in pairs.values() for ask in asks])
-        for name, (stack, (ours, theirs)) in pairs.items():
+        races: dict[str, tuple[ExitStack, list[Ask]]] = {}
+        for name in models():
+            stack, asks = races[name] = all_runners.enter_context(ExitStack()), []
+            for index, (compiler, *others) in enumerate(sides):
+                network, caches = " ".join((job, name, *others)), Path(empty, name, str(index))
+                asks.append(stack.enter_context(_runner(network, compiler, caches)))
+        # They all import at once, ahead of any measurement.
+        wait([ask() for _, asks in races.values() for ask in asks])
+        for name, (stack, asks) in races.items():
             with stack:
-                row = _race(ours, theirs, job.startswith("training"))
+                row = _race(job == "training", *asks)
             yield {"model": name} | row
 
 
-def _race(ours: Ask, theirs: Ask, trains: bool) -> Row:
-    for started in [ask("call_s", "eager") for ask in (ours, theirs)]:
+def _race(trains: bool, ours: Ask, theirs: Ask, *unmasked: Ask) -> Row:
+    for started in [ask("call_s", "eager") for ask in (ours, theirs, *unmasked)]:
         started.result()
     first_s, peers_first_s = (ask("call_s", "compiled").result() for ask in (ours, theirs))
     row: Row = {"tilewright_first_s": first_s, "default_first_s": peers_first_s}
@@ -78,6 +84,10 @@ def _race(ours: Ask, theirs: Ask, trains: bool) -> Row:
         peak_bytes, peers_peak_bytes = (ask("peak_bytes").result() for ask in (ours, theirs))
         row["memory_percent"] = 100 * peak_bytes / peers_peak_bytes
     row |= _compare(ours, theirs, "default")
+    for peer in unmasked:
+        row["over_unmasked_speed"] = _compare(ours, peer, "unmasked")["over_unmasked_speed"]
+    for ask in (theirs, *unmasked):  # the fp32 reference needs their memory
+        ask("release").result()
     return row | _errors(ours) if trains else row
 
 

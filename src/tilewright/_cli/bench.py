@@ -24,7 +24,7 @@ from tilewright._core.settings import settings
 MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
 PRODUCTS = ("dense", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
-LANGUAGE_MODELS = ("prefill", "training", "decode", "prefill_unmasked", "training_unmasked")
+LANGUAGE_MODELS = ("prefill", "training", "decode")
 TUNING = ("timer", "tuning", "decorator", "fla", "libraries")
 SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, *LANGUAGE_MODELS, *MODELS)
 
