@@ -86,6 +86,14 @@ def test_a_mask_from_outside_a_checkpoint():
     assert simplified(attention, randn(1, 2, 6, 8).requires_grad_()) == ["is_causal"]
 
 
+def test_inputs_that_only_autocast_makes_alike():
+    def attention(q, v):
+        with torch.autocast(WHERE.type, torch.half):
+            return attend(q.float(), q.float(), v, attn_mask=causal(6, 6))
+
+    assert simplified(attention, randn(1, 2, 6, 8), randn(1, 2, 6, 8)) == ["is_causal"]
+
+
 def test_a_mask_that_is_an_input_stays():
     found = simplified(
         lambda q, mask: attend(q, q, q, attn_mask=mask), randn(1, 2, 6, 8), causal(6, 6)

@@ -129,6 +129,14 @@ def test_a_weight_that_is_made_of_the_other_product_is_left_alone():
     assert fused_in(layer, *tensors((16, 16), (16, 16))) == []
 
 
+def test_one_fusion_may_feed_the_next():
+    def layers(x, first, second):
+        y, other = x @ first, x @ second
+        return y @ first, y @ second, other
+
+    assert fused_in(layers, *tensors((5, 16), (16, 16), (16, 16))) == ["linears"] * 2
+
+
 def rms(x, weight, axis=-1):
     return x * (x.pow(2).mean(axis, keepdim=True) + 1e-2).rsqrt() * weight
 

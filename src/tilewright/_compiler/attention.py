@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn.functional import scaled_dot_product_attention
@@ -99,8 +100,14 @@ def _before_repeat(node: Node, attention: Node) -> Node | None:
 
 def _can_replace(node: Node, arguments: Arguments) -> bool:
     """PyTorch must have a fused kernel for these arguments, which gives the same layout."""
-    fakes: Any = map_arg(arguments, example)
+    fakes: Any = dict(map_arg(arguments, example))
     with example(node).fake_mode, recording_operators() as operators:
-        result = scaled_dot_product_attention(**fakes)
+        for name, fake in fakes.items():  # the call may be under autocast
+            if isinstance(fake, Tensor) and fake.is_floating_point():
+                fakes[name] = fake.to(example(node).dtype)
+        try:
+            result = scaled_dot_product_attention(**fakes)
+        except RuntimeError:  # the user has switched off the kernels that would do
+            return False
     is_fused = any("scaled_dot_product" in name and "math" not in name for name in operators)
     return is_fused and same_strides(result, example(node))

@@ -20,21 +20,28 @@ from tilewright._compiler.nodes import (
     value,
 )
 from tilewright._gpu.probe import probe
+from tilewright._torch.kernels import MASKED_SUM
 from tilewright._torch.symbolic import hint, same
 
 MIN_WORDS_A_TOKEN = 2  # with fewer, the tokens' rows are no smaller
 
 
 def sum_by_token(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+    for node in [node for node in graph.nodes if is_call(node, aten.index_put.default, MASKED_SUM)]:
         if _is_embedding_gradient(node):
             node.replace_all_uses_with(_by_token(node))
             erase_with_inputs([node])
 
 
+def _operands(node: Any) -> Any:
+    """These are the table, the indices, the rows to add, and whether they are added."""
+    if is_call(node, MASKED_SUM):
+        return node.args[0], *node.args[2:], True
+    return (*node.args, False)[:4]
+
+
 def _is_embedding_gradient(node: Node) -> bool:
-    arguments: Any = (*node.args, False)
-    zeros, indices, rows, accumulates = arguments[:4]
+    zeros, indices, rows, accumulates = _operands(node)
     is_sum = accumulates and is_call(zeros, aten.full.default) and zeros.args[1] == 0
     if not is_sum or len(indices) != 1 or not is_call(user := sole_user(node), CONVERT):
         return False
@@ -51,9 +58,12 @@ def _is_embedding_gradient(node: Node) -> bool:
 
 def _by_token(node: Node) -> Node:
     """Each word takes the row of any one of its tokens. Row 0 is for words that have none."""
-    arguments: Any = node.args
-    zeros, (words,), rows = arguments[:3]
+    zeros, (words,), rows, _ = _operands(node)
     build, (vocabulary, width) = Builder(node), zeros.args[0]
+    if is_call(node, MASKED_SUM):  # where the mask is off, a word may be out of range
+        zero = build(aten.full.default, [], 0, dtype=value(rows).dtype, device=value(rows).device)
+        rows = build(aten.where.self, node.args[1], rows, zero)
+        words = build(aten.remainder.Scalar, words, vocabulary)
     words, rows = build.reshaped(words, -1), build.rows_of(rows)
     (tokens,), where = build.sizes(words), {"device": value(node).device}
     numbers = build(

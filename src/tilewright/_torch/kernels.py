@@ -14,3 +14,4 @@ pack_int4, int4_mm = torch._convert_weight_to_int4pack, torch._weight_int4pack_m
 SCALED_MM, SCALED_MM_V2 = aten._scaled_mm.default, aten._scaled_mm_v2.default
 INT_MM, GROUPED_MM = aten._int_mm.default, aten._grouped_mm.default
 UNSAFE_VIEW = aten._unsafe_view.default
+MASKED_SUM = aten._unsafe_masked_index_put_accumulate.default  # a newer embedding's gradient

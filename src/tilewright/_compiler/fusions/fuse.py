@@ -56,13 +56,13 @@ def _first_that_pays(*matches: Match | None) -> list[Task[Any]]:
 
 def _replace(match: Match) -> Task[Any] | None:
     """The result is None if the graph still computes those results as it did."""
-    place, device = min(match.results), probe(value(match.results[0]).device)
+    device = probe(value(match.results[0]).device)
     given = [node for linear in match.linears for node in (linear.x, linear.b, linear.bias)]
     given += [size for views in match.views.values() for size in views[0].all_input_nodes[1:]]
     inputs = [node for node in (*given, *match.arguments.values()) if isinstance(node, Node)]
-    if device is None or not _hoist(inputs, place):
+    if device is None or not _hoist(inputs, match.results):
         return None
-    build = Builder(place)
+    build = Builder(min(match.results))
     arguments = _arguments(match, build)
     try:
         task, varying = task_for(OP, arguments, device)
@@ -111,14 +111,14 @@ def _own_rows(build: Builder, node: Node, linear: Linear) -> Node:
     return node if is_whole else build(aten.slice.Tensor, node, 0, linear.start, end)
 
 
-def _hoist(nodes: list[Node], place: Node) -> bool:
-    """This moves what they are made of ahead of `place`, unless that depends on it."""
-    late = set[Node]()
+def _hoist(nodes: list[Node], results: tuple[Node, ...]) -> bool:
+    """This moves what they are made of ahead of `results`, unless that depends on one of those."""
+    late, place = set[Node](), min(results)
     for node in (queue := list(nodes)):
         if node >= place and node not in late:
             late.add(node)
             queue += node.all_input_nodes
-    if place in late or any(node.is_impure() for node in late):
+    if any(node in results or node.is_impure() for node in late):
         return False
     for node in sorted(late):
         place.prepend(node)

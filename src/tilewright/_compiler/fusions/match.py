@@ -19,23 +19,32 @@ class Linear:
     """It is some columns of `product`, which is `x @ b + bias`."""
 
     product: Node
-    x: Node
-    b: Node
-    bias: Node | None
     start: int
     width: int
+
+    # These are looked up each time, as another fusion may have replaced them since.
+
+    @property
+    def x(self) -> Any:
+        return self.product.args[-2]
+
+    @property
+    def b(self) -> Any:
+        return self.product.args[-1]
+
+    @property
+    def bias(self) -> Any:
+        return self.product.args[0] if is_call(self.product, aten.addmm.default) else None
 
     @classmethod
     def of(cls, node: Node) -> "Linear | None":
         if not is_call(node, aten.mm.default, aten.addmm.default) or node.kwargs:
             return None
-        arguments: Any = (None, *node.args)
-        bias, x, b = arguments[-3:]
-        k, n = value(b).shape
-        is_fixed = isinstance(k, int) and isinstance(n, int) and k > 1
-        if not is_fixed or (bias and not same(value(bias).shape, [n])):
+        k, n = value(node.args[-1]).shape
+        if not (isinstance(k, int) and isinstance(n, int) and k > 1):
             return None
-        return cls(node, x, b, bias, 0, n)
+        linear = cls(node, 0, n)
+        return linear if not linear.bias or same(value(linear.bias).shape, [n]) else None
 
     @classmethod
     def columns_of(cls, node: Node) -> "Linear | None":
