@@ -76,6 +76,15 @@ def test_a_mask_of_any_length_in_inference_mode(offset, expected):
         assert simplified(attention, q) == [expected]
 
 
+def test_a_form_that_is_turned_down_does_not_tie_the_graph_to_its_length():
+    def attention(q):
+        return attend(q, q, q, attn_mask=causal(q.shape[2], q.shape[2]))
+
+    torch._dynamo.mark_dynamic(q := randn(2, 2, 6, 8), 2)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert simplified(attention, q) == ["attn_mask"]
+
+
 def test_a_mask_from_outside_a_checkpoint():
     def layer(q, mask):
         return attend(q, q, q, attn_mask=mask)

@@ -256,7 +256,7 @@ def test_a_training_step():
     assert fusions(graphs) == ["rotary+b2", "gate_with_sums+silu", "logits", "gate_gradient+silu"]
 
 
-def test_gradients_are_summed_by_the_norm_unless_a_frozen_store_has_that_folded():
+def test_gradients_are_summed_by_the_norm_unless_a_frozen_store_has_that_folded(monkeypatch):
     def layer(x, weight, first, second):
         normed = rms(x, weight)
         return f.linear(normed, first).flip(0) + f.linear(normed, second).flip(1)
@@ -268,12 +268,13 @@ def test_gradients_are_summed_by_the_norm_unless_a_frozen_store_has_that_folded(
         return sum(bool(node.kwargs.get("residual")) for node in graphs[1].nodes)
 
     args = x, _, first, _ = tensors((5, 16), (16,), (16, 16), (16, 16), grad=True)
-    with tilewright.settings(mode="tune", effort="quick"):
-        assert folded_sums() == 0
-        with torch.no_grad():
-            ops.linear(x, first.T, residual=x)
-    with tilewright.settings(mode="frozen", effort="quick"):
-        assert folded_sums() == 1
+    monkeypatch.setenv("TILEWRIGHT_MODE", "tune")  # which reaches autograd's thread too
+    monkeypatch.setenv("TILEWRIGHT_EFFORT", "quick")
+    assert folded_sums() == 0
+    with torch.no_grad():
+        ops.linear(x, first.T, residual=x)
+    monkeypatch.setenv("TILEWRIGHT_MODE", "frozen")
+    assert folded_sums() == 1
 
 
 def test_a_frozen_store_gets_the_fusions_that_it_was_tuned_with():

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -19,7 +20,7 @@ from tilewright._compiler.nodes import example, is_call, name_of, same_strides
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import CHECKPOINT
 from tilewright._torch.machinery import recording_operators
-from tilewright._torch.symbolic import same
+from tilewright._torch.symbolic import hint, same
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
@@ -100,14 +101,22 @@ def _before_repeat(node: Node, attention: Node) -> Node | None:
 
 def _can_replace(node: Node, arguments: Arguments) -> bool:
     """PyTorch must have a fused kernel for these arguments, which gives the same layout."""
-    fakes: Any = dict(map_arg(arguments, example))
-    with example(node).fake_mode, recording_operators() as operators:
-        for name, fake in fakes.items():  # the call may be under autocast
-            if isinstance(fake, Tensor) and fake.is_floating_point():
-                fakes[name] = fake.to(example(node).dtype)
+    wanted = example(node)
+
+    def sample(given: Node) -> Any:
+        """Its sizes are plain numbers, as the unfused form would tie the trace to them."""
+        if not isinstance(fake := example(given), Tensor):
+            return hint(fake) if isinstance(fake, torch.SymInt) else 0.0
+        dtype = wanted.dtype if fake.is_floating_point() else fake.dtype  # as under autocast
+        sizes, strides = ([*map(hint, axes)] for axes in (fake.shape, fake.stride()))
+        made = fake.new_empty_strided(sizes, strides, dtype=dtype)
+        return made.requires_grad_(fake.requires_grad)
+
+    with wanted.fake_mode, recording_operators() as operators:
+        samples: Any = map_arg(arguments, sample)
         try:
-            result = scaled_dot_product_attention(**fakes)
+            result = scaled_dot_product_attention(**samples)
         except RuntimeError:  # the user has switched off the kernels that would do
             return False
-    is_fused = any("scaled_dot_product" in name and "math" not in name for name in operators)
-    return is_fused and same_strides(result, example(node))
+        is_fused = any("scaled_dot_product" in name and "math" not in name for name in operators)
+        return is_fused and same_strides(result, sample(node))

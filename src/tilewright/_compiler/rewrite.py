@@ -22,6 +22,7 @@ from tilewright._torch.symbolic import same
 from tilewright._torch.tensors import memory_format_of
 from tilewright._tuner.choose import start_early
 from tilewright._tuner.task import Task
+from tilewright.ops._conv import SPEC as CONVOLUTION
 from tilewright.ops._framework.operators import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
@@ -59,7 +60,8 @@ def _start_all(tasks: Iterable[Task[Any]]) -> None:
     started = set()
     for task in tasks:
         if (key := repr(task.key())) not in started:
-            start_early(task, reuses=True)
+            # The model is too rough on convolutions to say that more kernels would gain nothing.
+            start_early(task, reuses=task.op != CONVOLUTION.name)
         started.add(key)
 
 
