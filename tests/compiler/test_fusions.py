@@ -304,3 +304,17 @@ def test_what_inductor_would_compute_again_is_stored():
     torch.testing.assert_close(ours(*args), layers(*args))
     stored = [node.args[0].target for node in graphs[0].nodes if "force_stride" in str(node.target)]
     assert stored == [torch.ops.aten.add.Tensor, torch.ops.aten.cos.default]
+
+
+@torch.no_grad()
+def test_storing_does_not_tie_the_graph_to_its_length():
+    def layers(x, weight):
+        return rms(total := x + x.sin(), weight) + (total + x)
+
+    ours, graphs = rewriting(layers)
+    for length in (4096, 5000):
+        x, weight = tensors((2, length, 128), (128,))
+        torch._dynamo.maybe_mark_dynamic(x, 1)
+        torch.testing.assert_close(ours(x, weight), layers(x, weight))
+    (graph,) = graphs
+    assert any("force_stride" in str(node.target) for node in graph.nodes)

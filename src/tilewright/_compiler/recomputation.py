@@ -21,6 +21,7 @@ from tilewright._compiler.nodes import (
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import MATERIALISE
 from tilewright._torch.symbolic import hint
+from tilewright._torch.tensors import is_contiguous
 
 # The copies of a table must take longer to compute than one more launch does.
 MIN_REUSE, MIN_ELEMENTS = 4, 2**20
@@ -74,8 +75,16 @@ def _only_scales(user: Node, source: Node) -> bool:
 
 
 def _store(node: Node) -> None:
-    if probe(value(node).device) and not any(user.op == "output" for user in node.users):
-        users, strides = list(node.users), [*map(hint, value(node).stride())]
-        stored = Builder(min(users))(MATERIALISE, node, strides)
-        for user in users:
-            user.replace_input_with(node, stored)
+    """Its strides must be numbers, which those of its rows are when its length is not."""
+    users, fake = list(node.users), value(node)
+    is_plain = is_contiguous(fake) and isinstance(fake.shape[-1], int)
+    if not probe(fake.device) or not is_plain or any(user.op == "output" for user in users):
+        return
+    build = Builder(min(users))
+    if all(isinstance(stride, int) for stride in fake.stride()):
+        stored = build(MATERIALISE, node, [*fake.stride()])
+    else:
+        rows = build(MATERIALISE, build.rows_of(node), [fake.shape[-1], 1])
+        stored = build.reshaped(rows, *build.sizes(node))
+    for user in users:
+        user.replace_input_with(node, stored)
