@@ -90,6 +90,7 @@ def tensors(*shapes, grad=False):
         (lambda g, u: (f.gelu(g) * u, g + 1), "gate_with_sums+gelu"),
         # Each of these is nearly a gate.
         (lambda g, u: g * (1.702 * g).sigmoid() * (u + 1), "linears"),
+        (lambda g, u: f.silu(g) * ((u + 7).relu() - 7), "linears"),
         (lambda g, u: f.silu(g) * u.flip(1), "linears"),
         (lambda g, u: f.silu(g) * u[:1], "linears"),
         (lambda g, u: f.silu(g).clamp(max=0.1) * u, "linears"),

@@ -23,7 +23,8 @@ from tilewright._torch.machinery import recording_operators
 from tilewright._torch.symbolic import hint, same
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
+ALL = slice(None)
+NEW_AXIS = (("getitem", (ALL, ALL, None, ALL, ALL)), ("unsqueeze", 2))
 # Only these may lie between a copy and the attention, so that nothing is written meanwhile.
 VIEWS = ("getitem", "unsqueeze", "expand", "reshape", "contiguous", "size")
 
@@ -88,7 +89,7 @@ def _before_repeat(node: Node, attention: Node) -> Node | None:
     if len(chain) < 4 or [name_of(step) for step in chain[:2]] != ["reshape", "expand"]:
         return None
     expanded, added, heads = chain[1:4]
-    if added.args[1:] not in ((NEW_AXIS,), (2,)) or example(heads).dim() != 4:
+    if (name_of(added), *added.args[1:]) not in NEW_AXIS or example(heads).dim() != 4:
         return None
     batch, count, length, size = example(heads).shape
     repeats, step = example(expanded).shape[2], node

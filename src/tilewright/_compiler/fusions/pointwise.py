@@ -2,29 +2,38 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from tilewright._compiler.activations import OPERATORS, TOLERANCE, evaluate, samples
-from tilewright._compiler.nodes import RESHAPES, aten, is_call, is_tensor, value
+from tilewright._compiler.nodes import CONVERT, RESHAPES, aten, is_call, is_tensor, value
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.symbolic import same
 
 MAX_NODES = 64
-# A ReLU's threshold is at zero, where the samples are dense.
-STEPS = (*OPERATORS, *RESHAPES, aten.relu.default, aten.mul.Scalar, aten.add.Scalar)
+ARITHMETIC = (*OPERATORS, aten.mul.Scalar, aten.add.Scalar)
 
 
 def is_step(node: Node) -> bool:
     """Each of its elements is made of the same element of its inputs."""
     if is_call(node, *RESHAPES):
         return same(value(node).shape[-1:], value(node.args[0]).shape[-1:])
-    return is_call(node, *STEPS) and all(
+    # The samples are dense only near zero, so a ReLU's threshold may not have been moved.
+    if is_call(node, aten.relu.default) and is_call(_origin(node.args[0]), *ARITHMETIC):
+        return False
+    return is_call(node, aten.relu.default, *ARITHMETIC) and all(
         is_tensor(given) and same(value(given).shape, value(node).shape)
         for given in node.all_input_nodes
     )
+
+
+def _origin(node: Any) -> Any:
+    while is_call(node, CONVERT, *RESHAPES):
+        node = node.args[0]
+    return node
 
 
 class Expression:
