@@ -11,6 +11,7 @@ from tilewright._core.device import DEVICES
 from tilewright._gpu.program import wait_for_binaries
 from tilewright.ops._fused import vendor
 from tilewright.ops._fused.functions import FusedCall
+from tilewright.ops._fused.problem import Fused
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EPS = 0.3
@@ -173,6 +174,17 @@ def test_the_tuners_check_notices_one_wrong_value_in_any_output():
             result[-1, -1] += 1 + kept.abs()
             assert task.find_fault(harness.values, results)
             result[-1, -1] = kept
+
+
+def test_a_stored_problem_opens_unless_an_operand_is_missing():
+    for given in cases(37, 32, 136):
+        problem = forced(given).task.problem
+        key = problem.key()
+        assert Fused.from_key(key) == problem
+        needed = {"gate", "up", "cos", "sin", *["b1"] * (given["kind"] != "linears")}
+        for name in needed & key.keys():
+            with pytest.raises(ValueError):
+                Fused.from_key({field: key[field] for field in key.keys() - {name}})
 
 
 def meta(*shape):

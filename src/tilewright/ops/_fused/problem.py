@@ -45,7 +45,26 @@ class Fused(TiledProblem):
     def from_key(cls, described: Mapping[str, Any]) -> "Fused":
         if (kind := dict(described).get("kind")) not in (*FUSIONS,):
             raise ValueError(f"this release has no fusion {kind!r}")
-        return super().from_key(described)
+        if not (problem := super().from_key(described))._is_whole():
+            raise ValueError(f"its operands are not those of the fusion {kind!r}")
+        return problem
+
+    def _is_whole(self) -> bool:
+        fusion, (_, m, k), count = self.fusion, self.a.shape, len(self.weights)
+        widths = [self.widths[0]] * 2 if fusion.is_paired else self.widths
+        needed = {"a": (m, k)} | {b: (k, n) for b, n in zip(WEIGHTS, widths, strict=False)}
+        optional = {bias: (1, n) for bias, n in zip(BIASES, widths, strict=False)} | {
+            "norm": (1, k)
+        }
+        if fusion.reads_kept:
+            needed |= dict.fromkeys(("gate", "up"), (m, widths[0]))
+        if fusion.rotates:
+            needed |= dict.fromkeys(("cos", "sin"), (m, self.head_size))
+            optional |= dict.fromkeys(HEAD_NORMS, (1, self.head_size))
+        shapes = {name: operand.shape[1:] for name, operand in self.operands.items()}
+        fits = needed.items() <= shapes.items() <= (needed | optional).items()
+        is_single = fusion.reads_kept or fusion.has_statistics
+        return fits and (count == 1 if is_single else count > fusion.rotates)
 
     @property
     def fusion(self) -> Fusion:
