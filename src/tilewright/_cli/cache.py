@@ -150,8 +150,9 @@ def _to_prune(
     root: Path, stale: bool, days: float | None, match: str | None
 ) -> Iterator[tuple[Path, str]]:
     now = time.time()
+    patterns = [f"{'?' * 32}.*.{suffix}" for suffix in ("tmp", "turn", "waiting")]
     for draft in (
-        d for folder in catalogue.folders(root) for d in folder.glob(f"{'?' * 32}.*.tmp")
+        d for folder in catalogue.folders(root) for p in patterns for d in folder.glob(p)
     ):
         with suppress(OSError):
             if draft.stat().st_mtime < now - ABANDONED_S:

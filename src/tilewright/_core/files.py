@@ -32,6 +32,15 @@ def lock(file: IO[Any] | int) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
 
 
+def try_lock(file: IO[Any]) -> bool:
+    """This is `lock` with no wait. Where the file system has no locks, everyone gets it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 def is_locked(file: IO[Any]) -> bool:
     """The answer is no where the file system has no locks. NFS gives a reader only a shared one."""
     try:

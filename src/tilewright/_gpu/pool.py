@@ -5,7 +5,9 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 from tilewright._core.compilation import IrSpec, Lowered
@@ -61,6 +63,7 @@ class CompilePool:
         self._threads = 0
         self._idle_threads = 0
         self._closed = False
+        self._idle_ranks: Callable[[], int] = int
 
     def start(self) -> None:
         """The workers' import of Triton then overlaps with what comes before the first job."""
@@ -75,9 +78,7 @@ class CompilePool:
             if job is None or (job.original.abandoned and not job.done()):
                 job = self._jobs[spec] = Job(spec)
                 self._queue.append(job)
-                waiting = len(self._queue) > self._idle_threads
-                if waiting and self._threads < min(usable_cores(), MAX_WORKERS) + urgent:
-                    self._add_thread()
+                self._grow(urgent)
                 self._changed.notify()
             if urgent and job in self._queue:
                 self._queue.remove(job)
@@ -86,6 +87,21 @@ class CompilePool:
 
     def find(self, spec: Spec) -> Job | None:
         return self._jobs.get(spec)
+
+    @contextmanager
+    def borrowing(self, idle_ranks: Callable[[], int]) -> Iterator[None]:
+        """Meanwhile the pool may also use the cores of so many other ranks."""
+        before, self._idle_ranks = self._idle_ranks, idle_ranks
+        try:
+            yield
+        finally:
+            self._idle_ranks = before
+
+    def _grow(self, urgent: bool = False) -> None:
+        if len(self._queue) > self._idle_threads:
+            room = min(usable_cores(self._idle_ranks), MAX_WORKERS) + urgent - self._threads
+            for _ in range(min(room, len(self._queue) - self._idle_threads)):
+                self._add_thread()
 
     def _add_thread(self) -> None:
         self._threads += 1
@@ -108,6 +124,7 @@ class CompilePool:
             outcome, worker = self._compile(job, worker)
             with self._changed:
                 self._idle_threads += 1
+                self._grow()  # more ranks may have come to wait
             if job.original is job:
                 self._finish(job, outcome)
             else:

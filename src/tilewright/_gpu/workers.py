@@ -5,6 +5,7 @@ import socket
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -14,14 +15,15 @@ from typing import Any
 LAST_WORDS_BYTES = 300
 
 
-def usable_cores() -> int:
-    """This process gets its share of the cores that it and its fellow ranks may use."""
+def usable_cores(idle_ranks: Callable[[], int] = int) -> int:
+    """This process gets its share of the cores, and that of each rank that is waiting for it."""
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # a container's quota, which is "max" if there is none
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, -(-quota // period))
     ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
-    return max(cores // (max(int(ranks), 1) if ranks.isdigit() else 1), 1)
+    shares = max(int(ranks), 1) if ranks.isdigit() else 1
+    return cores if shares == 1 else max(cores * min(1 + idle_ranks(), shares) // shares, 1)
 
 
 def start_module(channel: Any, *command: str, is_apart: bool = False) -> Popen[bytes]:

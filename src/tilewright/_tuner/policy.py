@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,8 +21,10 @@ from tilewright._core.search.search import Trials, all_failed, working
 from tilewright._core.store.entry import Entry, Scope, candidate_to_json
 from tilewright._core.store.folder import Store
 from tilewright._core.store.journal import Journal, JournalledTrials, is_suspect
+from tilewright._core.store.turn import turn_to_search
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
+from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import capturing
 
 logger = logging.getLogger("tilewright")
@@ -86,8 +89,12 @@ class Miss(ABC, Generic[T]):
     def save(self, change: Callable[[Entry], Entry]) -> Entry:
         return self.store.update(self.key, change)
 
+    @property
+    def path(self) -> Path | None:
+        return self.store.path(self.key) if self.store.persists else None
+
     def journal(self) -> Journal:
-        return Journal(self.store.path(self.key) if self.store.persists else None)
+        return Journal(self.path)
 
     def known_trials(self, entry: Entry) -> Trials:
         return entry.trials | self.journal().recover()
@@ -107,14 +114,23 @@ def resolve(miss: Miss[T]) -> T:
     if mode == "background" and not miss.has_compiled():
         return miss.compile_in_background(_predict(miss, entry))
     with SEARCHING:
-        entry = miss.load()  # another thread may have searched while this one waited
         try:
-            return miss.stored(entry) or _search(miss, entry)
+            return _search_in_turn(miss)
         except torch.OutOfMemoryError:
             logger.warning("too little free memory to tune %s; using a predicted choice", miss)
         except CannotRestoreError as error:
             logger.warning("cannot tune %s, as %s; using a predicted choice", miss, error)
-    return _predict(miss, entry)
+    return _predict(miss, miss.load())
+
+
+def _search_in_turn(miss: Miss[T]) -> T:
+    """Another thread or process may have searched while this one waited."""
+    with turn_to_search(miss.path) as idle_ranks, POOL.borrowing(idle_ranks):
+        entry = miss.load()
+        if miss.scope not in entry.winners:
+            return miss.stored(entry) or _search(miss, entry)
+    # Loading the winner takes a while, which those who waited spend side by side.
+    return miss.stored(entry) or _search(miss, entry)
 
 
 def _predict(miss: Miss[T], entry: Entry) -> T:

@@ -56,6 +56,12 @@ class Journal:
         found.sort(key=lambda trial: (trial.status is Status.FATAL, not is_suspect(trial)))
         return {trial.candidate: trial for trial in found}
 
+    def written_bytes(self) -> int:
+        """This grows for as long as any search of the entry is getting on."""
+        with suppress(OSError):
+            return sum(path.stat().st_size for path in self._folder().glob("*.jsonl"))
+        return 0
+
     def note(self, trial: Trial | None) -> None:
         if self._entry is None:
             return
