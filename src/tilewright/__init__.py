@@ -12,6 +12,7 @@ from tilewright._core.settings import settings
 if _typing.TYPE_CHECKING:
     from tilewright import perf_model
     from tilewright._autotune.decorator import autotune
+    from tilewright._autotune.function.tune import tune
     from tilewright._autotune.space import space
     from tilewright._compiler.layout import choose_layout
     from tilewright._explain.explain import explain
@@ -29,6 +30,7 @@ __all__ = [
     "perf_model",
     "settings",
     "space",
+    "tune",
     "uninstall",
 ]
 
@@ -38,6 +40,7 @@ _MODULES = {
     "choose_layout": "_compiler.layout",
     "explain": "_explain.explain",
     "space": "_autotune.space",
+    "tune": "_autotune.function.tune",
 }
 
 _register_backend()

@@ -1,38 +1,34 @@
 """A `KernelBench` tries the configs of a user's kernel on the caller's own arguments."""
 
-import time
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from triton.compiler.errors import CompilationError
-from triton.runtime.errors import OutOfResources
 
 from tilewright._autotune.builds import Build, Builder, loaded_kernel
-from tilewright._autotune.call import Call, Config, user_hook
+from tilewright._autotune.call import Call, user_hook
+from tilewright._autotune.config_bench import ConfigBench
+from tilewright._autotune.configs import Config
 from tilewright._autotune.isolation import Quarantine
 from tilewright._autotune.memory import Memory
 from tilewright._autotune.options import Options
 from tilewright._autotune.stopwatch import Stopwatch, has_own_bench, judge_of
 from tilewright._autotune.verifier import Verifier
 from tilewright._core.launch import Resources
-from tilewright._core.search.search import Trials, working
-from tilewright._core.search.stragglers import Evidence, likeliest_first
+from tilewright._core.search.search import Trials
+from tilewright._core.search.stragglers import likeliest_first
 from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.closeness import warm_up
 from tilewright._gpu.pointer_tables import CannotRestoreError
-from tilewright._triton.compiler import describe_error
-from tilewright._tuner.live_bench import stop_if_fatal
-from tilewright._tuner.progress import Progress
 
-POLL_S = 0.05
 MAX_SUSPECT_BYTES = 2**30  # of arguments, which reach the other process through a file
 
 
-class KernelBench:
+class KernelBench(ConfigBench):
+    verifier: Verifier
+
     def __init__(
         self,
         call: Call,
@@ -42,9 +38,8 @@ class KernelBench:
         journal: Journal,
         builder: Builder,
     ) -> None:
-        """`trials` is the search's own dict."""
-        self._call, self._candidates = call, candidates
-        self._trials, self._journal = trials, journal
+        super().__init__(call.jit.__name__, call.where, candidates, options, trials, journal)
+        self._call = call
         self._hooks = [user_hook(call.tuner, name) for name in ("pre_hook", "post_hook")]
         hooked = any(self._hooks) or any(config.pre_hook for config in candidates.values())
         self.memory = Memory(call, hooked or callable(options.verify))
@@ -54,69 +49,24 @@ class KernelBench:
         self._quarantine = self._new_quarantine() if options.isolate else None
         self._stopwatch = Stopwatch(call, self.memory, self._launch)
         self._builder = builder
-        self._progress = Progress(call.jit.__name__)
-        self._launched: set[Candidate] = set()
         self._binaries: dict[Hashable, Candidate] = {}
-        self._needs_witnesses = options.verify is True
-        self.trusted: Collection[Candidate] = ()  # earlier winners
         self.drops_twins = not any(self._hooks)
         self.waits_for_all = any(self._hooks)  # hooks expect to see every config
-        self.deadline = float("inf")
-        self.contested = False
-        self.errors: list[Exception] = []
-
-    def prepare(self, candidates: Sequence[Candidate]) -> Iterator[Trial]:
-        wanted = [c for c in candidates if c not in self._launched]
-        planned = {c: self._builder.plan(self._call, self._candidates[c]) for c in wanted}
-        self._builder.submit(planned[c] for c in likeliest_first(wanted))
-        if any(build.job for build in planned.values()):
-            self._warm_up()
-        try:
-            with self._progress:
-                while planned:
-                    self._progress.show(f"tried {len(wanted) - len(planned)} of {len(wanted)}")
-                    yield from self._advance(planned)
-        finally:
-            for build in planned.values():
-                if build.job:
-                    build.job.abandon()
 
     def sample(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         return self._stopwatch.sample(candidates, rounds)
 
-    def check(self, candidate: Candidate) -> str | None:
-        if self._needs_witnesses and candidate not in self.trusted:
-            for _ in self.prepare(working(self._candidates, self._trials)):
-                pass  # stored trials have times, but have shown no result yet
-        verdict = self.verifier.verdict(candidate)
-        self.contested = verdict.contested
-        return verdict.fault
-
     def close(self) -> None:
-        """The caller's tensors are let go now, not when the garbage collector next runs."""
         if self._quarantine:
             self._quarantine.close()
-        vars(self).clear()
+        super().close()
 
-    def _advance(self, planned: dict[Candidate, Build]) -> Iterator[Trial]:
-        """This tries a config that has compiled, or drops those not worth the wait."""
-        late = time.perf_counter() > self.deadline and working(self._candidates, self._trials)
-        ready = next((c for c, build in planned.items() if build.done()), None)
-        if ready and not (late and ready not in self._trials):
-            yield self._try(ready, planned.pop(ready))
-            return
-        evidence = Evidence({} if self.waits_for_all else self._trials)
-        for candidate, build in list(planned.items()):
-            running_s = build.job.running_s if build.job else 0.0
-            reason = "out of time" if late else evidence.against(candidate, running_s)
-            if reason and candidate not in self._trials:
-                del planned[candidate]
-                needed = {other.job.original for other in planned.values() if other.job}
-                if build.job and build.job.original not in needed:
-                    build.job.abandon()
-                yield Trial(candidate, Status.SKIPPED, reason)
-        jobs = [build.job for build in planned.values() if build.job]
-        futures.wait(jobs, POLL_S, futures.FIRST_COMPLETED)
+    def _plan(self, candidates: Sequence[Candidate]) -> dict[Candidate, Build]:
+        planned = {c: self._builder.plan(self._call, self._candidates[c]) for c in candidates}
+        self._builder.submit(planned[c] for c in likeliest_first(candidates))
+        if any(build.job for build in planned.values()):
+            self._warm_up()
+        return planned
 
     def _warm_up(self) -> None:
         """The first use of PyTorch's own kernels is slow, and the workers are busy anyway."""
@@ -213,15 +163,6 @@ class KernelBench:
         finally:
             if post_hook:
                 post_hook(arguments, exception=failure)
-
-    def _failure(self, candidate: Candidate, error: Exception) -> Trial:
-        stop_if_fatal(error, candidate, self._call.where, self._journal, self._call.jit.__name__)
-        self.errors.append(error)
-        if isinstance(error, CandidateError):
-            return Trial(candidate, error.status, str(error))
-        kinds = {OutOfResources: Status.TOO_BIG, CompilationError: Status.COMPILE_ERROR}
-        status = next((s for kind, s in kinds.items() if isinstance(error, kind)), None)
-        return Trial(candidate, status or Status.LAUNCH_ERROR, describe_error(error))
 
 
 def _raise(error: Exception, _: Config) -> None:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from threading import Thread
 from typing import Any
 
-from tilewright._autotune.call import Call, Config
+from tilewright._autotune.call import Call
+from tilewright._autotune.configs import Config
 from tilewright._gpu.pool import POOL, Job
 from tilewright._triton import jit
-from tilewright._triton.jit import Compilation, FrontEnd
+from tilewright._triton.jit import Arguments, Compilation, FrontEnd
 
 
 @dataclass
@@ -43,14 +44,20 @@ class Builder:
         """This step is quick, and is the only one that needs the call's arguments."""
         if call.interpreted:
             return Build()
-        if not call.jit.device_caches:  # its first launch, so a second or two of set-up is coming
+        try:
+            arguments = call.rehearsed(config).jit_arguments(config)
+        except Exception:
+            return Build()  # its launch will meet the same error, where hooks expect it
+        return self.plan_launch(call.jit, arguments) if arguments else Build()
+
+    def plan_launch(self, kernel: Any, arguments: Arguments) -> Build:
+        if not kernel.device_caches:  # its first launch, so a second or two of set-up is coming
             POOL.start()
         jit.start_hashing_triton()
         try:
-            arguments = call.rehearsed(config).jit_arguments(config)
-            compilation = arguments and jit.missing_compilation(call.jit, arguments)
+            compilation = jit.missing_compilation(kernel, arguments)
         except Exception:
-            return Build()  # its launch will meet the same error, where hooks expect it
+            return Build()  # as above
         if compilation is None:
             return Build()
         signature = str([str(kind)[:10] for kind in compilation.source.signature.values()])
@@ -69,6 +76,8 @@ class Builder:
 
     def _job(self, compilation: Compilation, urgent: bool) -> Job | None:
         cache_hash = compilation.cache_hash
+        if (job := self._jobs.get(cache_hash)) and job.original.abandoned:
+            del self._jobs[cache_hash]  # by another config that shares the kernel
         if cache_hash not in self._jobs and not compilation.is_on_disk():
             self._jobs[cache_hash] = POOL.submit(self._front_end.spec(compilation), urgent)
         return self._jobs.get(cache_hash)

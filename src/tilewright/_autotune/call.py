@@ -12,15 +12,13 @@ from torch import Tensor
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import AutotunerError
 
+from tilewright._autotune.configs import Config, named
 from tilewright._core.device import INTERPRETER, Device
 from tilewright._core.errors import ArgumentError
 from tilewright._core.launch import leaves, map_leaves
 from tilewright._core.trial import Candidate
 from tilewright._gpu.probe import probe_gpu
-from tilewright._triton.jit import Arguments, innermost, is_interpreted, through_heuristics
-from tilewright._triton.source import describe
-
-Config = Any
+from tilewright._triton.jit import Arguments, by_name, innermost, is_interpreted, through_heuristics
 
 
 def tensor_of(value: Any) -> Tensor | None:
@@ -47,6 +45,14 @@ def user_hook(tuner: Any, name: str) -> Any:
     return (
         hook if getattr(tuner, f"user_defined_{name}") or (assigned and not serves_lists) else None
     )
+
+
+def device_at(where: torch.device, interpreted: bool) -> Device:
+    if interpreted:
+        return INTERPRETER
+    if where.type == "cuda":
+        return probe_gpu(where.index)
+    return replace(INTERPRETER, name="host")  # a Triton backend for CPUs
 
 
 class Call:
@@ -79,11 +85,7 @@ class Call:
 
     @property
     def device(self) -> Device:
-        if self.interpreted:
-            return INTERPRETER
-        if self.where.type == "cuda":
-            return probe_gpu(self.where.index)
-        return replace(INTERPRETER, name="host")  # a Triton backend for CPUs
+        return device_at(self.where, self.interpreted)
 
     def key(self, named: dict[str, Any] | None = None) -> tuple[Any, ...]:
         """Triton keys `.cache` by the key's values, then each argument's dtype."""
@@ -108,10 +110,8 @@ class Call:
 
     def jit_values(self, config: Config) -> dict[str, Any]:
         """The values go by name, with heuristics and defaults filled in."""
-        args, kwargs = self.jit_arguments(config) or (self.args, self.kwargs | config.all_kwargs())
-        defaults = {p.name: p.default for p in getattr(self.jit, "params", ()) if p.has_default}
-        given = defaults | dict(zip(self.tuner.arg_names, args, strict=False)) | kwargs
-        return {name: given[name] for name in self.tuner.arg_names if name in given}
+        arguments = self.jit_arguments(config) or (self.args, self.kwargs | config.all_kwargs())
+        return by_name(self.jit, arguments)
 
     def grid(self, config: Config) -> tuple[int, ...]:
         grid = self.kwargs["grid"]
@@ -162,21 +162,14 @@ class Call:
 
     def candidates(self, configs: Iterable[Config] | None = None) -> dict[Candidate, Config]:
         """This names `configs`, which are by default those that the pruners leave."""
-        candidates: dict[Candidate, Config] = {}
-        for config in self._pruned() if configs is None else configs:
+        configs = self._pruned() if configs is None else list(configs)
+        for config in configs:
             if clashes := self.kwargs.keys() & config.kwargs.keys():
                 raise ArgumentError(
                     f"Conflicting meta-parameters: {', '.join(sorted(clashes))}. "
                     "The call gives them, and so does a config."
                 )
-            params = {name: describe(value) for name, value in config.all_kwargs().items()}
-            if params.get("num_ctas") == 1:
-                del params["num_ctas"]
-            if config.pre_hook is not None:
-                params["pre_hook"] = getattr(config.pre_hook, "__name__", "hook")
-            while candidates.setdefault(_candidate(params), config) != config:
-                params["variant"] = params.get("variant", 0) + 1  # only its hook sets it apart
-        return candidates
+        return named(configs)
 
     def by_model(self, configs: list[Config]) -> list[Config]:
         if not self.tuner.perf_model:
@@ -208,10 +201,6 @@ class Call:
     def _mapped(self, convert: Any) -> "Call":
         kwargs = {name: map_leaves(convert, value) for name, value in self.kwargs.items()}
         return Call(self.tuner, map_leaves(convert, self.args), kwargs)
-
-
-def _candidate(params: dict[str, Any]) -> Candidate:
-    return Candidate("triton", "config", tuple(sorted(params.items())))
 
 
 def _hashable(value: Any) -> Any:

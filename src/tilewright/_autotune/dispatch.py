@@ -13,7 +13,8 @@ from triton.runtime import JITFunction
 
 from tilewright._autotune import recorded_call
 from tilewright._autotune.binding import Binding
-from tilewright._autotune.call import Call, Config, tensor_of
+from tilewright._autotune.call import Call, tensor_of
+from tilewright._autotune.configs import Config
 from tilewright._autotune.miss import Guess, KernelMiss
 from tilewright._autotune.options import Options
 from tilewright._autotune.stored_winners import StoredWinners

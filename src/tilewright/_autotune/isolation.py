@@ -20,7 +20,8 @@ import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from tilewright._autotune.call import Call, Config
+from tilewright._autotune.call import Call
+from tilewright._autotune.configs import Config
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu.snapshot import is_alive
 from tilewright._gpu.workers import start_module

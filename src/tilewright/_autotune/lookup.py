@@ -5,7 +5,8 @@ from itertools import takewhile
 from typing import Any
 
 from tilewright._autotune import install
-from tilewright._autotune.call import Call, Config
+from tilewright._autotune.call import Call
+from tilewright._autotune.configs import Config
 from tilewright._autotune.dispatch import TUNERS, current_state
 from tilewright._core import settings
 from tilewright._torch.switches import is_deterministic
@@ -44,7 +45,7 @@ def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
         return winner
     stored, candidates = state.stored(call, config), call.candidates()
     entry = stored.load(call, stored.key(call), candidates)
-    found = stored.winner(call, entry, candidates, config)
+    found = stored.winner(tuner.configs, entry, candidates, config)
     if found and entry.is_disputed(found):
         stored.warn_of_dispute(entry.key)
     if found is None and is_deterministic():  # or else Inductor would time them

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._autotune.call import Call, Config, is_descriptor, tensors_in
+from tilewright._autotune.call import Call, is_descriptor, tensors_in
+from tilewright._autotune.configs import Config
 from tilewright._core.launch import leaves
 from tilewright._gpu.pointer_tables import pointed_at
 from tilewright._gpu.snapshot import Region, Snapshot, digest, is_alive, synchronize
@@ -82,8 +83,7 @@ class Memory:
 
     def start_of(self, output: Output) -> Tensor:
         if output.region in self._poisoned:
-            byte = torch.full((16,), POISON, dtype=torch.uint8).view(output.tensor.dtype)[0]
-            return byte.to(output.tensor.device).expand(output.tensor.shape)
+            return poison_like(output.tensor)
         return output.region.view(output.tensor, output.region.saved)
 
     def guard(self, kernel: Any, config: Config) -> None:
@@ -93,7 +93,7 @@ class Memory:
             return
         self._seen.add(found)
         self._snapshot.restore()
-        accesses = self._accesses(kernel, found, config)
+        accesses = accesses_of(kernel, found, self._call.jit_values(config))
         read = {tensor.untyped_storage().data_ptr() for _, tensor, a in accesses if a.reads}
         for name, tensor, access in accesses:
             if access.writes:
@@ -143,28 +143,39 @@ class Memory:
             _warn_of_copy(self._call.jit.__name__)
         return self._snapshot.watch(tensor, reread)
 
-    def _accesses(
-        self, kernel: Any, found: Effects | None, config: Config
-    ) -> list[tuple[str, Tensor, Access]]:
-        values = self._call.jit_values(config)
-        if found:
-            pointers = pointer_arguments(kernel, values)
-            if len(pointers) == len(found.arguments):
-                pairs = zip(pointers, found.arguments, strict=True)
-                return [(n, t, access) for (n, value), access in pairs for t in tensors_in(value)]
-        return [(name, t, Access()) for name, value in values.items() for t in tensors_in(value)]
-
     def _guard_tables(self, access: Access) -> None:
-        values = [leaf for _, leaf in leaves(tuple(self._call.named.values()))]
-        blocks = list(pointed_at(values, self._call.where))
-        for block in blocks:
+        call = self._call
+        for block in behind_addresses(call.jit.__name__, call.named, call.where):
             self._snapshot.watch(block, access.reads)
-        if not blocks:
-            logger.warning(
-                "%s writes through addresses that lead to no PyTorch tensor; "
-                "what its trials write there cannot be undone",
-                self._call.jit.__name__,
-            )
+
+
+def poison_like(tensor: Tensor) -> Tensor:
+    element = torch.full((16,), POISON, dtype=torch.uint8, device="cpu").view(tensor.dtype)[0]
+    return element.to(tensor.device).expand(tensor.shape)
+
+
+def accesses_of(
+    kernel: Any, found: Effects | None, values: dict[str, Any]
+) -> list[tuple[str, Tensor, Access]]:
+    """Each tensor comes with its argument's name. Where nothing was `found`, all are written."""
+    if found:
+        pointers = pointer_arguments(kernel, values)
+        if len(pointers) == len(found.arguments):
+            pairs = zip(pointers, found.arguments, strict=True)
+            return [(n, t, access) for (n, value), access in pairs for t in tensors_in(value)]
+    return [(name, t, Access()) for name, value in values.items() for t in tensors_in(value)]
+
+
+def behind_addresses(kernel: str, values: dict[str, Any], where: torch.device) -> list[Tensor]:
+    """A kernel that writes through addresses may reach these blocks of memory."""
+    blocks = list(pointed_at([leaf for _, leaf in leaves(tuple(values.values()))], where))
+    if not blocks:
+        logger.warning(
+            "%s writes through addresses that lead to no PyTorch tensor; "
+            "what its trials write there cannot be undone",
+            kernel,
+        )
+    return blocks
 
 
 @cache

@@ -7,7 +7,8 @@ from typing import Any
 
 from triton.runtime.autotuner import Autotuner
 
-from tilewright._autotune.call import Call, Config
+from tilewright._autotune.call import Call
+from tilewright._autotune.configs import Config
 from tilewright._autotune.memory import Memory
 from tilewright._core.trial import Candidate, CandidateError, Status
 from tilewright._gpu.timer import GpuTimer, HostTimer, Run, timer_for

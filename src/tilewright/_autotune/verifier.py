@@ -11,7 +11,13 @@ from tilewright._autotune.call import Call
 from tilewright._autotune.memory import Memory, Output
 from tilewright._autotune.options import Options
 from tilewright._core.errors import ArgumentError
-from tilewright._core.search.comparison import Relation, Verdict, compare_outputs
+from tilewright._core.search.comparison import (
+    Relation,
+    Verdict,
+    Witnesses,
+    compare_outputs,
+    overall,
+)
 from tilewright._core.trial import Candidate
 from tilewright._gpu.closeness import relate, tolerance
 from tilewright._gpu.snapshot import spare_copy
@@ -19,13 +25,12 @@ from tilewright._gpu.snapshot import spare_copy
 Results = list[tuple[Output, Tensor]]
 
 
-class Verifier:
+class Verifier(Witnesses):
     def __init__(
         self, call: Call, options: Options, memory: Memory, launch: Callable[[Candidate], Any]
     ) -> None:
+        super().__init__()
         self._call, self._options, self._memory, self._launch = call, options, memory, launch
-        self._digests: dict[Candidate, Hashable] = {}
-        self._relations: dict[tuple[Hashable, Hashable], Relation] = {}
         self._kept: tuple[Candidate | None, Results] | None = None
 
     def witness(self, candidate: Candidate) -> None:
@@ -39,10 +44,6 @@ class Verifier:
         if original in self._digests:
             self._digests[twin] = self._digests[original]
 
-    def disputed(self) -> bool:
-        distinct = list({digest: c for c, digest in self._digests.items()}.values())
-        return any(self._compare(distinct[0], c) is not Relation.SAME for c in distinct[1:])
-
     def verdict(self, leader: Candidate) -> Verdict:
         if callable(self._options.verify):
             return self._by_reference(leader, self._options.verify)
@@ -55,20 +56,13 @@ class Verifier:
         told = (*self._call.tuner.arg_names, "pre_hook", "variant")
         return tuple(param for param in candidate.params if param[0] in told)
 
-    def _compare(self, ours: Candidate, theirs: Candidate) -> Relation:
-        pair = (self._digests[ours], self._digests[theirs])
-        if pair[0] == pair[1]:
-            return Relation.SAME
-        if pair not in self._relations:
-            if self._kept is None or self._kept[0] != ours:
-                self._kept = None  # one copy at a time
-                self._run(ours)
-                self._kept = (ours, self._copies())
-            self._run(theirs)
-            found = {self._relate(output, kept) for output, kept in self._kept[1]} - {Relation.SAME}
-            alone = found.pop() if len(found) == 1 else Relation.DIFFERENT if found else None
-            self._relations[pair] = alone or Relation.SAME
-        return self._relations[pair]
+    def _relation(self, ours: Candidate, theirs: Candidate) -> Relation:
+        if self._kept is None or self._kept[0] != ours:
+            self._kept = None  # one copy at a time
+            self._run(ours)
+            self._kept = (ours, self._copies())
+        self._run(theirs)
+        return overall(self._relate(output, kept) for output, kept in self._kept[1])
 
     def _by_reference(self, leader: Candidate, reference: Callable[..., Any]) -> Verdict:
         if self._kept is None:

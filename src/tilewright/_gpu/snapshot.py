@@ -120,7 +120,7 @@ class Snapshot:
 
     def watch(self, tensor: Tensor, reread: bool) -> Region:
         """Memory must be as it was at the start."""
-        live = _memory_of(tensor)
+        live = memory_of(tensor)
         key = (live.data_ptr(), len(live))
         if key not in self._regions:
             self._regions[key] = Region(live, spare_copy(live))
@@ -165,7 +165,8 @@ def digest(memory: Tensor) -> int:
     return hash(tuple(part.cpu().numpy().tobytes() for part in parts))
 
 
-def _memory_of(tensor: Tensor) -> Tensor:
+def memory_of(tensor: Tensor) -> Tensor:
+    """A kernel that is given the tensor may write these bytes."""
     storage, item_bytes = tensor.untyped_storage(), tensor.element_size()
     first = int(tensor.storage_offset()) * item_bytes
     reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))

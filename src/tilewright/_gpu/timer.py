@@ -2,7 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tilewright._gpu.capacity import free_bytes
 from tilewright._torch.cuda import sleep
 
 Run = Callable[[], Any]
+Piece = Callable[[], AbstractContextManager[None]]  # what it encloses is timed
 
 MAX_FLUSH_BYTES = 192 * MIB
 # A GPU left alone for this long may have lowered its clocks.
@@ -19,6 +21,7 @@ IDLE_S = 0.1
 WARM_UP_FLUSHES = 100
 FIRST_LEAD_CLOCKS = 500_000
 LAST_LEAD_CLOCKS = 64_000_000
+SHORTEST_US = 0.001  # a stored time must be positive
 
 
 class GpuTimer:
@@ -43,7 +46,7 @@ class GpuTimer:
         self._where = where
         self._random = random.Random(0)
         self._last_used = 0.0
-        self._runs_wait = False
+        self.runs_wait = False  # for the GPU, so that their samples hold host time
 
     def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
         """Each run gets `rounds` samples, in microseconds. It must have been called once before.
@@ -65,6 +68,26 @@ class GpuTimer:
             samples[index].append(1e3 * start.elapsed_time(end))
         return samples
 
+    def sum_of_pieces(self, run: Callable[[Piece], Any]) -> float:
+        """This takes one sample of a run that waits for the GPU between its launches."""
+        events = []
+
+        @contextmanager
+        def piece() -> Iterator[None]:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            sleep(FIRST_LEAD_CLOCKS)
+            start.record()
+            yield
+            end.record()
+            events.append((start, end))
+
+        with torch.cuda.device(self._where):
+            self._flush()
+            run(piece)
+        for _, end in events:
+            end.synchronize()
+        return max(sum(1e3 * start.elapsed_time(end) for start, end in events), SHORTEST_US)
+
     def _flush(self) -> None:
         # Reading leaves L2 clean; after a write, the kernel would pay for our write-backs.
         torch.amax(self._filler, dim=1, out=self._sink)
@@ -81,8 +104,8 @@ class GpuTimer:
             run()
             end.record(stream)
             # A run that itself waits for the GPU can never be queued ahead: take it as it is.
-            self._runs_wait |= lead_clocks > LAST_LEAD_CLOCKS
-            if not start.query() or self._runs_wait:
+            self.runs_wait |= lead_clocks > LAST_LEAD_CLOCKS
+            if not start.query() or self.runs_wait:
                 return start, end
             sleep(lead_clocks)
             lead_clocks *= 2
@@ -102,6 +125,18 @@ class HostTimer:
                 run()
                 times.append(1e6 * (time.perf_counter() - start))
         return samples
+
+    def sum_of_pieces(self, run: Callable[[Piece], Any]) -> float:
+        times_us = []
+
+        @contextmanager
+        def piece() -> Iterator[None]:
+            start = time.perf_counter()
+            yield
+            times_us.append(1e6 * (time.perf_counter() - start))
+
+        run(piece)
+        return max(sum(times_us), SHORTEST_US)
 
 
 def timer_for(device: Device, where: torch.device) -> GpuTimer | HostTimer:

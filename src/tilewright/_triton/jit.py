@@ -65,6 +65,13 @@ def through_heuristics(kernel: Any, arguments: Arguments) -> Arguments | None:
     return (args, kwargs) if isinstance(kernel, JITFunction) else None
 
 
+def by_name(jit: Any, arguments: Arguments) -> dict[str, Any]:
+    """Defaults are filled in, and the compiler's options left out."""
+    defaults = {p.name: p.default for p in getattr(jit, "params", ()) if p.has_default}
+    given = defaults | dict(zip(jit.arg_names, arguments[0], strict=False)) | arguments[1]
+    return {name: given[name] for name in jit.arg_names if name in given}
+
+
 @dataclass(frozen=True)
 class Compilation:
     source: Any

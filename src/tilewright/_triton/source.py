@@ -6,6 +6,7 @@ import inspect
 import io
 import math
 import re
+import sys
 import textwrap
 import tokenize
 from collections.abc import Iterator
@@ -16,9 +17,14 @@ from types import ModuleType
 from typing import Any
 
 import triton.language as tl
+from triton import KernelInterface
+
+from tilewright._triton.jit import innermost
 
 SCALARS = (bool, int, str, type(None))
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# No kernel of a user's is reached through these.
+LIBRARIES = {"torch", "triton", "tilewright", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
 _is_verbatim = ContextVar("verbatim", default=False)
 
@@ -67,6 +73,47 @@ def source_digest(function: Any) -> str:
                     elif not callable(value) or isinstance(value, tl.constexpr):
                         texts.append(f"{name}={describe(value)}")
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
+
+
+def launched_digest(function: Any) -> str:
+    """The digest covers the kernels that a Python function reaches by name, through any others."""
+    seen, waiting, digests = {}, [function], set()
+    while waiting:
+        if id(item := waiting.pop()) not in seen:
+            seen[id(item)] = item  # which keeps the id its own
+            if isinstance(item, KernelInterface):
+                digests.add(source_digest(innermost(item)))
+            else:
+                waiting += _named_by(item)
+    return hashlib.sha256("\n".join(sorted(digests)).encode()).hexdigest()[:16]
+
+
+def _named_by(item: Any) -> list[Any]:
+    if isinstance(item, partial):
+        return [item.func, *item.args, *item.keywords.values()]
+    if inspect.ismethod(item):
+        return [item.__func__, type(item.__self__)]
+    if isinstance(item, staticmethod | classmethod):
+        return [item.__func__]
+    kind = item if inspect.isclass(item) or inspect.isfunction(item) else type(item)
+    if str(kind.__module__).partition(".")[0] in LIBRARIES:
+        return [item.__wrapped__] if callable(item) and hasattr(item, "__wrapped__") else []
+    if not inspect.isfunction(item):
+        return list(vars(kind).values())
+    names, codes = set(), [item.__code__]
+    for code in codes:
+        names |= set(code.co_names)
+        codes += filter(inspect.iscode, code.co_consts)
+    values = [*(item.__defaults__ or ()), *(item.__globals__.get(name) for name in names)]
+    for cell in item.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            values.append(cell.cell_contents)
+    modules = set()
+    for value in values:  # which grows by the modules' attributes
+        if isinstance(value, ModuleType) and value not in modules:
+            modules.add(value)
+            values += map(vars(value).get, names)
+    return values
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""`resolve` decides what a miss does, for our ops and for users' kernels alike."""
+"""`resolve` decides what a miss does, for our ops and for users' kernels and functions alike."""
 
 import json
 import logging
@@ -26,6 +26,7 @@ from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import capturing
+from tilewright._triton.launches import watching_launches
 
 logger = logging.getLogger("tilewright")
 
@@ -103,6 +104,7 @@ class Miss(ABC, Generic[T]):
         return all_failed(trials)
 
 
+@watching_launches(None)  # a function that is being tuned may call us; a search guards itself
 def resolve(miss: Miss[T]) -> T:
     mode, entry = settings.current().mode, miss.load()
     if found := miss.stored(entry):

@@ -1,7 +1,8 @@
 """Where there is no reference, a config's output is compared with the other configs' outputs."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from enum import Enum
 from fractions import Fraction
 from typing import NamedTuple
@@ -22,6 +23,39 @@ class Verdict(NamedTuple):
 
 
 Compare = Callable[[Candidate, Candidate], Relation]
+
+
+class Witnesses(ABC):
+    """Each config that has run has a digest of its result. Equal ones need no comparing."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Candidate, Hashable] = {}
+        self._relations: dict[tuple[Hashable, Hashable], Relation] = {}
+
+    @abstractmethod
+    def verdict(self, leader: Candidate) -> Verdict: ...
+
+    @abstractmethod
+    def _relation(self, ours: Candidate, theirs: Candidate) -> Relation:
+        """This runs both, and compares their results."""
+
+    def disputed(self) -> bool:
+        distinct = list({digest: c for c, digest in self._digests.items()}.values())
+        return any(self._compare(distinct[0], c) is not Relation.SAME for c in distinct[1:])
+
+    def _compare(self, ours: Candidate, theirs: Candidate) -> Relation:
+        pair = (self._digests[ours], self._digests[theirs])
+        if pair[0] == pair[1]:
+            return Relation.SAME
+        if pair not in self._relations:
+            self._relations[pair] = self._relation(ours, theirs)
+        return self._relations[pair]
+
+
+def overall(relations: Iterable[Relation]) -> Relation:
+    """These are the relations of two results' outputs, one by one."""
+    found = set(relations) - {Relation.SAME}
+    return found.pop() if len(found) == 1 else Relation.DIFFERENT if found else Relation.SAME
 
 
 def compare_outputs(

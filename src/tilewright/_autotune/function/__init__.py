@@ -1,0 +1,1 @@
+"""`tilewright.tune` chooses a config for any Python function that launches kernels."""

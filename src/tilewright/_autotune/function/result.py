@@ -1,0 +1,66 @@
+"""`tilewright.tune` returns a `Result`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from rich.console import Console
+
+from tilewright._autotune.configs import Config, knobs_of
+from tilewright._core.tables import plain_table
+from tilewright._core.trial import Candidate, Status, Trial
+
+TABLE_WIDTH = 240
+REASON_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class ConfigTrial:
+    config: Config
+    status: str
+    time_us: float | None  # None if it never ran
+    reason: str = ""  # why it was turned down
+
+
+@dataclass(frozen=True)
+class Result:
+    best: Config
+    time_us: float | None = None  # None for a prediction
+    source: str = "predicted"  # or "measured", or "stored"
+    trials: list[ConfigTrial] = field(default_factory=list, repr=False)  # in the configs' order
+
+    def __str__(self) -> str:
+        trials = self.trials or [ConfigTrial(self.best, self.source, None)]
+        ranked = sorted(
+            trials, key=lambda t: (t.config is not self.best, t.status != "ok", t.time_us or inf)
+        )
+        console = Console(width=TABLE_WIDTH, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(plain_table([self._cells(trial) for trial in ranked]))
+        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+    def _cells(self, trial: ConfigTrial) -> dict[str, str]:
+        cells = {str(name): str(value) for name, value in knobs_of(trial.config).items()}
+        if trial.time_us and self.time_us:
+            cells["time"] = f"{trial.time_us:.1f} us"
+            cells["vs best"] = f"{trial.time_us / self.time_us:.2f}x"
+        cause = "".join(trial.reason.splitlines()[-1:])[:REASON_LENGTH]
+        return cells | {"status": f"{trial.status}: {cause}" if cause else trial.status}
+
+
+def result_of(
+    configs: Mapping[Candidate, Config],
+    trials: Mapping[Candidate, Trial],
+    winner: Candidate,
+    source: str,
+) -> Result:
+    tried = [
+        ConfigTrial(config, trial.status.value, _time_us(trial), trial.reason)
+        for candidate, config in configs.items()
+        if (trial := trials.get(candidate))
+    ]
+    return Result(configs[winner], trials[winner].time_us, source, tried)
+
+
+def _time_us(trial: Trial) -> float | None:
+    return trial.time_us if trial.samples_us and trial.status is not Status.SKIPPED else None

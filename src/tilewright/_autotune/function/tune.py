@@ -1,0 +1,110 @@
+"""`tune` checks its arguments, and resolves them as any other miss is resolved."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from tilewright._autotune.configs import Config
+from tilewright._autotune.function.miss import FunctionMiss, Request
+from tilewright._autotune.function.result import Result
+from tilewright._autotune.options import Options
+from tilewright._core.errors import ArgumentError
+from tilewright._triton.source import describe, launched_digest, source_digest
+from tilewright._tuner.policy import resolve
+
+PLAIN = (bool, int, float, str, type(None), torch.dtype)
+
+
+def tune(
+    function: Callable[[Any], Any],
+    configs: Iterable[Config],
+    *,
+    key: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    mutates: Iterable[Tensor] | Tensor = (),
+    verify: bool | Callable[[], Any] = True,
+    max_trials: int | None = None,
+    time_budget_s: float | None = None,
+) -> Result:
+    """This finds the config with which `function(config)` takes the least time on the GPU.
+
+    The function does the work once and returns its tensors, which are compared across configs. It
+    is called many times, and a call is cut short at a kernel that has yet to compile. Memory is
+    left as it was found. The result has `best`, `time_us` and `trials`, and prints as a table.
+
+    configs: `triton.Config`s or dicts. The first is always tried.
+    key: plain values, such as {"M": 16}. With them the result is stored, and seeds nearby keys.
+    name: what the result is stored under; by default the function's own.
+    mutates: tensors that are written by neither a Triton launch nor a PyTorch operator.
+    verify: False compares nothing. A function of no arguments gives the right tensors.
+    max_trials, time_budget_s: the search ends after so many configs, or so long.
+    """
+    if not callable(function) or isinstance(function, triton.KernelInterface):
+        raise ArgumentError(f"tune needs a Python function that takes a config, not {function!r}")
+    if name is not None and not (isinstance(name, str) and name):
+        raise ArgumentError(f"name must be a string, not {name!r}")
+    options = Options(None, max_trials, time_budget_s, verify=verify)
+    options.check((), ())
+    own = _unwrapped(function)
+    request = Request(
+        function,
+        _listed(configs),
+        name or own.__name__,
+        # A name of the caller's says which functions are the same.
+        [launched_digest(function), *([] if name else [source_digest(own)])],
+        None if key is None else _arguments(key),
+        _tensors(mutates),
+        options,
+    )
+    return resolve(FunctionMiss(request))
+
+
+def _unwrapped(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    return function if inspect.isfunction(function) else type(function)
+
+
+def _listed(configs: Any) -> list[Config]:
+    if isinstance(configs, Mapping) or not isinstance(configs, Iterable):
+        raise ArgumentError(f"configs must be a list of triton.Config or of dicts, not {configs!r}")
+    if not (listed := list(configs)):
+        raise ArgumentError("configs is empty")
+    for config in listed:
+        if not isinstance(config, triton.Config | Mapping):
+            raise ArgumentError(f"a config must be a triton.Config or a dict, not {config!r}")
+    return listed
+
+
+def _arguments(key: Any) -> dict[str, Any]:
+    if not isinstance(key, Mapping) or not all(isinstance(name, str) for name in key):
+        raise ArgumentError(f'key looks like {{"M": 16}}, not {key!r}')
+    for name, value in key.items():
+        if not _is_plain(value):
+            raise ArgumentError(
+                f"key[{name!r}] must be a number, a string, a dtype or a tuple of them, "
+                f"not a {type(value).__name__}"
+            )
+    return {name: describe(value) for name, value in key.items()}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    is_numpy_scalar = getattr(value, "shape", None) == () and not isinstance(value, Tensor)
+    return isinstance(value, PLAIN) or is_numpy_scalar
+
+
+def _tensors(mutates: Any) -> list[Tensor]:
+    is_one = isinstance(mutates, Tensor | str) or not isinstance(mutates, Iterable)
+    tensors = [mutates] if is_one else list(mutates)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"mutates must hold tensors, not {tensor!r}")
+    return tensors
