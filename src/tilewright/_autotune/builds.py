@@ -35,8 +35,8 @@ class Build:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self._front_end = FrontEnd()
+    def __init__(self, front_end: FrontEnd | None = None) -> None:
+        self._front_end = front_end or FrontEnd()
         self._jobs: dict[str, Job] = {}  # by cache hash
         self._launchers: dict[str, Thread] = {}
 

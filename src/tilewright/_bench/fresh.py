@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -20,13 +21,13 @@ CACHES = ("TILEWRIGHT_STORE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def in_new_process(module: str, arguments: Sequence[str], caches: str, **variables: str) -> Any:
-    """This runs `python -m module`, and returns the JSON on the last line that it prints."""
+    """This runs `python -m module`, and returns the JSON with which its output ends."""
     environment = os.environ | _variables_for(caches) | variables
     command = [sys.executable, "-m", module, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(re.split(r"\n(?=[^\s}\]])", done.stdout)[-1])  # it may be indented
 
 
 def lasting_process(caches: str, **variables: str) -> Executor:

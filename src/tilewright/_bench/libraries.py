@@ -14,22 +14,26 @@ from tilewright._bench import programs
 from tilewright._bench.fresh import in_new_process, largest_error, require
 from tilewright._bench.kernels import Row
 
-TIMED = "chunk_gla"
+TIMED = ("chunk_gla", "chunk_retention", "chunk_delta_rule")
 
 
 def first_step(where: torch.device) -> Iterator[Row]:
     require("fla", "fla-core")
+    return map(_first_step_of, TIMED)
+
+
+def _first_step_of(name: str) -> Row:
     with TemporaryDirectory() as ours, TemporaryDirectory() as theirs:
-        cold = _under_tilewright(TIMED, ours)
+        cold = _under_tilewright(name, ours)
         print(f"ours took {cold['first_s']:.1f} s; stock takes several minutes", file=sys.stderr)
-        stock = in_new_process(programs.__name__, [TIMED, theirs], theirs)
+        stock = in_new_process(programs.__name__, [name, theirs], theirs)
         difference = _largest_difference(ours, theirs)
         before = _stored(ours)
-        warm = _under_tilewright(TIMED, ours, json.dumps(stock["picks"]))
+        warm = _under_tilewright(name, ours, json.dumps(stock["picks"]))
         searches = len(_stored(ours) - before)
     stock_us, ours_us = map(sum, zip(*warm["rival_and_own_us"], strict=True))
-    yield {
-        "program": TIMED,
+    return {
+        "program": name,
         "stock_s": stock["first_s"],
         "tilewright_s": cold["first_s"],
         "times_sooner": stock["first_s"] / cold["first_s"],
@@ -54,7 +58,7 @@ def same_results(where: torch.device) -> Iterator[Row]:
         return {"program": name, "autotuned_launches": launches, "difference": difference}
 
     with ThreadPoolExecutor(len(programs.PROGRAMS)) as threads:
-        yield from threads.map(compare, [name for name in programs.PROGRAMS if name != TIMED])
+        yield from threads.map(compare, [name for name in programs.PROGRAMS if name not in TIMED])
 
 
 def _under_tilewright(name: str, caches: str, *more: str) -> Any:

@@ -3,8 +3,19 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tilewright._bench import convolutions, decorator, gates, inference, kernels, libraries, tuning
+from tilewright._bench import (
+    convolutions,
+    decorator,
+    gates,
+    inference,
+    kernels,
+    libraries,
+    moe,
+    ranks,
+    tuning,
+)
 from tilewright._bench.whole_models import language_models
+from tilewright._workloads.moe.experts import ENGINES
 
 Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
 
@@ -67,6 +78,15 @@ def tables_of(suite: str) -> Tables:
             "background mode": decorator.background,
         },
         "fla": {"the first step of an fla layer": libraries.first_step},
+        "ranks": {"ranks of one host on a cold kernel": ranks.cold_kernel},
+        **{
+            f"{engine}{ending}": {f"{name}'s experts: {title}": partial(measure, engine=engine)}
+            for engine, name in ENGINES.items()
+            for ending, title, measure in (
+                ("", "the time to tune", moe.tuning_time),
+                ("_sweep", "picks against the whole space", moe.against_whole_space),
+            )
+        },
         "libraries": {"results against stock's": libraries.same_results},
     }
     return tables[suite]

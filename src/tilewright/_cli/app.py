@@ -12,6 +12,7 @@ from tilewright._cli.cache import cache
 from tilewright._cli.calibrate import calibrate
 from tilewright._cli.doctor import doctor
 from tilewright._cli.explain import explain
+from tilewright._cli.moe import moe
 from tilewright._cli.record import record
 from tilewright._cli.replay import replay
 from tilewright._cli.report import report
@@ -19,7 +20,7 @@ from tilewright._cli.run import PASS_THROUGH, run
 from tilewright._cli.tune import tune, with_ray_address
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (tune, explain, bench, record, replay, calibrate, report, doctor):
+for command in (tune, moe, explain, bench, record, replay, calibrate, report, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(run)
 app.add_typer(cache, name="cache")

@@ -25,14 +25,17 @@ MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_trai
 PRODUCTS = ("dense", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
 LANGUAGE_MODELS = ("prefill", "training", "decode")
-TUNING = ("timer", "tuning", "decorator", "fla", "libraries")
-SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, *LANGUAGE_MODELS, *MODELS)
+TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
+ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
+SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, *ENGINES, *LANGUAGE_MODELS, *MODELS)
 
 
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(SUITES)}, or all. Default: dense."),
+        typer.Argument(
+            help=f"Any of {', '.join(SUITES)}, or all, bar the engines. Default: dense."
+        ),
     ] = None,
     effort: Effort = None,
     store: StoreFolder = None,
@@ -46,7 +49,8 @@ def bench(
     ] = None,
 ) -> None:
     """Measure the published figures beside their peers. Tunes afresh unless --store is given."""
-    names = SUITES if suites == ["all"] else tuple(suites or ["dense"])
+    every = [name for name in SUITES if name not in ENGINES]  # each of those needs its engine
+    names = every if suites == ["all"] else suites or ["dense"]
     for name in names:
         if name not in SUITES:
             raise ArgumentError(

@@ -30,4 +30,11 @@ StoreFolder = Annotated[Path | None, typer.Option(help="The folder of tuning res
 Source = Annotated[
     Path | None, typer.Option("--store", help="The folder of tuning results, or a bundle.")
 ]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[ADDRESS]",
+        help="Use every GPU of the Ray cluster at ADDRESS, or with no address of a local one.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

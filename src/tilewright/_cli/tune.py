@@ -17,6 +17,7 @@ from tilewright._cli.options import (
     Card,
     Effort,
     Layout,
+    Ray,
     Sizes,
     StoreFolder,
 )
@@ -33,7 +34,6 @@ WORKLOADS = (
     "A file: a workload from `run --record`, a Hugging Face config.json, or a list of shapes. "
     f"Or {DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d."
 )
-RAY = "Use every GPU of the Ray cluster at ADDRESS, or with no address of a local one."
 LOOK_AHEAD = 64  # problems that are compiling while one is tuned
 MAX_INTERPRETED_FLOPS = 2**26
 
@@ -56,7 +56,7 @@ def tune(
         bool,
         typer.Option(help="For a config.json: one product for Q, K and V; one for gate and up."),
     ] = True,
-    ray: Annotated[str | None, typer.Option(metavar="[ADDRESS]", help=RAY)] = None,
+    ray: Ray = None,
     device: Card = None,
     mode: Annotated[str | None, typer.Option(help="tune, predict or frozen.")] = None,
     backends: Backends = None,
@@ -71,7 +71,7 @@ def tune(
     start = time.perf_counter()
     with settings.settings(mode=mode, backends=backends, effort=effort, store=store):
         if ray is not None:
-            rows = _on_ray(items, ray)
+            rows = on_ray(items, ray)
             card = ", ".join(dict.fromkeys(row["device"] for row in rows))
             remark = f"Results are kept in {settings.current().store}."
         else:
@@ -93,7 +93,7 @@ def tune(
 
 def with_ray_address(arguments: list[str]) -> list[str]:
     """Typer has no option whose value may be left out."""
-    if arguments[:1] != ["tune"] or "--ray" not in arguments:
+    if arguments[:1] not in (["tune"], ["moe"]) or "--ray" not in arguments:
         return arguments
     place = arguments.index("--ray") + 1
     is_address = re.fullmatch(r"auto|local|\w+://.+|[^/]+:\d+", "".join(arguments[place:][:1]))
@@ -137,7 +137,7 @@ def _in_turn(job: "Job", items: Sequence["Item"]) -> Iterator[Row]:
         job.start(items[index + LOOK_AHEAD : index + LOOK_AHEAD + 1])
 
 
-def _on_ray(items: Sequence["Item"], address: str) -> list[Row]:
+def on_ray(items: Sequence["Item"], address: str) -> list[Row]:
     from tilewright._workloads import cluster
 
     with cluster.connected(address):

@@ -7,9 +7,11 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from tilewright._core.errors import ArgumentError
+from tilewright._core.files import TooLargeError, read_bytes
 
 logger = logging.getLogger("tilewright")
 
@@ -25,6 +27,15 @@ THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 TOTAL = re.compile(r"(grand |sub-?)?totals?|sum|summe|gesamt|all", re.IGNORECASE)
 
 Row = tuple[int, dict[str, str]]  # its number, and its cells by column
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    try:
+        return decode(read_bytes(path, limit_bytes))
+    except OSError as error:
+        raise ArgumentError(f"cannot be read: {error.strerror}") from None
+    except TooLargeError as error:
+        raise ArgumentError(str(error)) from None
 
 
 def decode(content: bytes) -> str:

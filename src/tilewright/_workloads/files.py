@@ -8,7 +8,6 @@ from typing import Any
 
 from tilewright._core import settings, sheets, workload_log
 from tilewright._core.errors import ArgumentError
-from tilewright._core.files import TooLargeError, read_bytes
 from tilewright._core.store.folder import UNREADABLE, cause_of
 from tilewright._workloads import hugging_face, shape_list
 from tilewright._workloads.items import Item, KernelCall, Posed
@@ -24,7 +23,7 @@ def read(path: Path, options: Options) -> list[Item]:
     """Repeats are dropped."""
     try:
         found = {}
-        for item in _items(_text(path), options):
+        for item in _items(sheets.read_text(path, MAX_BYTES), options):
             found[repr(item)] = item
             if len(found) > MAX_PROBLEMS:
                 raise ArgumentError(f"it has more than the limit of {MAX_PROBLEMS:,} problems")
@@ -33,15 +32,6 @@ def read(path: Path, options: Options) -> list[Item]:
     if not found:
         raise ArgumentError(f"{path} holds no problems")
     return list(found.values())
-
-
-def _text(path: Path) -> str:
-    try:
-        return sheets.decode(read_bytes(path, MAX_BYTES))
-    except OSError as error:
-        raise ArgumentError(f"cannot be read: {error.strerror}") from None
-    except TooLargeError as error:
-        raise ArgumentError(str(error)) from None
 
 
 def _items(text: str, options: Options) -> Iterator[Item]:

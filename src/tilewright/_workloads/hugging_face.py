@@ -1,10 +1,14 @@
 """A Hugging Face `config.json` gives the products of its transformer."""
 
+import json
 import logging
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from tilewright._core import sheets
 from tilewright._core.errors import ArgumentError
 from tilewright._workloads import config_fields, model_layers
 from tilewright._workloads.cases import LLAMA_TOKENS, Case
@@ -20,6 +24,8 @@ logger = logging.getLogger("tilewright")
 # Each of these becomes a Python object when the model is built.
 COUNTED = re.compile(r"(num|n)_\w*(layers?|blocks|experts|labels)|\w+_layers|depth")
 MAX_COUNT = 4096
+MAX_BYTES = 32 * 2**20
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def is_config(document: Any) -> bool:
@@ -27,12 +33,50 @@ def is_config(document: Any) -> bool:
     return isinstance(document, dict) and any(name in document for name in names)
 
 
-def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
+def config_of(model: str) -> dict[str, Any]:
+    """The model is a config.json, its folder, or a name on the Hugging Face Hub."""
+    path = Path(model)
+    if not os.path.exists(model) and HUB_NAME.fullmatch(model) and path.suffix != ".json":
+        path = _downloaded(model)
+    path = path / "config.json" if os.path.isdir(path) else path
+    try:
+        document = json.loads(sheets.read_text(path, MAX_BYTES))
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{path} is not JSON: {error}") from None
+    if not is_config(document):
+        raise ArgumentError(f"{path} is not a model's config.json")
+    return dict(document)
+
+
+def fields_of(document: dict[str, Any]) -> dict[str, Any]:
+    """A model of several kinds of input keeps those of its language model apart."""
     inner = document.get("text_config")
-    fields = document | (inner if isinstance(inner, dict) else {})
+    return document | (inner if isinstance(inner, dict) else {})
+
+
+def weights_of(document: dict[str, Any]) -> list[Weight]:
+    return _weights(document, fields_of(document), Options())[0]
+
+
+def _downloaded(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # the library may be missing too
+        cause = " ".join(str(error).split())[:200]
+        raise ArgumentError(
+            f"{name} is no file or folder, and the Hub did not give its config.json: {cause}"
+        ) from None
+
+
+def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
+    fields = fields_of(document)
     stated = fields.get("dtype") or fields.get("torch_dtype")
     dtype = parse_dtype(options.dtype or str(stated or "bf16"))
-    counts, (weights, remarks) = _token_counts(options.tokens), _weights(document, fields, options)
+    counts, (weights, remarks) = token_counts(options.tokens), _weights(document, fields, options)
     if scheme := fields.get("quantization_config") or fields.get("compression_config"):
         method = scheme.get("quant_method", "quantised") if isinstance(scheme, dict) else scheme
         remarks.append(
@@ -79,7 +123,7 @@ def _check_counts(config: dict[str, Any]) -> None:
                 raise ArgumentError(f"{name[:40]} is over the limit of {MAX_COUNT:,}")
 
 
-def _token_counts(text: str | None) -> list[int]:
+def token_counts(text: str | None) -> list[int]:
     words = re.split(r"[,\s]+", text.strip()) if text is not None else map(str, LLAMA_TOKENS)
     counts = [int(word) if re.fullmatch(r"[1-9][0-9]{0,8}", word) else 0 for word in words]
     if not all(counts):

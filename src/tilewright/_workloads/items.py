@@ -6,6 +6,7 @@ from typing import Any
 from tilewright._core.device import Device
 from tilewright._core.problem import Problem
 from tilewright._workloads.cases import AnyCase
+from tilewright._workloads.moe.experts import Batch
 from tilewright.ops._framework.registry import task_for_problem
 
 
@@ -44,4 +45,4 @@ class KernelCall:
         return str(self.recorded.get("subject", self.recorded["kernel"]))
 
 
-Item = AnyCase | Posed | KernelCall
+Item = AnyCase | Posed | KernelCall | Batch

@@ -49,7 +49,7 @@ class Job:
         """The problems compile together, rather than each leaving cores idle in its turn."""
         for item in items:
             try:
-                if not isinstance(item, KernelCall):
+                if isinstance(item, AnyCase | Posed):
                     self._start(item)
             except (ArgumentError, NoKernelError):
                 if not self._is_bulk:
@@ -60,10 +60,14 @@ class Job:
         row |= {"shape": item.shape}
         try:
             with settings.settings(**getattr(item, "asked", {})):
-                if not isinstance(item, KernelCall):
+                if isinstance(item, AnyCase | Posed):
                     return row | self._run(item)
-                from tilewright._workloads.kernel_calls import tune_kernel  # imports Triton
+                # These import Triton.
+                from tilewright._workloads.kernel_calls import tune_kernel
+                from tilewright._workloads.moe.tuning import tune_batch
 
+                if not isinstance(item, KernelCall):
+                    return row | tune_batch(item, self.device, self.where)
                 return row | tune_kernel(item.recorded, self.device, self.where)
         except (ArgumentError, NoKernelError) as error:
             if not self._is_bulk:

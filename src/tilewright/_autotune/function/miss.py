@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from tilewright._autotune.function.result import Result, result_of
 from tilewright._autotune.options import Options
 from tilewright._autotune.winners import Winners, digest
 from tilewright._core import settings
+from tilewright._core.device import Device
 from tilewright._core.errors import NotTunedError
 from tilewright._core.search.neighbour_guide import Precedent
 from tilewright._core.search.ranking import Estimate
@@ -30,6 +31,7 @@ from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.probe import capturing, current_gpu, interpreting
 from tilewright._triton.compiler import describe_error
+from tilewright._triton.jit import FrontEnd
 from tilewright._tuner.keys import platform_key
 
 
@@ -53,6 +55,12 @@ class _Background:
 
 # In `background` mode, each call of `tune` takes up the compiling where the last one left it.
 _BACKGROUNDS: dict[Hashable, _Background] = {}
+
+
+@lru_cache(maxsize=2)
+def _front_end(name: str, device: Device) -> FrontEnd:
+    """It is the serial part of compiling, and a function's next key has most kernels in common."""
+    return FrontEnd()
 
 
 class FunctionMiss(ConfigMiss[Result]):
@@ -88,7 +96,7 @@ class FunctionMiss(ConfigMiss[Result]):
         config = self._configs[estimate.candidate]
         if not interpreting() and not capturing(self.where):
             try:
-                with self._calls(Builder()) as calls:
+                with self._calls(self._builder()) as calls:
                     calls.finish(partial(self._request.function, config))
             except (torch.OutOfMemoryError, CannotRestoreError):
                 pass  # then it is taken on trust
@@ -102,7 +110,7 @@ class FunctionMiss(ConfigMiss[Result]):
         if self._identity not in _BACKGROUNDS:
             chosen = self._worth_compiling()
             waiting = {} if interpreting() else {c: Build() for c in chosen}
-            _BACKGROUNDS[self._identity] = _Background(Builder(), chosen, waiting)
+            _BACKGROUNDS[self._identity] = _Background(self._builder(), chosen, waiting)
         background = _BACKGROUNDS[self._identity]
         with self._calls(background.builder) as calls:
             for candidate in [c for c, build in background.waiting.items() if build.done()]:
@@ -120,7 +128,7 @@ class FunctionMiss(ConfigMiss[Result]):
     def search(self, entry: Entry, trials: Trials, journal: Journal) -> tuple[Trial, bool]:
         request, earlier = self._request, _BACKGROUNDS.pop(self._identity, None)
         runs = {c: partial(request.function, config) for c, config in self._configs.items()}
-        with self._calls(earlier.builder if earlier else Builder()) as calls:
+        with self._calls(earlier.builder if earlier else self._builder()) as calls:
             bench = FunctionBench(
                 request.name, calls, self._device, runs, request.options, trials, journal
             )
@@ -134,6 +142,9 @@ class FunctionMiss(ConfigMiss[Result]):
     def _precedents(self) -> list[Precedent]:
         """The first config is the caller's best guess, so it seeds the search as a winner would."""
         return [Precedent(0.0, next(iter(self._configs)), {}), *super()._precedents()]
+
+    def _builder(self) -> Builder:
+        return Builder(_front_end(self._request.name, self._device))
 
     def _calls(self, builder: Builder) -> Calls:
         return Calls(self.where, self._request.mutates, builder)

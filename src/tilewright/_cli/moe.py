@@ -1,0 +1,117 @@
+"""`tilewright moe` tunes a serving engine's expert kernel, and writes the file that it loads."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilewright._cli.options import AsJson, Effort, Ray, StoreFolder
+from tilewright._cli.output import Row, print_json, print_table, with_progress
+from tilewright._cli.tune import on_ray
+from tilewright._core import settings
+from tilewright._core.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tilewright._workloads.moe.experts import Batch
+
+SHORT_NAMES = {"num_warps": "warps", "num_stages": "stages", "GROUP_SIZE_M": "group"}
+SGLANG_REMARK = "With it set, SGLang reads none of its own files, for any model."
+
+
+def moe(
+    model: Annotated[str, typer.Argument(help="A config.json, its folder, or a hub name.")],
+    engine: Annotated[str, typer.Option(help="vllm or sglang. It must be installed.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for its file.")],
+    tp: Annotated[int | None, typer.Option(help="The engine's tensor-parallel size.")] = None,
+    ep: Annotated[int, typer.Option(help="The ranks that the experts are spread over.")] = 1,
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="bf16, fp16, fp8, fp8_channel or fp8_block. Default: the model's."),
+    ] = None,
+    fuse_shared: Annotated[
+        bool | None,
+        typer.Option(help="SGLang runs the shared expert as one more. Default: for DeepSeek-V3."),
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="Batch sizes, as in 1,16,2048. Default: the engines' 18.")
+    ] = None,
+    max_trials: Annotated[
+        int | None, typer.Option(min=1, help="Tiles a batch size. Default: by the effort.")
+    ] = None,
+    ray: Ray = None,
+    effort: Effort = None,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tune the expert kernel of vLLM or SGLang for a model. An interrupted run resumes."""
+    start = time.perf_counter()
+    # Imported here so that --help does not wait for torch.
+    from tilewright._workloads import hugging_face
+    from tilewright._workloads.moe import engines, files
+    from tilewright._workloads.moe.experts import BATCH_SIZES, ENGINES, MAX_TRIALS, Batch
+    from tilewright._workloads.moe.model import experts_of
+
+    if (engine := engine.lower()) not in ENGINES:
+        raise ArgumentError(f"--engine must be {' or '.join(ENGINES)}, not {engine!r}")
+    if ray is None:
+        engines.folder_of(engine)
+    sizes = BATCH_SIZES if tokens is None else sorted(set(hugging_face.token_counts(tokens)))
+    with settings.settings(mode="tune", effort=effort, store=store):
+        experts = experts_of(hugging_face.config_of(model), engine, tp, ep, dtype, fuse_shared)
+        trials = max_trials or MAX_TRIALS[settings.current().effort]
+        batches = [Batch(experts, size, trials) for size in sizes]
+        files.prepare(folder := output.absolute())
+        rows = _here(batches) if ray is None else on_ray(batches, ray)
+    if failed := next((row for row in rows if "config" not in row), None):
+        raise ArgumentError(f"{failed['shape']}: {failed['note']}")
+    cards = {card: list(group) for card, group in groupby(rows, lambda row: row["device"])}
+    paths = [path for group in cards.values() for path in _write(folder, group)]
+    variable, took_s = files.VARIABLES[engine], time.perf_counter() - start
+    if as_json:
+        written = {"files": list(map(str, paths)), "variable": {variable: str(folder)}}
+        print_json({"engine": engine, "took_s": took_s, **written, "batch_sizes": _public(rows)})
+        return
+    for card, group in cards.items():
+        title = f"{ENGINES[engine]}, {experts}, on {card}"
+        print_table(title, [_cells(row, ENGINES[engine]) for row in group])
+    print(f"Tuned in {took_s:.0f} s. Wrote", *paths, sep="\n  ")
+    print(f"Start the engine with\n  export {variable}={shlex.quote(str(folder))}")
+    if engine == "sglang":
+        print(SGLANG_REMARK)
+
+
+def _here(batches: Sequence["Batch"]) -> list[Row]:
+    from tilewright._gpu.probe import interpreting
+    from tilewright._workloads.job import Job
+
+    job = Job(None, interprets=interpreting())
+    rows = with_progress(map(job.run, batches), "tuning", len(batches))
+    return [row | {"device": job.device.name} for row in rows]
+
+
+def _write(folder: Path, rows: list[Row]) -> list[Path]:
+    from tilewright._workloads.moe import files
+
+    tuned = {row["tokens"]: row["config"] for row in rows}
+    return files.write([folder / name for name in rows[0]["files"]], tuned, rows[0]["untuned"])
+
+
+def _public(rows: list[Row]) -> list[Row]:
+    private = ("op", "label", "shape", "files", "untuned")
+    return [{name: value for name, value in row.items() if name not in private} for row in rows]
+
+
+def _cells(row: Row, engine: str) -> dict[str, str]:
+    config: dict[str, Any] = row["config"]
+    cells = {"batch": str(row["tokens"])}
+    cells["tile"] = "x".join(str(config[f"BLOCK_SIZE_{axis}"]) for axis in "MNK")
+    cells |= {short: str(config[name]) for name, short in SHORT_NAMES.items()}
+    cells["time"] = f"{row['time_us']:.1f} us"
+    cells[f"{engine}'s"] = f"{row['engine_us']:.1f} us" if row["engine_us"] else "fails"
+    cells["its config"] = row["engine_source"] + ", kept" * (config == row["engine_config"])
+    cells["speed"] = f"{row['engine_us'] / row['time_us']:.2f}x" if row["engine_us"] else ""
+    return cells | {"source": row["source"]}

@@ -1,0 +1,1 @@
+"""`tilewright moe` tunes the expert kernel of a serving engine, vLLM or SGLang."""

@@ -1,0 +1,57 @@
+"""The space is that of the engines' own tuning scripts, without the configs that cannot win."""
+
+from itertools import product
+from typing import Any
+
+from tilewright._workloads.moe.experts import Experts
+
+Config = dict[str, Any]
+
+KNOBS = {
+    "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
+    "BLOCK_SIZE_N": (32, 64, 128, 256),
+    "BLOCK_SIZE_K": (64, 128, 256),
+    "GROUP_SIZE_M": (1, 16, 32, 64),
+    "num_warps": (4, 8),
+    "num_stages": (2, 3, 4, 5),
+}
+GROUP = "GROUP_SIZE_M"
+MANY_ROWS = 256  # for an expert; about where the files that the engines ship turn to groups
+WGMMA_ROWS = 64  # a tile of this many rows may win even if most of them are padding
+MAX_REGISTERS = 255
+
+
+def whole_space(experts: Experts) -> list[Config]:
+    """A step along K takes one scale: vLLM shortens a longer one, and SGLang gets it wrong."""
+    configs = (dict(zip(KNOBS, values, strict=True)) for values in product(*KNOBS.values()))
+    return [c for c in configs if not experts.block or c["BLOCK_SIZE_K"] <= experts.block[1]]
+
+
+def promising_tiles(experts: Experts, tokens: int, smem_bytes: int) -> list[Config]:
+    """They lack a GROUP_SIZE_M, which changes little and would only spread a search thin."""
+
+    def may_win(tile: Config) -> bool:
+        rows, columns, depth, warps, stages = tile.values()
+        stage_bytes = (rows + columns) * depth * (1 if experts.is_fp8 else 2)
+        return bool(
+            (rows <= WGMMA_ROWS or rows < 2 * tokens)  # no expert gets more than every token
+            and rows * columns / (32 * warps) <= MAX_REGISTERS
+            and (stages - 1) * stage_bytes <= smem_bytes
+        )
+
+    tiles = (tile_of(config) for config in whole_space(experts) if config[GROUP] == 1)
+    return list(filter(may_win, tiles))
+
+
+def tile_of(config: Config) -> Config:
+    return {knob: config[knob] for knob in KNOBS if knob != GROUP}
+
+
+def grouped(tile: Config, group: int) -> Config:
+    return {knob: (tile | {GROUP: group})[knob] for knob in KNOBS}
+
+
+def groups(experts: Experts, tokens: int) -> list[int]:
+    """The likeliest comes first. Grouping pays once several tiles read one expert's weights."""
+    has_many_rows = tokens * experts.chosen / experts.total > MANY_ROWS
+    return sorted(KNOBS[GROUP], key=lambda group: has_many_rows and group == 1)
