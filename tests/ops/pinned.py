@@ -71,6 +71,17 @@ SAMPLES = {
         (meta(16, 4096), meta(1024, 4096, dtype=torch.int16), meta(32, 4096)),
         {"bias": meta(4096)},
     ),
+    "zero points": (
+        ops.mixed_mm,
+        (meta(16, 4096), meta(1024, 4096, dtype=torch.int16), meta(32, 4096)),
+        {"zero": meta(32, 4096, dtype=torch.int8)},
+    ),
+    "fp8 weights": (ops.mixed_mm, (meta(16, 4096), FP8.T, meta(512)), {"zero": meta(512)}),
+    "fp8 experts": (
+        ops.grouped_mm,
+        (FP8, meta(8, 1024, 4096, dtype=FP8.dtype).mT, OFFSETS),
+        {"scale_a": meta(512, 32).float(), "scale_b": meta(8, 32, 8).float()},
+    ),
     "by rows": (ops.grouped_mm, (meta(2048, 512), meta(8, 1024, 512).mT, OFFSETS), {}),
     "along k": (ops.grouped_mm, (meta(2048, 512).T, meta(2048, 1024), OFFSETS), {}),
     "conv": (ops.conv2d, (last(8, 64, 28, 28), last(64, 64, 3, 3), meta(64)), RESNET),

@@ -158,9 +158,9 @@ def test_a_bias_that_wants_a_gradient_gets_it(ours):
         ("b", lambda: {"b": fp8(128, 32)}),
         ("b", lambda: {"b": None}),
         ("scale_a", lambda: {"scale_a": scale(1, 8)}),
-        ("scale_a", lambda: {"scale_a": scale(8, 1).half()}),
+        ("scale_a", lambda: {"scale_a": scale(8, 1).double()}),
         ("scale_a", lambda: {"scale_a": 1.0}),
-        ("scale_b", lambda: {"scale_b": scale(32, 1)}),
+        ("scale_b", lambda: {"scale_b": scale(32, 2)}),
         ("scale_b", lambda: {"scale_a": scale(8, 2)}),
         ("scale_b", lambda: {"scale_b": torch.ones(1, 32, device="meta")}),
         ("bias", lambda: {"bias": randn(8)}),
@@ -228,3 +228,23 @@ EVERY_CONFIG = {
 @pytest.mark.parametrize("name", EVERY_CONFIG)
 def test_every_config_of_the_default_space(name):
     check_configs([EVERY_CONFIG[name](*sizes) for sizes in SHAPES], every=True)
+
+
+@pytest.mark.parametrize("kind", ["rows", "columns of rows", "blocks", "int8"])
+def test_leading_dimensions_and_scales_as_they_are_saved(ours, kind, new_compiler):
+    dtype = torch.int8 if kind == "int8" else torch.float8_e4m3fn
+    a, weight = (torch.randint(-4, 4, s, device=WHERE).to(dtype) for s in ((2, 3, 256), (24, 256)))
+    shapes = {"rows": ((2, 3), (24,)), "blocks": ((2, 3, 2), (2, 1))}.get(
+        kind, ((2, 3, 1), (24, 1))
+    )
+    scale_a, scale_b = (torch.rand(shape, device=WHERE).bfloat16() for shape in shapes)
+    of_a = scale_a.double().view(2, 3, -1)
+    of_b = scale_b.double().T if kind == "blocks" else scale_b.double().view(24, 1)
+    left, right = (
+        t.double() * s.repeat_interleave(256 // s.shape[-1], -1)
+        for t, s in ((a, of_a), (weight, of_b))
+    )
+    op = ops.int8_mm if kind == "int8" else ops.scaled_mm
+    for function in (op, torch.compile(op, backend="aot_eager", fullgraph=True, dynamic=True)):
+        found = function(a, weight.T, scale_a, scale_b, out_dtype=torch.float32)
+        torch.testing.assert_close(found.double(), left @ right.T, rtol=1e-5, atol=1e-4)

@@ -114,7 +114,8 @@ def test_the_input_gets_its_gradient(ours):
         ("b", lambda: {"b": ops.pack_int4(integers(4, 256, 16))}),
         ("scale", lambda: {"scale": randn(128)}),
         ("scale", lambda: {"scale": randn(3, 16)}),
-        ("scale", lambda: {"scale": randn(16, 1)}),
+        ("scale", lambda: {"scale": randn(16, 2)}),
+        ("zero", lambda: {"scale": randn(2, 16), "zero": randn(16)}),
         ("scale", lambda: {"scale": integers(8, 16)}),
         ("bias", lambda: {"bias": randn(4, 16)}),
     ],
@@ -208,3 +209,37 @@ def test_a_group_size_that_does_not_fit_is_refused(group, has_scale, cause):
     arguments, _ = saved_in_groups(960, 128, packs=False)
     with pytest.raises(tilewright.ArgumentError, match=cause):
         ops.mixed_mm(*arguments[: 2 + has_scale], group_size=group)
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize(
+    ("shape", "zero_dtype"), [((3, 40), torch.int8), ((40,), FP16), ((), torch.int32)], ids=str
+)
+def test_zero_points_and_fp8_weights(weights, shape, zero_dtype, caplog):
+    a, values = randn(5, 192, scale=0.05), integers(4, 192, 40)
+    b = {"int4": ops.pack_int4(values), "int8": values, "fp8": values.to(torch.float8_e4m3fn)}
+    zero = integers(4, *shape).to(zero_dtype)
+    scale = 2.0 ** torch.randint(-3, 0, shape, device=WHERE).half()  # so that nothing is rounded
+    rows = [t.double().expand(3, 40).repeat_interleave(64, 0) for t in (zero, scale)]
+    check = rounded_once(a.double() @ ((values - rows[0]) * rows[1]), FP16)
+    check_configs([(Forced.of(ops.mixed_mm, a, b[weights], scale, zero=zero), check)])
+    for backend in ("triton", "torch"):
+        with tilewright.settings(backends=backend, effort="quick"):
+            check(ops.mixed_mm(a, b[weights], scale, zero=zero))
+    assert "rejected" not in caplog.text
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 0)])
+@pytest.mark.parametrize("runs_kernels", [True, False])
+def test_leading_dimensions_and_scales_as_they_are_saved(ours, leading, runs_kernels, monkeypatch):
+    if not runs_kernels:
+        monkeypatch.setenv("TRITON_INTERPRET", "0")
+        monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
+    a = randn(64, *leading, scale=0.1).movedim(0, -1).requires_grad_()
+    weight, scale = integers(4, 16, 64), torch.full((16, 1), 0.25, device=WHERE)
+    zero = torch.arange(16, dtype=torch.uint8, device=WHERE)[:, None]
+    exact = (weight.double() - zero) * scale
+    found = ops.mixed_mm(a, weight.T, scale, zero=zero)
+    rounded_once(a.detach().double() @ exact.T, FP16)(found)
+    found.sum().backward()
+    rounded_once(exact.sum(0).expand(a.shape), FP16)(a.grad)

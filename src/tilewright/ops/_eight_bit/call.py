@@ -1,6 +1,7 @@
 """These check the calls of `scaled_mm` and `int8_mm`, and state their problems."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -8,19 +9,21 @@ from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._gpu.program import ELEMENT_NAMES
 from tilewright._tuner.task import Route
-from tilewright.ops._eight_bit import vendor
 from tilewright.ops._eight_bit.problem import EightBit
 from tilewright.ops._eight_bit.task import EightBitTask
-from tilewright.ops._framework.call import FLOATS
-from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._framework.call import FLOATS, FP8, SIXTEEN_BIT, Values
+from tilewright.ops._gemm import eight_bit
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.quantised import QuantisedCall, as_row, as_rows
 from tilewright.ops._gemm.tensors import describe
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+def _in_fp32(scale: Any) -> Any:
+    return scale.float() if scale is not None and scale.dtype in SIXTEEN_BIT else scale
 
 
-class _EightBitCall(ProductCall):
+class _EightBitCall(QuantisedCall):
     slots = ("a", "b", "bias", "residual", "out", "scale_a", "scale_b")
 
     @property
@@ -35,8 +38,23 @@ class _EightBitCall(ProductCall):
     def promotes(self) -> bool:
         return False
 
-    def plain_route(self) -> Route:
-        return partial(vendor.widened, self.result_dtype, self.by_block)
+    @staticmethod
+    def as_matrices(*values: Any) -> Values:
+        a, b, *others, scale_a, scale_b = values
+        rows, leading = as_rows(a), a.shape[:-1]
+        if scale_a is not None and rows is not a:
+            if scale_a.shape == leading:
+                scale_a = scale_a.reshape(rows.shape[0], 1)
+            elif scale_a.dim() and scale_a.shape[:-1] == leading:
+                scale_a = scale_a.reshape(rows.shape[0], scale_a.shape[-1])
+        if scale_a is None or scale_a.dim() < 2 or scale_a.shape[1] == 1:  # so not by block
+            scale_b = as_row(scale_b, b.shape[1])
+        if a.dtype in FP8:  # the product of two blocks' scales must not be rounded
+            scale_a, scale_b = map(_in_fp32, (scale_a, scale_b))
+        return rows, b, *others, scale_a, scale_b
+
+    def route_for_matrices(self) -> Route:
+        return partial(eight_bit.widened, self.result_dtype, self.by_block)
 
     def task(self, device: Device) -> EightBitTask:
         tensors, (m, n) = self.tensors, self.result_shape
@@ -62,7 +80,6 @@ class _EightBitCall(ProductCall):
     def _check_inputs(self, dtypes: tuple[torch.dtype, ...]) -> None:
         for name in ("a", "b"):
             self.check_dtype(name, dtypes)
-            self.check_rank(name, 2)
         if self.tensors["a"].shape[1] != self.tensors["b"].shape[0]:
             self.refuse_product()
         self.check_shape("bias", self.result_shape[1:], (1, self.result_shape[1]))
@@ -100,13 +117,13 @@ class Fp8Call(_EightBitCall):
     def promotes(self) -> bool:
         return self.by_block or not self.options["fast_accum"]
 
-    def check_arguments(self) -> None:
+    def check_matrices(self) -> None:
         self._check_inputs(FP8)
         if self.result_dtype not in FLOATS:
             self.refuse("out_dtype", f"must be fp16, bf16 or fp32, not {self.result_dtype!r}")
         self.check_dtype("bias", FLOATS)
         for name in ("scale_a", "scale_b"):
-            self.check_dtype(name, (torch.float32,))
+            self.check_dtype(name, FLOATS)
         blocks = self._block_shapes()
         if self.tensors["scale_a"].shape == blocks["scale_a"] and blocks["scale_a"][1] > 1:
             self.check_shape("scale_b", blocks["scale_b"])
@@ -131,7 +148,7 @@ class Int8Call(_EightBitCall):
     def _is_scaled(self) -> bool:
         return "scale_a" in self.tensors or "scale_b" in self.tensors
 
-    def check_arguments(self) -> None:
+    def check_matrices(self) -> None:
         self._check_inputs((torch.int8,))
         dtype, bias = self.result_dtype, self.tensors.get("bias")
         if dtype not in (*FLOATS, torch.int32) or (self._is_scaled and dtype is torch.int32):

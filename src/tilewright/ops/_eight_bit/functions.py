@@ -17,10 +17,10 @@ def scaled_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     fast_accum: bool = False,
 ) -> Tensor:
-    """This computes `(a * scale_a) @ (b * scale_b) + bias` for fp8 `a` of [M, K] and `b` of [K, N].
+    """This computes `(a * scale_a) @ (b * scale_b) + bias` for fp8 `a` of [..., K], `b` of [K, N].
 
-    The scales are fp32. Each has one element, or `scale_a` one for each row and `scale_b` one for
-    each column. Or both go by blocks: [M, ceil(K / 128)] and [ceil(K / 128), ceil(N / 128)].
+    Each scale has one element, or `scale_a` one for each row and `scale_b` one for each column.
+    Or both go by blocks: [..., ceil(K / 128)] and [ceil(K / 128), ceil(N / 128)].
     `fast_accum` leaves the whole sum in the tensor cores' reduced precision.
     """
     options = (out_dtype, fast_accum)
@@ -36,7 +36,7 @@ def int8_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """This computes `(a @ b) * scale_a * scale_b + bias` for int8 `a` of [M, K] and `b` of [K, N].
+    """This computes `(a @ b) * scale_a * scale_b + bias` for int8 `a` of [..., K], `b` of [K, N].
 
     Each scale has one element, or `scale_a` one for each row and `scale_b` one for each column.
     By default the result is exact int32 if there are no scales, and bf16 if there are.

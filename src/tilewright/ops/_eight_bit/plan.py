@@ -11,13 +11,7 @@ class EightBitPlanner(Planner):
     problem: EightBit
 
     def _scales(self) -> Scales:
-        problem = self.problem
-        scales = ((SCALE_A, problem.scale_a), (SCALE_B, problem.scale_b))
-        a, b = (
-            self._matrix(slot, scale) if scale and problem.by_block else self._addend(slot, scale)
-            for slot, scale in scales
-        )
-        return Scales(a, b, problem.by_block, problem.promotes)
+        return self._eight_bit_scales(SCALE_A, SCALE_B)
 
     def _adds_bias_itself(self) -> bool:
         """The Hopper kernel adds it with the scales."""

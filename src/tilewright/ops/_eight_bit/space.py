@@ -20,7 +20,7 @@ def space(problem: EightBit, device: Device, effort: str) -> Space[Config]:
         configs = configs.having(warps=pick(is_large, 8, c.warps))
     c = configs.columns
     rules = dense.rules(c, problem, device) | {
-        "the device has this type": _has_type(problem, device)
+        "the device has this type": dense.has_eight_bit_types(problem, device)
     }
     if problem.promotes:
         rules["two sums fit the registers"] = _holds_two_sums(c, device)
@@ -30,19 +30,8 @@ def space(problem: EightBit, device: Device, effort: str) -> Space[Config]:
     return Space(configs, rules)
 
 
-def _has_type(problem: EightBit, device: Device) -> bool:
-    if (
-        any(operand.dtype == "bf16" for operand in problem.operands.values())
-        and not device.has_bf16
-    ):
-        return False
-    # AMD's fp8 formats are others, and Triton has no int8 product for Turing.
-    return device.capability >= 89 or (problem.is_int8 and device.capability != 75)
-
-
 def _holds_two_sums(c: Config, device: Device) -> Column:
-    """The Hopper kernel sums one piece at a time; Triton's own, the whole tile."""
+    """The Hopper kernel sums one piece at a time."""
     for_hopper = (c.block_n + least(power_of_two_in(c.block_n), SCALE_BLOCK)) // 2
     fits_hopper = (c.group_rows == 64) & (for_hopper <= pick(c.groups == 3, 128, 192))
-    fits_triton = c.block_m * c.block_n <= 64 * c.warps * device.target.warp_size
-    return pick(c.family.is_specialised, fits_hopper, fits_triton)
+    return pick(c.family.is_specialised, fits_hopper, dense.holds_two_sums(c, device))

@@ -14,17 +14,14 @@ from tilewright.ops._eight_bit.plan import EightBitPlanner
 from tilewright.ops._eight_bit.problem import EightBit
 from tilewright.ops._eight_bit.space import space
 from tilewright.ops._eight_bit.work import describe
-from tilewright.ops._framework.tensors import memory_of
+from tilewright.ops._gemm import eight_bit
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 from tilewright.ops._gemm.reference import compare, exact_product
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import sample_input
 from tilewright.ops._gemm.work import vendor_estimate_us
 
-INT8_DEVIATION = 74  # of uniform values
-# As shares of the sums' typical size.
-PROMOTED_TOLERANCE = 2**-8
-FAST_TOLERANCE = 2**-3
+FAST_TOLERANCE = 2**-3  # as a share of the sums' typical size
 
 
 class EightBitTask(TiledTask[EightBit]):
@@ -47,17 +44,12 @@ class EightBitTask(TiledTask[EightBit]):
             return partial(vendor.scaled_mm, dtype, not problem.promotes)
         if candidate == vendor.INT_MM:
             return partial(vendor.int_mm, dtype)
-        return partial(vendor.widened, dtype, problem.by_block)
+        return partial(eight_bit.widened, dtype, problem.by_block)
 
     def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem = self.problem
         made = {name: sample_input(o, where, generator)[0] for name, o in problem.operands.items()}
-        # Results near 1 keep fp16 in range, and make a missing bias show.
-        typical_sum = problem.k**0.5 * (INT8_DEVIATION**2 if problem.is_int8 else 1)
-        scales = [made[name] for name in ("scale_a", "scale_b") if name in made]
-        for scale in scales:
-            size = typical_sum ** (-1 / len(scales))
-            memory_of(scale).uniform_(size / 2, 3 * size / 2, generator=generator)
+        eight_bit.draw_scales(made, generator)
         return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale_a", "scale_b"))]
 
     def find_fault(self, values: list[Any], result: Tensor) -> str | None:
@@ -66,14 +58,14 @@ class EightBitTask(TiledTask[EightBit]):
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:
             if problem.by_block:
                 places = torch.arange(problem.n, device=a.device)[cols] // SCALE_BLOCK
-                left = vendor.by_blocks(a[rows].double(), scale_a[rows], 1)
-                right = vendor.by_blocks(b[:, cols].T.double(), scale_b.T[places], 1)
+                left = eight_bit.by_blocks(a[rows].double(), scale_a[rows], 1)
+                right = eight_bit.by_blocks(b[:, cols].T.double(), scale_b.T[places], 1)
                 return (left @ right.T)[None]
             product = exact_product(a[None, rows], b[None, :, cols])
             for scale in (scale for scale in (scale_a, scale_b) if scale is not None):
                 product *= scale.expand_as(result)[rows, cols]
             return product
 
-        tolerance = PROMOTED_TOLERANCE if problem.promotes else FAST_TOLERANCE
+        tolerance = eight_bit.PROMOTED_TOLERANCE if problem.promotes else FAST_TOLERANCE
         tensors = {"out": result[None]} | ({} if bias is None else {"bias": bias})
         return compare(tensors, sums, 0 if problem.is_int8 else tolerance)

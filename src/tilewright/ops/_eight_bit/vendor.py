@@ -8,9 +8,8 @@ from torch import Tensor
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright._torch import kernels as torch_kernels
-from tilewright._torch.machinery import no_autocast
 from tilewright.ops._eight_bit.problem import EightBit
-from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm.eight_bit import finished
 
 SCALED_MM = Candidate("torch", "scaled_mm")
 INT_MM = Candidate("torch", "int_mm")
@@ -52,33 +51,4 @@ def scaled_mm(
 
 
 def int_mm(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any, *rest: Any) -> Tensor:
-    return _finished(torch_kernels.int_mm(a, b), dtype, bias, *rest[2:])
-
-
-def widened(
-    dtype: torch.dtype, by_block: bool, a: Tensor, b: Tensor, bias: Any, *rest: Any
-) -> Tensor:
-    """The wider type holds the inputs and their sums exactly, or as well as a kernel does."""
-    scale_a, scale_b = rest[2:]
-    with no_autocast():
-        if by_block:
-            a, b = by_blocks(a.double(), scale_a, 1), by_blocks(b.double(), scale_b, SCALE_BLOCK)
-            return _finished(a @ b, dtype, bias, None, None)
-        if a.dtype is torch.int8:
-            return _finished((a.double() @ b.double()).long().int(), dtype, bias, scale_a, scale_b)
-        return _finished(a.float() @ b.float(), dtype, bias, scale_a, scale_b)
-
-
-def by_blocks(values: Tensor, scale: Tensor, block_rows: int) -> Tensor:
-    rows, cols = (torch.arange(extent, device=values.device) for extent in values.shape)
-    return values * scale[rows // block_rows][:, cols // SCALE_BLOCK]
-
-
-def _finished(sums: Tensor, dtype: torch.dtype, bias: Any, scale_a: Any, scale_b: Any) -> Tensor:
-    if dtype is not torch.int32:
-        sums = sums.float()
-    if scale_a is not None:
-        sums = sums * scale_a.reshape(scale_a.numel(), 1)
-    if scale_b is not None:
-        sums = sums * scale_b.reshape(1, scale_b.numel())
-    return (sums if bias is None else sums + bias).to(dtype)
+    return finished(torch_kernels.int_mm(a, b), dtype, bias, *rest[2:])

@@ -21,6 +21,7 @@ from tilewright.ops._framework.operators import are_traceable, dtype_name, opera
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 FLOATS = (*SIXTEEN_BIT, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 Values = tuple[Any, ...]
 # Makes the other call's values of this one's; and, unless they are the same, this result of that.

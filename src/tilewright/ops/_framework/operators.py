@@ -84,7 +84,8 @@ def define_operator(
             return operator(*args, **kwargs)
 
     def cast(*args: Any, **kwargs: Any) -> Any:
-        if not (traced_dtype := kwargs.get("traced_dtype")):
+        traced_dtype = kwargs.get("traced_dtype")
+        if not traced_dtype or getattr(torch, traced_dtype).itemsize == 1:  # which is never cast
             return run(*args, **kwargs)
         # The graph's buffers have that type, though PyTorch's ops before this one may be autocast.
         arguments, dtype = named(*args, **kwargs), getattr(torch, traced_dtype)

@@ -152,6 +152,14 @@ class Planner:
     def _scales(self) -> Scales:
         return Scales()
 
+    def _eight_bit_scales(self, *slots: int) -> Scales:
+        problem: Any = self.problem
+        a, b = (
+            self._matrix(slot, scale) if problem.by_block else self._addend(slot, scale)
+            for slot, scale in zip(slots, (problem.scale_a, problem.scale_b), strict=True)
+        )
+        return Scales(a, b, problem.by_block, problem.promotes)
+
     def _slices(self) -> Divisor:
         return make_divisor(self.config.split if self.config.family.splits_k else None)
 

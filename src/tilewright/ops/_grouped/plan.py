@@ -6,7 +6,7 @@ from typing import Any
 from tilewright._core.launch import Descriptor, Int, Pointer
 from tilewright._core.search.space import Table
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.kernels.arguments import Sizes, Tiled
+from tilewright.ops._gemm.kernels.arguments import Scales, Sizes, Tiled
 from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._gemm.work import describe_work
@@ -16,6 +16,7 @@ from tilewright.ops._grouped.space import most_tiles
 
 # TABLE holds each group's end or, by rows in the contiguous layout, each row's group.
 TABLE, STARTS, GATHER = range(OUT + 1, OUT + 4)
+SCALE_A, SCALE_B = STARTS, GATHER  # which no problem with scales has
 
 
 class GroupedPlanner(Planner):
@@ -46,6 +47,7 @@ class GroupedPlanner(Planner):
             "b": self._matrix(self.b[0], self.b[1].transposed),
             "sizes": self._sizes(),
             "routing": self._routing(),
+            "scales": self._scales(),
             "epilogue": self._epilogue(),
             **self._blocks(),
             "PRECISION": self._precision(),
@@ -70,6 +72,9 @@ class GroupedPlanner(Planner):
             return self._tiled(slot, operand, width)
         descriptor = _load_windows(slot, operand.transposed, self.config.block_k, width)
         return Tiled(descriptor, k_major=False, batched=True)
+
+    def _scales(self) -> Scales:
+        return self._eight_bit_scales(SCALE_A, SCALE_B)
 
     def _sizes(self) -> Sizes:
         sizes = super()._sizes()._replace(tiles=Int(most_tiles(self.config, self.problem)))

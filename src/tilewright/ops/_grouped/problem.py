@@ -18,6 +18,9 @@ class Grouped(Matmul):
     along_k: bool = False
     alignment: int | None = None  # of the contiguous layout; None for offsets
     gathered: str | None = None
+    scale_a: Operand | None = None  # [1, M or 1, 1], or by block [1, M, blocks of K]
+    scale_b: Operand | None = None  # [G, 1, N or 1], or by block [G, blocks of K, blocks of N]
+    by_block: bool = False
 
     always_keyed = ("along_k", "alignment", "gathered")
 
@@ -32,6 +35,11 @@ class Grouped(Matmul):
     @property
     def split_extent(self) -> int:
         return self.k if self.along_k else self.m
+
+    @property
+    def promotes(self) -> bool:
+        """fp8 sums leave the tensor cores after each block of K."""
+        return self.a.dtype.startswith("fp8")
 
     @property
     def flops(self) -> int:
@@ -59,5 +67,6 @@ class Grouped(Matmul):
         how = ["along K" if self.along_k else "by rows"]
         how += [f"aligned to {self.alignment}"] * (self.alignment is not None)
         how += [f"gathering {self.gathered}"] * (self.gathered is not None)
+        how += ["scaled by block"] * self.by_block
         sizes = f"{self.m}x{self.n}x{self.k} {'tf32' if self.tf32 else self.a.dtype}"
         return f"grouped_mm {sizes} in {self.groups} groups {', '.join(how)}"

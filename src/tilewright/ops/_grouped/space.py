@@ -9,6 +9,7 @@ from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.tile_shapes import MIN_TILE, Outline, persistent_tiles
 from tilewright.ops._grouped.problem import Grouped
@@ -28,6 +29,8 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     if problem.along_k and problem.alignment:
         depth = least(configs.columns.block_k, problem.alignment & -problem.alignment)
         configs = configs.having(block_k=depth).distinct()
+    if problem.by_block:
+        configs = configs.having(block_k=least(configs.columns.block_k, SCALE_BLOCK)).distinct()
     c = configs.columns
     # Some group may be tall, whatever the mean is.
     rows = cdiv(problem.m, c.block_m)
@@ -37,6 +40,10 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     c = configs.columns
     rules = dense.rules(c, problem.typical, device)
     rules["the grid fits 32 bits"] = most_tiles(c, problem) < dense.MAX_TILES
+    if problem.has_bytes:
+        rules["the device has this type"] = dense.has_eight_bit_types(problem, device)
+    if problem.promotes:
+        rules["two sums fit the registers"] = dense.holds_two_sums(c, device)
     if problem.alignment and not problem.along_k:
         rules["the M tile divides the alignment"] = problem.alignment % c.block_m == 0
     return Space(configs, rules)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from tilewright._core.trial import Candidate
+from tilewright._gpu.program import ELEMENT_TYPES
 from tilewright._tuner.task import Route
 from tilewright.ops._framework.tensors import memory_of
+from tilewright.ops._gemm import eight_bit
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import sample_input
@@ -37,6 +39,9 @@ class GroupedTask(TiledTask[Grouped]):
         return {} if has_rivals else {vendor.LOOP: time_us}
 
     def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
+        if self.problem.has_bytes:
+            dtype = ELEMENT_TYPES[self.problem.out.dtype]
+            return partial(vendor.looped_eight_bit, dtype, self.problem.by_block)
         if self.problem.alignment:
             return partial(vendor.looped_contiguous, self.problem.gathered)
         return vendor.native if candidate == vendor.GROUPED_MM else vendor.looped
@@ -44,8 +49,11 @@ class GroupedTask(TiledTask[Grouped]):
     def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem = self.problem
         made = {name: sample_input(o, where, generator) for name, o in problem.operands.items()}
-        memory_of(made["b"]).mul_(problem.typical.k**-0.5)  # sums near 1 keep fp16 in range
-        for name in ("a", "b" if problem.along_k else "out"):
+        if problem.has_bytes:
+            eight_bit.draw_scales(made, generator)
+        else:
+            memory_of(made["b"]).mul_(problem.typical.k**-0.5)  # sums near 1 keep fp16 in range
+        for name in made.keys() & {"a", "scale_a", "b" if problem.along_k else "out"}:
             made[name] = made[name][0]
         ends = torch.tensor(_ends(problem), dtype=torch.int32, device=where)
         table, starts, gather = ends, None, None
@@ -58,10 +66,16 @@ class GroupedTask(TiledTask[Grouped]):
             source = made[problem.gathered]
             count = source.shape[problem.along_k and problem.gathered == "a"]
             gather = places.random_(count, generator=generator)
-        return [*map(made.get, ("a", "b", "bias", "residual", "out")), table, starts, gather]
+        last = map(made.get, ("scale_a", "scale_b")) if problem.has_bytes else (starts, gather)
+        return [*map(made.get, ("a", "b", "bias", "residual", "out")), table, *last]
 
     def find_fault(self, values: list[Any], result: Tensor) -> str | None:
         problem, (a, b, _, residual, _, table, starts, gather) = self.problem, values
+        if problem.has_bytes:
+            dtype = torch.float32 if result.is_floating_point() else result.dtype
+            sums_of = vendor.looped_eight_bit(dtype, problem.by_block, *values)[None]
+            tolerance = eight_bit.PROMOTED_TOLERANCE * problem.promotes
+            return compare({"out": result[None]}, lambda *part: sums_of[part].double(), tolerance)
 
         def along_k(groups: slice, rows: slice, cols: slice) -> Tensor:
             tables = (table, starts, gather)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright._torch import kernels as torch_kernels
 from tilewright._torch.machinery import no_autocast
+from tilewright.ops._gemm.eight_bit import widened
 from tilewright.ops._grouped.problem import Grouped
 
 GROUPED_MM = Candidate("torch", "grouped_mm")
@@ -52,9 +54,33 @@ def looped(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *res
     if b.dim() == 2:
         parts = [a[:, span] @ b[span] for span in spans(None, offs, len(b))]
         return torch.stack(parts) if parts else a.new_zeros(0, len(a), b.shape[1])
-    ends = [*accumulate((min(end, len(a)) for end in offs.tolist()), max, initial=0)]
+    ends = _ends(offs, len(a))
     parts = [a[start:end] @ w for w, (start, end) in zip(b, pairwise(ends), strict=True)]
     return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2])])
+
+
+def looped_eight_bit(
+    dtype: torch.dtype, by_block: bool, a: Tensor, b: Tensor, *rest: Any
+) -> Tensor:
+    ends, parts = _ends(rest[3], len(a)), []
+    scale_a, scale_b = scale_views(by_block, len(b), *rest[4:])
+    for group, (start, end) in enumerate(pairwise(ends)):
+        of_a = None if scale_a is None else scale_a.expand(len(a), -1)[start:end]
+        of_b = None if scale_b is None else scale_b[group]
+        parts.append(widened(dtype, by_block, a[start:end], b[group], None, None, None, of_a, of_b))
+    return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2], dtype=dtype)])
+
+
+def scale_views(by_block: bool, groups: int, scale_a: Any, scale_b: Any) -> tuple[Any, Any]:
+    """Unless they go by block, they are seen as [M or 1, 1] and [G, 1, N or 1]."""
+    if by_block:
+        return scale_a, scale_b
+    of_a = None if scale_a is None else scale_a.view(scale_a.numel(), 1)
+    return of_a, None if scale_b is None else scale_b.view(groups, 1, prod(scale_b.shape[1:]))
+
+
+def _ends(offs: Tensor, rows: int) -> list[int]:
+    return [*accumulate((min(end, rows) for end in offs.tolist()), max, initial=0)]
 
 
 def looped_contiguous(gathered: str | None, a: Tensor, b: Tensor, *values: Any) -> Tensor:

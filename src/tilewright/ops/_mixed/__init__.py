@@ -1,4 +1,4 @@
-"""`mixed_mm` multiplies 16-bit activations by int8 or int4 weights."""
+"""`mixed_mm` multiplies 16-bit activations by int8, fp8 or int4 weights."""
 
 from tilewright.ops._framework.registry import OpSpec
 from tilewright.ops._gemm import VERSION

@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Hashable
 from functools import cache, partial
+from typing import Any
 
 import torch
 
 from tilewright._core.device import Device
 from tilewright._core.settings import fingerprint
 from tilewright._tuner.task import Route
-from tilewright.ops._framework.call import FLOATS, SIXTEEN_BIT
-from tilewright.ops._gemm.call import ProductCall
+from tilewright.ops._framework.call import FLOATS, FP8, SIXTEEN_BIT, Values
 from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.quantised import QuantisedCall, as_row, as_rows
 from tilewright.ops._gemm.tensors import describe
 from tilewright.ops._mixed.packing import PACKED, packed_rows
 from tilewright.ops._mixed.problem import Mixed
@@ -21,21 +22,28 @@ from tilewright.ops._mixed.vendor import widened
 logger = logging.getLogger("tilewright")
 
 
-class MixedCall(ProductCall):
-    slots = ("a", "b", "bias", "residual", "out", "scale")
+class MixedCall(QuantisedCall):
+    slots = ("a", "b", "bias", "zero", "out", "scale")
     option_names = ("group_size",)
-    parameters = (
-        "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None, int? group_size=None"
-    )
+    parameters = "Tensor a, Tensor b, Tensor? scale=None, *, Tensor? bias=None, "
+    parameters += "int? group_size=None, Tensor? zero=None"
     cast_by_autocast = ("a",)
 
-    def check_arguments(self) -> None:
+    @staticmethod
+    def as_matrices(*values: Any) -> Values:
+        a, b, bias, zero, out, scale = values
+        if zero is not None and zero.dtype in (torch.uint8, torch.int64):
+            zero = zero.float()
+        if zero is not None and scale is None:
+            scale = torch.ones_like(zero, dtype=torch.float32)
+        return as_rows(a), b, bias, as_row(zero, b.shape[1]), out, as_row(scale, b.shape[1])
+
+    def check_matrices(self) -> None:
         a, b = self.values[:2]
         self.check_dtype("a", SIXTEEN_BIT)
-        if b.dtype not in (torch.int8, PACKED):
-            self.refuse("b", f"must be int8, or the result of pack_int4, but has dtype {b.dtype}")
-        for name in ("a", "b"):
-            self.check_rank(name, 2)
+        if b.dtype not in (torch.int8, *FP8, PACKED):
+            wanted = "int8, fp8 or the result of pack_int4"
+            self.refuse("b", f"must be {wanted}, but has dtype {b.dtype}")
         k, n = a.shape[1], b.shape[1]
         if b.dtype is PACKED and b.shape[0] != packed_rows(k):
             wanted = f"`a` of shape {list(a.shape)} needs {packed_rows(k)}"
@@ -49,8 +57,11 @@ class MixedCall(ProductCall):
             self._check_groups(k, n)
         elif "scale" in self.tensors:
             self._check_scale(k, n)
+        if "zero" in self.tensors:
+            self.check_dtype("zero", (*FLOATS, torch.int8, torch.int16, torch.int32))
+            self.check_shape("zero", tuple(self.tensors["scale"].shape))
 
-    def plain_route(self) -> Route:
+    def route_for_matrices(self) -> Route:
         return partial(widened, self.options["group_size"])
 
     def task(self, device: Device) -> MixedTask:

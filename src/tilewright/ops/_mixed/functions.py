@@ -17,15 +17,17 @@ def mixed_mm(
     scale: Tensor | None = None,
     *,
     bias: Tensor | None = None,
+    zero: Tensor | None = None,
     group_size: int | None = None,
 ) -> Tensor:
-    """This computes `a @ (b * scale) + bias` for fp16 or bf16 `a` of [M, K], in the type of `a`.
+    """This computes `a @ ((b - zero) * scale) + bias` for fp16 or bf16 `a` of [..., K].
 
-    `b` is int8 of [K, N] with any strides, or what `pack_int4` made of such a tensor. `scale` has
-    one element, or one for each column, or is [ceil(K / group_size), N]: `group_size` rows of `b`
-    share a scale, and the last group may be short. Without it, the groups are taken to divide K.
+    `b` is int8 or fp8 of [K, N] with any strides, or what `pack_int4` made. `scale` has one
+    element, or one for each column, or is [ceil(K / group_size), N]: `group_size` rows of `b` share
+    a scale, and the last group may be short. Without it, the groups are taken to divide K. `zero`
+    has the shape of `scale`, in the units of `b`. The result has the type of `a`.
     """
-    return run(MixedCall, "mixed_mm", (group_size,), a, b, bias, None, None, scale)
+    return run(MixedCall, "mixed_mm", (group_size,), a, b, bias, zero, None, scale)
 
 
 def pack_int4(b: Tensor) -> Tensor:

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright._core.device import Device
-from tilewright.ops._gemm.kernels.arguments import Scales, Tiled
-from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._gemm.kernels.arguments import Matrix, Scales, Tiled
+from tilewright.ops._gemm.plan import OUT, RESIDUAL, A, B, Planner, make_descriptor
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.kernels.arguments import PLANES, GroupScales, Weights
 from tilewright.ops._mixed.problem import Mixed, Swapped
 
-SCALE = OUT + 1
+SCALE, ZERO = OUT + 1, RESIDUAL  # which no such product has
 
 
 class MixedPlanner(Planner):
@@ -33,6 +33,7 @@ class MixedPlanner(Planner):
             "weights": Weights(self._matrix(B, source.b.transposed), source.bits),
             "inputs": self._matrix(A, self.problem.b),
             "groups": self._groups(source.scale and self._matrix(SCALE, source.scale.transposed)),
+            "zeros": self._zeros(),
             "sizes": self._sizes(),
             "scales": self._scales(),
             "epilogue": self._epilogue(),
@@ -74,6 +75,12 @@ class MixedPlanner(Planner):
         if group is None:
             return GroupScales(None, None, None)
         return GroupScales(values, group, int(self.config.span(self.problem)))
+
+    def _zeros(self) -> Matrix:
+        zero = self.problem.source.zero
+        if zero and self.problem.source.group:
+            return self._matrix(ZERO, zero.transposed)
+        return self._addend(ZERO, zero and zero.transposed)
 
     def _scales(self) -> Scales:
         source = self.problem.source

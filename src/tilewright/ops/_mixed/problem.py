@@ -8,16 +8,21 @@ from tilewright.ops._gemm.problem import Matmul, Operand
 
 @dataclass(frozen=True)
 class Mixed(Matmul):
-    """It computes `out = a @ (b * scale) + bias`, where `b` is as it is stored."""
+    """It computes `out = a @ ((b - zero) * scale) + bias`, where `b` is as it is stored."""
 
     scale: Operand | None = None  # [1, groups, N or 1]
     group_size: int | None = None  # if the last is short
+    zero: Operand | None = None  # of the shape of `scale`
 
     always_keyed = ("scale",)
 
     @property
     def bits(self) -> int:
-        return 8 if self.b.dtype == "i8" else 4
+        return 8 if self.b.item_bytes == 1 else 4
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.b.dtype.startswith("fp8")
 
     @property
     def group(self) -> int | None:
@@ -38,7 +43,9 @@ class Mixed(Matmul):
         )
 
     def __str__(self) -> str:
-        weights = f"int{self.bits}" + f" in groups of {self.group}" * (self.group is not None)
+        weights = "fp8" if self.is_fp8 else f"int{self.bits}"
+        weights += f" in groups of {self.group}" * (self.group is not None)
+        weights += " with zero points" * (self.zero is not None)
         name = "mixed_mm" + "+bias" * (self.bias is not None)
         return f"{name} {self.m}x{self.n}x{self.k} {self.a.dtype} by {weights}"
 

@@ -26,11 +26,14 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
     configs: Table[Any] = Table.of(MixedConfig, ())
     if dense.is_addressable(swapped):
         configs = _pointer(swapped, device, wide)
-        if device.runs_hopper_kernel and _tma_reads_weights(problem):
+        is_symmetric_integer = not (problem.zero or problem.is_fp8)  # all that Hopper's widens
+        if device.runs_hopper_kernel and is_symmetric_integer and _tma_reads_weights(problem):
             configs += _hopper(swapped, device)
     c = (configs := dense.tile_orders(configs, swapped, device, wide)).columns
     rules = dense.rules(c, swapped, device)
     rules["the tile feeds every warp"] |= ~c.family.by_pointer  # they have weights to widen
+    if problem.is_fp8:
+        rules["the device has fp8"] = device.capability >= 89
     if problem.group:
         span = c.span(swapped)
         is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)

@@ -49,17 +49,20 @@ class MixedTask(TiledTask[Mixed]):
         problem = self.problem
         made = {name: sample_input(o, where, generator)[0] for name, o in problem.operands.items()}
         # Results near 1 keep fp16 in range, and make a missing bias show.
-        memory_of(made["a"]).mul_(problem.k**-0.5 * 2 ** (2 - problem.bits))
-        return [*map(made.get, ("a", "b", "bias", "residual", "out", "scale"))]
+        typical_weight = 1 if problem.is_fp8 else 2 ** (problem.bits - 2)
+        memory_of(made["a"]).mul_(problem.k**-0.5 / typical_weight)
+        if problem.zero:
+            memory_of(made["zero"]).random_(-4, 4, generator=generator)
+        return [*map(made.get, ("a", "b", "bias", "zero", "out", "scale"))]
 
     def find_fault(self, values: list[Any], result: Tensor) -> str | None:
-        a, b, bias, _, _, scale = values
+        problem, (a, b, bias, zeros, _, scales) = self.problem, values
 
         def sums(_: slice, rows: slice, cols: slice) -> Tensor:
-            scales = None if scale is None else scale.expand(-1, b.shape[1])[:, cols]
-            weights = vendor.widen(
-                b[:, cols], scales, self.problem.k, torch.float64, self.problem.group
+            scale, zero = (
+                t if t is None else t.expand(-1, problem.n)[:, cols] for t in (scales, zeros)
             )
+            weights = vendor.widen(b[:, cols], scale, zero, problem.k, torch.float64, problem.group)
             return torch.mm(a[rows].double(), weights)[None]
 
         tensors = {"out": result[None]} | ({} if bias is None else {"bias": bias})

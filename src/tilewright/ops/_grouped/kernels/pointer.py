@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._gemm.kernels.arguments import Epilogue, Matrix, Sizes
+from tilewright.ops._gemm.kernels.arguments import Epilogue, Matrix, Scales, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish
-from tilewright.ops._gemm.kernels.scaling import multiply_tiles
-from tilewright.ops._gemm.kernels.tiles import addresses
+from tilewright.ops._gemm.kernels.scaling import BLOCK, add_product, row_block_scales, zero_sums
+from tilewright.ops._gemm.kernels.tiles import addresses, load_addend
 from tilewright.ops._grouped.kernels.routing import Job, Routing, find_job, first_cursor
 
 
@@ -16,6 +16,7 @@ def grouped_pointer(
     b: Matrix,
     sizes: Sizes,
     routing: Routing,
+    scales: Scales,
     epilogue: Epilogue,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -33,7 +34,7 @@ def grouped_pointer(
             if routing.gather is not None:
                 a_rows, is_real = _gather(routing, rows, is_real)
 
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc = zero_sums(a.ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
         for step in range(tl.cdiv(job.k_end - job.k_start, BLOCK_K)):
             k = step * BLOCK_K + tl.arange(0, BLOCK_K)
             a_k, _, a_inside = _places(k[None, :], job, sizes, routing)
@@ -41,13 +42,48 @@ def grouped_pointer(
             a_tile = tl.load(addresses(a, 0, a_rows, a_k), mask=is_real & a_inside, other=0.0)
             b_inside &= cols < sizes.n
             b_tile = tl.load(addresses(b, job.group, b_k, cols), mask=b_inside, other=0.0)
-            acc = multiply_tiles(a_tile, b_tile, acc, PRECISION)
+            if scales.by_block:
+                acc += tl.dot(a_tile, b_tile) * _block_scales(
+                    scales, sizes, job, step * BLOCK_K, rows, cols
+                )
+            else:
+                acc = add_product(a_tile, b_tile, acc, scales, sizes, rows, cols, 0, PRECISION)
 
+        if not scales.by_block:
+            acc = _scaled(acc, scales, sizes, job, routing, rows, cols)
         if routing.row_groups is not None:  # a row of zeros times NaN would not be zero
             acc = tl.where(is_real, acc, 0.0)
         result = finish(acc, epilogue, sizes, job.group, rows, cols)
         inside = (rows < job.bottom) & (cols < sizes.n)
         tl.store(addresses(epilogue.out, job.group, rows, cols), result, mask=inside)
+
+
+@triton.jit
+def _block_scales(
+    scales: Scales, sizes: Sizes, job: Job, k: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    places = addresses(scales.b, job.group, k // BLOCK, cols // BLOCK)
+    of_b = tl.load(places, mask=cols < sizes.n, other=0.0).to(tl.float32)
+    return row_block_scales(scales, sizes, rows, k).to(tl.float32) * of_b
+
+
+@triton.jit
+def _scaled(
+    acc: tl.tensor,
+    scales: Scales,
+    sizes: Sizes,
+    job: Job,
+    routing: Routing,
+    rows: tl.tensor,
+    cols: tl.tensor,
+) -> tl.tensor:
+    """Rows past the last group have no weights' scale, and their own may hold anything."""
+    if scales.a.ptr is not None:
+        acc = tl.where(job.k_end > 0, acc * load_addend(scales.a, sizes, 0, rows, cols), 0.0)
+    if scales.b.ptr is not None:
+        of_b = load_addend(scales.b, sizes, tl.minimum(job.group, routing.groups - 1), rows, cols)
+        acc = tl.where(job.k_end > 0, acc * of_b, 0.0)
+    return acc
 
 
 @triton.jit

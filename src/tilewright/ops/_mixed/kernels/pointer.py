@@ -14,7 +14,7 @@ from tilewright.ops._gemm.kernels.arguments import (
 from tilewright.ops._gemm.kernels.epilogue import finish
 from tilewright.ops._gemm.kernels.scaling import scaled
 from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
-from tilewright.ops._gemm.kernels.tiles import addresses, locate, store_tile
+from tilewright.ops._gemm.kernels.tiles import addresses, load_addend, locate, store_tile
 from tilewright.ops._mixed.kernels import arguments
 from tilewright.ops._mixed.kernels.arguments import GroupScales, Weights
 
@@ -27,6 +27,7 @@ def mixed_pointer(
     weights: Weights,
     inputs: Matrix,
     groups: GroupScales,
+    zeros: Matrix,
     sizes: Sizes,
     scales: Scales,
     epilogue: Epilogue,
@@ -49,7 +50,12 @@ def mixed_pointer(
         x = tl.load(addresses(inputs, 0, ks, cols), mask=inside, other=0.0)
         w = _load_weights(weights, sizes, rows, step, BLOCK_K).to(tl.float32)
         if groups.group is not None:
-            w *= _load_scales(groups, sizes, rows, step, BLOCK_K).to(x.dtype).to(tl.float32)
+            if zeros.ptr is not None:
+                w -= _load_groups(zeros, groups, sizes, rows, step, BLOCK_K).to(tl.float32)
+            scale = _load_groups(groups.source, groups, sizes, rows, step, BLOCK_K)
+            w *= scale.to(x.dtype).to(tl.float32)
+        elif zeros.ptr is not None:
+            w -= load_addend(zeros, sizes, 0, rows, 0)
         acc = tl.dot(w.to(x.dtype), x, acc)
 
     if slices.value is not None:
@@ -68,7 +74,7 @@ def _load_weights(
     if weights.bits == 8:
         ks = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         inside = (rows < sizes.m) & (ks < sizes.k)
-        return tl.load(addresses(weights.source, 0, rows, ks), mask=inside, other=0)
+        return tl.load(addresses(weights.source, 0, rows, ks), mask=inside, other=0.0)
     else:
         places = step * (BLOCK_K // PLANES) + tl.arange(0, BLOCK_K // PLANES)[None, :]
         inside = (rows < sizes.m) & (places < tl.cdiv(sizes.k, RUN) * (RUN // PLANES))
@@ -79,12 +85,18 @@ def _load_weights(
 
 
 @triton.jit
-def _load_scales(
-    groups: GroupScales, sizes: Sizes, rows: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr
+def _load_groups(
+    source: Matrix,
+    groups: GroupScales,
+    sizes: Sizes,
+    rows: tl.tensor,
+    step: tl.tensor,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
+    """The source has a value for each group, which each of the step's weights gets."""
     SPANS: tl.constexpr = BLOCK_K // groups.span
     ks = step * BLOCK_K + tl.arange(0, SPANS)[None, :] * groups.span
     inside = (rows < sizes.m) & (ks < sizes.k)
-    values = tl.load(addresses(groups.source, 0, rows, ks // groups.group), mask=inside, other=0.0)
+    values = tl.load(addresses(source, 0, rows, ks // groups.group), mask=inside, other=0.0)
     values = values[:, :, None].broadcast_to(rows.shape[0], SPANS, groups.span)
     return values.reshape(rows.shape[0], BLOCK_K)
