@@ -16,6 +16,8 @@ if _typing.TYPE_CHECKING:
     from tilewright._autotune.space import space
     from tilewright._compiler.layout import choose_layout
     from tilewright._explain.explain import explain
+    from tilewright._models.convert import convert
+    from tilewright._models.loading import from_pretrained
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,7 +26,9 @@ __all__ = [
     "NotTunedError",
     "autotune",
     "choose_layout",
+    "convert",
     "explain",
+    "from_pretrained",
     "install",
     "ops",
     "perf_model",
@@ -38,7 +42,9 @@ __all__ = [
 _MODULES = {
     "autotune": "_autotune.decorator",
     "choose_layout": "_compiler.layout",
+    "convert": "_models.convert",
     "explain": "_explain.explain",
+    "from_pretrained": "_models.loading",
     "space": "_autotune.space",
     "tune": "_autotune.function.tune",
 }

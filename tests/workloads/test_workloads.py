@@ -207,13 +207,13 @@ def test_without_transformers_the_layers_are_called_a_guess(read, monkeypatch, c
     assert "a guess" in caplog.text and "transformers is not installed" in caplog.text
 
 
-def test_quantised_layers_are_said_not_to_be_tuned(command, tmp_path):
+def test_layers_of_a_scheme_that_we_do_not_run_are_said_not_to_be_tuned(command, tmp_path):
     small = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "vocab_size": 64}
-    config = LLAMA | small | {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    config = LLAMA | small | {"quantization_config": {"quant_method": "hqq"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     status, out, error = command(f"tune {tmp_path} --tokens 1 --mode predict --json")
     assert status == 0 and json.loads(out)["problems"]
-    assert "quantised layers ('awq') are not tuned" in error
+    assert "method 'hqq'" in error and "quantised layers are not tuned" in error
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,16 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tilewright._core import sheets
 from tilewright._core.errors import ArgumentError
+from tilewright._gpu.program import TORCH_DTYPES
+from tilewright._models.schemes import Scheme, schemes_of
 from tilewright._workloads import config_fields, model_layers
 from tilewright._workloads.cases import LLAMA_TOKENS, Case
 from tilewright._workloads.items import Item, Posed
@@ -76,24 +81,60 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     fields = fields_of(document)
     stated = fields.get("dtype") or fields.get("torch_dtype")
     dtype = parse_dtype(options.dtype or str(stated or "bf16"))
-    counts, (weights, remarks) = token_counts(options.tokens), _weights(document, fields, options)
-    if scheme := fields.get("quantization_config") or fields.get("compression_config"):
-        method = scheme.get("quant_method", "quantised") if isinstance(scheme, dict) else scheme
-        remarks.append(
-            f"the model's quantised layers ({str(method)[:40]!r}) are not tuned, only their "
-            f"{dtype} forms; to tune them, record the program with `tilewright run --record`"
-        )
+    scheme = fields.get("quantization_config") or fields.get("compression_config")
+    schemes, remarks = _schemes(scheme, dtype) if scheme else ([], [])
+    # `from_pretrained` joins only the experts' gate and up projections.
+    weights, others = _weights(
+        document, fields, replace(options, is_fused=False) if schemes else options
+    )
+    if schemes:
+        experts = [
+            w for w in _weights(document, fields, replace(options, is_fused=True))[0] if w.experts
+        ]
+        weights = [w for w in weights if not w.experts] + experts
+    counts = token_counts(options.tokens)
     labels: dict[Weight, dict[str, None]] = {}
     for weight in weights:
         labels.setdefault(weight._replace(label=""), {})[weight.label] = None
     for tokens in counts:
         for weight, names in labels.items():
+            if schemes and names.keys() - _left_whole(scheme):
+                yield from _quantised(
+                    weight._replace(label=", ".join(names)), schemes, tokens, dtype
+                )
+                if not names.keys() & _left_whole(scheme):
+                    continue
             op, layout = "linear" if weight.has_bias else "mm", options.layout or weight.layout
             sizes = (tokens, weight.n, weight.k)
             case = Case(op, sizes, dtype, layout.lower(), label=", ".join(names))
             yield _grouped(case, weight.experts, weight.chosen) if weight.experts else case
-    for remark in remarks:
+    for remark in others + remarks:
         logger.warning(remark)
+
+
+def _schemes(scheme: Any, dtype: str) -> tuple[list[Scheme], list[str]]:
+    """If we run none of them, a remark says so."""
+    try:
+        return schemes_of(scheme), []
+    except ArgumentError as error:
+        return [], [
+            f"{error}. The model's quantised layers are not tuned, only their {dtype} forms; to "
+            "tune them, record the program with `tilewright run --record`"
+        ]
+
+
+def _left_whole(scheme: Any) -> set[str]:
+    """These are the labels of the layers that a checkpoint does not quantise."""
+    return {"router", "shared_expert_gate", *["head"] * (not scheme.get("lm_head"))}
+
+
+def _quantised(weight: Weight, schemes: list[Scheme], tokens: int, dtype: str) -> Iterator[Item]:
+    from tilewright._workloads import quantised  # whose layers define an operator
+
+    for scheme in schemes:
+        yield from quantised.problems(
+            weight, scheme, tokens, TORCH_DTYPES.get(dtype, torch.float32)
+        )
 
 
 def _weights(

@@ -365,6 +365,18 @@ def test_the_workers_compile_every_kernel_and_a_config_that_does_not_compile_is_
     assert [t.status for t in tilewright.tune(work, configs).trials] == ["ok", "ok"]
     assert hits == [True] * 8, hits
     assert left and all(config == {"BLOCK": 300} for config in left) and not kept.any()
+
+    from tilewright._autotune.builds import Builder
+    from tilewright._autotune.function.calls import Calls
+
+    def independent():
+        try:
+            double[(1,)](x, kept, 256, BLOCK=1024)
+        finally:
+            add_one[(1,)](kept, 256, BLOCK=1024)
+
+    with Calls(x.device, [], builder := Builder()) as calls:
+        assert calls.attempt(independent, "config").job and len(builder._jobs) == 2
     assert "torch._dynamo" not in sys.modules
     """
     path = script(tmp_path, body)

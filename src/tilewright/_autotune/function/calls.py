@@ -88,8 +88,6 @@ class Calls:
     def _around_launch(
         self, name: Hashable | None, kernel: Any, arguments: jit.Arguments, launch: Run
     ) -> Any:
-        if self._awaited:
-            raise _NotCompiled  # the function has swallowed the first
         with without_modes():
             if jit.is_interpreted(kernel):
                 interpreter.install_fixes()
@@ -98,12 +96,13 @@ class Calls:
             return launch()
 
     def _load(self, name: Hashable | None, kernel: Any, arguments: jit.Arguments) -> Any:
+        """A launch that follows a cut, as in a `finally`, only starts compiling."""
         build = self._builder.plan_launch(kernel, arguments)
         may_cut = name is not None and self._cuts[name, id(kernel)] < MAX_CUTS
         self._builder.submit([build], urgent=not may_cut)
-        if may_cut and not build.done():
-            self._cuts[name, id(kernel)] += 1
-            self._awaited = build
+        if self._awaited or (may_cut and not build.done()):
+            self._cuts[name, id(kernel)] += not self._awaited
+            self._awaited = self._awaited or build
             raise _NotCompiled
         self._compile_s[name] += build.finish()
         compiled = jit.compiled_kernel(kernel, arguments)

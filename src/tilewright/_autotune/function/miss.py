@@ -57,7 +57,7 @@ class _Background:
 _BACKGROUNDS: dict[Hashable, _Background] = {}
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _front_end(name: str, device: Device) -> FrontEnd:
     """It is the serial part of compiling, and a function's next key has most kernels in common."""
     return FrontEnd()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 # The scales of fp8 weights are one an expert, one a row, or one a block.
 DTYPES = ("bf16", "fp16", "fp8", "fp8_channel", "fp8_block")
-MAX_TRIALS = {"quick": 16, "default": 40, "exhaustive": None}  # tiles a batch size, by effort
+MAX_TRIALS = {"quick": 16, "default": 48, "exhaustive": None}  # tiles a batch size, by effort
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 

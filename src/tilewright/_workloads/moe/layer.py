@@ -52,8 +52,10 @@ class Layer:
         if self._engine.name == "sglang":  # vLLM's launcher reads this itself
             up_tma, down_tma = (bool(c.pop("USE_TMA", False)) for c in (up, down))
         middle, inner = self._in_sorted_order() if down_tma else (self._outputs[0], self._inputs[1])
-        self._project(0, self._inputs[0], middle, up, b_use_tma=up_tma, c_sorted=down_tma)
-        self._project(1, inner, self._outputs[1], down, a_use_tma=down_tma, b_use_tma=down_tma)
+        try:
+            self._project(0, self._inputs[0], middle, up, b_use_tma=up_tma, c_sorted=down_tma)
+        finally:  # if `tune` cuts the first short, the second compiles beside it
+            self._project(1, inner, self._outputs[1], down, a_use_tma=down_tma, b_use_tma=down_tma)
         return [middle, self._outputs[1]]
 
     def reference(self) -> list[Tensor]:

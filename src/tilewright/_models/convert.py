@@ -1,0 +1,29 @@
+"""`convert` has a model's linear layers call our ops, without `torch.compile`."""
+
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from tilewright import ops
+from tilewright._core.errors import ArgumentError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.linear(input, self.weight, self.bias)
+
+
+def convert(model: M) -> M:
+    """The model's `nn.Linear` layers now call `ops.linear`. It is changed in place, and returned.
+
+    Each layer stays the same object with the same parameters, so hooks, state dicts and tied
+    weights are as they were. A subclass of `nn.Linear` is left alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"convert needs a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+    return model

@@ -1,0 +1,115 @@
+"""A `QuantisedLinear` holds a layer's weights as our ops want them, and calls those ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewright import ops
+from tilewright._models.formats import Weights
+from tilewright._models.schemes import Activations, Scheme
+from tilewright.ops._framework.call import SIXTEEN_BIT
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
+
+BUFFERS = ("values", "scale", "zero", "order", "input_scale")
+
+Buffers = dict[str, Tensor | None]
+
+
+class Quantised(nn.Module):
+    """Until it is filled, a buffer of its size shows transformers where it is to lie."""
+
+    values: Tensor  # [N, K]; or packed, [K / 4, N]
+    scale: Tensor  # [groups, N or 1], or [blocks of K, blocks of N]
+    zero: Tensor | None
+    order: Tensor | None
+    input_scale: Tensor | None
+
+    def __init__(self, scheme: Scheme, in_features: int, out_features: int, count: int = 1) -> None:
+        super().__init__()
+        self.scheme, self.in_features, self.out_features = scheme, in_features, out_features
+        room = torch.empty(count * in_features * out_features * scheme.bits // 8, dtype=torch.uint8)
+        self.register_buffer("values", room, persistent=False)
+
+    def fill(self, buffers: Buffers) -> None:
+        for name in BUFFERS:
+            self.register_buffer(name, buffers[name])
+        if self.zero is not None and not self.zero.is_meta and not self.zero.any():
+            self.zero = None  # the faster kernels take none
+
+    def extra_repr(self) -> str:
+        scheme = self.scheme
+        kind = f"W{scheme.bits}A{8 if scheme.activations else 16}"
+        return f"{self.in_features}, {self.out_features}, {scheme.format} {kind}"
+
+    def _matrices(self) -> Tensor:
+        return self.values if self.scheme.bits == 4 else self.values.mT
+
+    def _sixteen_bit(self, x: Tensor) -> Tensor:
+        return x if x.dtype in SIXTEEN_BIT else x.to(torch.bfloat16)
+
+    def _quantise(self, x: Tensor, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert self.scheme.activations is not None
+        x, scale = quantise(x, self.values.dtype, self.scheme.activations, static_scale)
+        if self.scheme.by_block:
+            scale = scale.expand(x.shape[0], self.scale.shape[-2]).contiguous()
+        return x, scale
+
+
+class QuantisedLinear(Quantised):
+    def __init__(self, scheme: Scheme, n: int, k: int, has_bias: bool) -> None:
+        super().__init__(scheme, k, n)
+        self.bias = nn.Parameter(torch.empty(n)) if has_bias else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        op, args, kwargs = self.call(input.reshape(-1, self.in_features))
+        result: Tensor = op(*args, **kwargs)
+        return result.view(*input.shape[:-1], self.out_features).to(input.dtype)
+
+    def call(self, x: Tensor) -> tuple[Any, tuple[Tensor, ...], dict[str, Any]]:
+        """The op comes with its arguments, by position and by name."""
+        if self.scheme.activations:
+            rows, scale = self._quantise(x, self.input_scale)
+            op = ops.scaled_mm if self.scheme.is_float else ops.int8_mm
+            others = {"bias": self.bias, "out_dtype": x.dtype}
+            return op, (rows, self._matrices(), scale, self.scale), others
+        x = self._sixteen_bit(x if self.order is None else x.index_select(1, self.order))
+        options = {"bias": self.bias, "zero": self.zero, "group_size": self.scheme.group}
+        return ops.mixed_mm, (x, self._matrices(), self.scale), options
+
+
+def buffers_of(weights: Weights, scheme: Scheme) -> Buffers:
+    def by_columns(t: Tensor) -> Tensor:
+        if scheme.by_block and not scheme.activations:  # to `mixed_mm`, blocks are groups
+            t = t.repeat_interleave(SCALE_BLOCK, 0)[: len(values)]
+        return t.T.contiguous()
+
+    values, scale, zero = weights[:3]
+    return {
+        "values": ops.pack_int4(values.T) if scheme.bits == 4 else values.contiguous(),
+        "scale": by_columns(scale.float() if scheme.activations else scale),
+        "zero": None if zero is None else by_columns(zero),
+        "order": weights.order,
+        "input_scale": weights.input_scale,
+    }
+
+
+def quantise(
+    x: Tensor, dtype: torch.dtype, how: Activations, static_scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Rows of [M, K] come back in `dtype`, with scales of [], [M, 1] or [M, blocks of K]."""
+    x, depth, is_integer = x.float(), x.shape[1], dtype is torch.int8
+    least, most = (-128, 127) if is_integer else (torch.finfo(dtype).min, torch.finfo(dtype).max)
+    if static_scale is not None:
+        scale = static_scale
+    else:
+        sizes = x.abs()
+        if how.span == "block":
+            sizes = nn.functional.pad(sizes, (0, -depth % SCALE_BLOCK))
+            largest = sizes.unflatten(1, (-1, SCALE_BLOCK)).amax(2)
+        else:
+            largest = sizes.amax() if how.span == "tensor" else sizes.amax(1, keepdim=True)
+        scale = (largest / ((most - least) / 2)).clamp(min=torch.finfo(torch.float32).tiny)
+        scale = scale.log2().ceil().exp2() if how.has_power_of_two_scales else scale
+    x = x / (scale.repeat_interleave(SCALE_BLOCK, 1)[:, :depth] if how.span == "block" else scale)
+    return (x.round() if is_integer else x).clamp(least, most).to(dtype), scale

@@ -1,0 +1,168 @@
+"""`from_pretrained`, on checkpoints and logits from each format's own library.
+
+`scripts/quantised_checkpoints.py` made them.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import FIXTURES, WHERE
+
+import tilewright
+from tilewright import ArgumentError
+
+transformers = pytest.importorskip("transformers", minversion="5")
+safetensors = pytest.importorskip("safetensors.torch")
+
+FOLDER = FIXTURES / "checkpoints"
+NAMES = sorted(path.name for path in FOLDER.iterdir())
+# Of the logits' norm. One int4 step is over 10% of a weight, and one fp8 step 6%.
+SIXTEEN_BIT = 0.01
+TOLERANCES = {"w8a8-int8-experts": 0.015, "block-fp8-experts": 0.04}  # see `tolerance`
+
+
+def tolerance(name):
+    """The libraries round the activations as we do, but for the experts' references: transformers
+    leaves block fp8's unrounded, and compressed-tensors widens the int8 experts to bf16.
+    """
+    exact = 1e-4 if WHERE.type == "cpu" else 0.02  # where tensor cores sum, a rounding may flip
+    return TOLERANCES.get(name, exact if name.startswith("w8a8") else SIXTEEN_BIT)
+
+
+def loaded(name, **options):
+    """In fp32, no activation lands on the other side of a rounding to 8 bits."""
+    dtype = torch.float32 if "fp8" in name or "w8a8" in name else "auto"
+    return tilewright.from_pretrained(FOLDER / name, dtype=dtype, **options)
+
+
+def error_of(model, name):
+    reference = torch.load(FOLDER / name / "reference.pt")
+    with torch.no_grad():
+        logits = model(reference["ids"].to(WHERE), use_cache=False).logits.float().cpu()
+    return (logits - reference["logits"]).norm() / reference["logits"].norm()
+
+
+def changed(folder, name, change):
+    config = json.loads((FOLDER / name / "config.json").read_text())
+    change(config["quantization_config"])
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_our_kernels_give_the_librarys_logits(ours, name):
+    model = loaded(name)
+    assert error_of(model, name) < tolerance(name)
+    assert not any(type(module) is torch.nn.Linear for module in model.modules())
+    layer = model.model.layers[0].mlp
+    assert all(t.element_size() == 1 or t.dtype is torch.int16 for t in large(layer))
+
+
+def large(module):
+    return [t for t in module.state_dict().values() if t.numel() >= 2048]
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq-activation-order", "awq-experts", "block-fp8-experts", "w8a8-int8"]
+)
+def test_it_is_one_graph(ours, name, new_compiler):
+    backend = "tilewright" if WHERE.type == "cuda" or name.startswith("gptq") else "aot_eager"
+    compiled = torch.compile(loaded(name), backend=backend, fullgraph=True)
+    assert error_of(compiled, name) < tolerance(name)
+
+
+@pytest.mark.parametrize("name", ["awq", "w8a8-int8-experts"])
+def test_generate_follows_the_logits(name, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
+    model, ids = loaded(name), torch.load(FOLDER / name / "reference.pt")["ids"].to(WHERE)
+    text = model.generate(ids, max_new_tokens=3, min_new_tokens=3, do_sample=False)
+    with torch.no_grad():
+        logits = model(text[:, :-1]).logits[0, -3:, 2:]  # the first two tokens end a text
+    chosen = logits.gather(1, text[0, -3:, None] - 2)[:, 0]
+    assert text.shape == (1, 9) and (chosen >= logits.amax(1) - 0.02).all()
+
+
+@pytest.mark.parametrize("name", ["awq-experts", "w4a16", "w8a8-fp8-static", "w8a8-int8-experts"])
+def test_tune_knows_the_problems_that_the_model_poses(name, command, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_EFFORT", "quick")
+    monkeypatch.setenv("TILEWRIGHT_BACKENDS", "triton")
+    status, out, error = command(f"tune {FOLDER / name} --tokens 6")
+    assert status == 0 and "skipped" not in out and "not tuned" not in error
+    model = tilewright.from_pretrained(FOLDER / name)
+    for parameter in model.parameters():  # on a CPU they lie in the file, at any alignment
+        parameter.data = parameter.data.clone()
+    with tilewright.settings(mode="frozen"):
+        assert error_of(model, name) < 0.06
+
+
+def inputs(scheme):
+    return next(iter(scheme["config_groups"].values()))["input_activations"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("awq", lambda s: s.update(quant_method="bitsandbytes"), "method 'bitsandbytes'"),
+        ("awq", lambda s: s.update(version="gemv"), "AWQ packed for 'gemv'"),
+        ("gptq-8-bit-v2", lambda s: s.update(bits=3), "3-bit GPTQ"),
+        ("gptq-8-bit-v2", lambda s: s.update(checkpoint_format="marlin"), "'marlin'"),
+        ("gptq-8-bit-v2", lambda s: s.update(dynamic={"+:.*mlp.*": {"bits": 4}}), "`dynamic`"),
+        ("block-fp8-experts", lambda s: s.update(weight_block_size=[64, 64]), r"of \[64, 64\]"),
+        ("w8a8-int8", lambda s: inputs(s).update(symmetric=False), "points in the activations"),
+        ("w8a8-int8", lambda s: inputs(s).update(num_bits=4), "int W8A4"),
+        ("w4a16", lambda s: s.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
+    ],
+)
+def test_another_scheme_is_refused_by_name_with_no_weights(name, change, named, tmp_path):
+    with pytest.raises(ArgumentError, match=f"tilewright does not run .*{named}"):
+        tilewright.from_pretrained(changed(tmp_path, name, change))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda s: s.update(group_size=64), r"_proj: it holds .* but its config gives"),
+        (lambda s: s.clear(), "has no quantization_config"),
+    ],
+)
+def test_a_config_that_does_not_fit_its_tensors_is_refused(change, cause, tmp_path):
+    shutil.copy(FOLDER / "awq" / "model.safetensors", tmp_path)
+    folder = changed(tmp_path, "awq", change)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != {}}))
+    with pytest.raises(ArgumentError, match=cause):
+        tilewright.from_pretrained(folder)
+
+
+def test_shards_and_transformers_own_keywords(ours, tmp_path):
+    tensors = safetensors.load_file(FOLDER / "awq" / "model.safetensors")
+    files = {key: f"part-{index % 2}.safetensors" for index, key in enumerate(tensors)}
+    for file in set(files.values()):
+        safetensors.save_file(
+            {k: t for k, t in tensors.items() if files[k] == file}, tmp_path / file
+        )
+    index = {"metadata": {}, "weight_map": files}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    shutil.copy(FOLDER / "awq" / "config.json", tmp_path)
+    options = {"dtype": torch.half, "attn_implementation": "eager", "use_cache": False}
+    model, info = tilewright.from_pretrained(tmp_path, output_loading_info=True, **options)
+    assert not any(info.values()) and error_of(model, "awq") < SIXTEEN_BIT
+    assert model.dtype is torch.half and not model.config.use_cache
+    assert model.config._attn_implementation == "eager"
+
+
+def test_a_plain_model_is_converted_and_keeps_its_weights(ours, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(FOLDER / "awq")
+    del config.quantization_config
+    plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(WHERE)
+    plain.save_pretrained(tmp_path)
+    model, ids = tilewright.from_pretrained(tmp_path), torch.arange(5, device=WHERE)[None]
+    assert type(model.lm_head) is not torch.nn.Linear
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    for each in (model, plain):
+        each(ids, labels=ids).loss.backward()
+    gradients = ([p.grad for p in each.parameters()] for each in (model, plain))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
