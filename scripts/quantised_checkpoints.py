@@ -4,8 +4,8 @@
     quantised_checkpoints.py check FOLDER            needs tilewright
 
 Without a MODEL it quantises tiny random ones, which is how tests/fixtures/checkpoints was made.
-Beside each checkpoint lie the logits of the library's dequantised model, in fp32. Neither step
-needs a GPU.
+Beside each checkpoint lie the logits of the library's dequantised model, in fp32 and in bf16.
+Neither step needs a GPU.
 """
 
 import json
@@ -27,12 +27,13 @@ TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 TINY |= {"hidden_size": 64, "intermediate_size": 128}
 TINY |= {"bos_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": True}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 64}
+WIDTHS = ("hidden_size", "intermediate_size", "head_dim")
 TINY_MODELS = {
     "qwen2": ("qwen2", {}),  # which has biases
     "wide": ("llama", {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128}),
     "mixtral": ("mixtral", EXPERTS),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2}),
-    "wide_mixtral": ("mixtral", EXPERTS | {"hidden_size": 128, "intermediate_size": 128}),
+    "wide_mixtral": ("mixtral", EXPERTS | dict.fromkeys(WIDTHS, 128)),
 }
 
 
@@ -92,7 +93,23 @@ def block_fp8(source, target, group):
         return {key.removeprefix("layer."): t for key, t in tensors.items()}, weight
 
     tensor_by_tensor(source, target, quantise, scheme.to_dict())
-    return load(target, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    options = transformers.FineGrainedFP8Config(dequantize=True)
+    model = load(target, quantization_config=options, experts_implementation="batched_mm").float()
+    for name, module in model.named_modules():  # as its GPU kernels round them
+        if name.endswith(("_proj", "experts")):
+            module.register_forward_pre_hook(lambda _, args: (in_fp8(args[0]), *args[1:]))
+        if name.endswith("experts"):
+            module._apply_gate = lambda x, gate=module._apply_gate: in_fp8(gate(x))
+    return model
+
+
+def in_fp8(x):
+    from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+
+    how = preset_name_to_scheme("FP8_BLOCK", []).input_activations
+    scale, zero = compute_dynamic_scales_and_zp(value=x, args=how, module=None)
+    return fake_quantize(x, scale, zero, how)
 
 
 def gptq(source, target, group, **options):
@@ -148,8 +165,10 @@ CHECKPOINTS = {
     "w8a8-fp8": (partial(compressed, preset="FP8_DYNAMIC"), "qwen2"),
     "w8a8-fp8-static": (partial(compressed, preset="FP8"), "qwen2"),
     "w8a8-fp8-block": (partial(compressed, preset="FP8_BLOCK"), "wide"),
-    "block-fp8-experts": (block_fp8, "wide_mixtral"),
+    "block-fp8": (block_fp8, "wide_mixtral"),
 }
+# SmolLM2 has no experts, and both writers of blocks need widths that 128 divides.
+ONLY_TINY = {"awq-experts", "w8a8-int8-experts", "w8a8-fp8-block", "block-fp8"}
 
 
 def save_tiny(name, folder):
@@ -181,7 +200,7 @@ def save_real(name, folder):
 def write(folder, model=None):
     for name, (writer, tiny) in CHECKPOINTS.items():
         target = Path(folder, name)
-        if (target / REFERENCE).exists() or (model and name.endswith("experts")):
+        if (target / REFERENCE).exists() or (model and name in ONLY_TINY):
             continue
         torch.manual_seed(0)
         with TemporaryDirectory() as source:
@@ -189,10 +208,11 @@ def write(folder, model=None):
             dequantised = writer(Path(source), target, 64 if model else 32)
             with torch.no_grad():
                 logits = dequantised(ids).logits.float()
+                in_bf16 = dequantised.to(torch.bfloat16)(ids).logits.float()
         for file in target.iterdir():
             if file.name not in ("config.json", "model.safetensors"):
                 file.unlink()
-        torch.save({"ids": ids, "logits": logits}, target / REFERENCE)
+        torch.save({"ids": ids, "logits": logits, "in_bf16": in_bf16}, target / REFERENCE)
 
 
 def check(folder):
@@ -202,8 +222,14 @@ def check(folder):
         model, reference = tilewright.from_pretrained(target), torch.load(target / REFERENCE)
         with torch.no_grad():
             logits = model(reference["ids"].to(model.device)).logits.float().cpu()
-        errors = (logits - reference["logits"]).norm(dim=-1) / reference["logits"].norm(dim=-1)
-        print(f"{target.name}: {model.dtype}, median error {errors.median():.2%}")
+        ours, theirs = (
+            median_error(x, reference["logits"]) for x in (logits, reference["in_bf16"])
+        )
+        print(f"{target.name}: ours {ours:.2%}; the library's own model in bf16 {theirs:.2%}")
+
+
+def median_error(logits, exact):
+    return ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median()
 
 
 if __name__ == "__main__":

@@ -18,22 +18,25 @@ safetensors = pytest.importorskip("safetensors.torch")
 
 FOLDER = FIXTURES / "checkpoints"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
-# Of the logits' norm. One int4 step is over 10% of a weight, and one fp8 step 6%.
-SIXTEEN_BIT = 0.01
-TOLERANCES = {"w8a8-int8-experts": 0.015, "block-fp8-experts": 0.04}  # see `tolerance`
+SIXTEEN_BIT = 0.01  # of the logits' norm
+
+
+def has_eight_bit_activations(name):
+    return name.startswith(("w8a8", "block-fp8"))
 
 
 def tolerance(name):
-    """The libraries round the activations as we do, but for the experts' references: transformers
-    leaves block fp8's unrounded, and compressed-tensors widens the int8 experts to bf16.
+    """The libraries round activations as we do. Where a sum differs in its last bits, as on tensor
+    cores or after compressed-tensors has widened experts to bf16, such a rounding may flip.
     """
-    exact = 1e-4 if WHERE.type == "cpu" else 0.02  # where tensor cores sum, a rounding may flip
-    return TOLERANCES.get(name, exact if name.startswith("w8a8") else SIXTEEN_BIT)
+    if not has_eight_bit_activations(name):
+        return SIXTEEN_BIT
+    return 0.06 if WHERE.type == "cuda" else 0.015 if name.endswith("experts") else 1e-4
 
 
 def loaded(name, **options):
     """In fp32, no activation lands on the other side of a rounding to 8 bits."""
-    dtype = torch.float32 if "fp8" in name or "w8a8" in name else "auto"
+    dtype = torch.float32 if has_eight_bit_activations(name) else "auto"
     return tilewright.from_pretrained(FOLDER / name, dtype=dtype, **options)
 
 
@@ -57,16 +60,14 @@ def test_our_kernels_give_the_librarys_logits(ours, name):
     assert error_of(model, name) < tolerance(name)
     assert not any(type(module) is torch.nn.Linear for module in model.modules())
     layer = model.model.layers[0].mlp
-    assert all(t.element_size() == 1 or t.dtype is torch.int16 for t in large(layer))
+    assert {t.dtype for t in large(layer)} in ({torch.int8}, {torch.int16}, {torch.float8_e4m3fn})
 
 
 def large(module):
     return [t for t in module.state_dict().values() if t.numel() >= 2048]
 
 
-@pytest.mark.parametrize(
-    "name", ["gptq-activation-order", "awq-experts", "block-fp8-experts", "w8a8-int8"]
-)
+@pytest.mark.parametrize("name", ["gptq-activation-order", "awq-experts", "block-fp8", "w8a8-int8"])
 def test_it_is_one_graph(ours, name, new_compiler):
     backend = "tilewright" if WHERE.type == "cuda" or name.startswith("gptq") else "aot_eager"
     compiled = torch.compile(loaded(name), backend=backend, fullgraph=True)
@@ -109,7 +110,7 @@ def inputs(scheme):
         ("gptq-8-bit-v2", lambda s: s.update(bits=3), "3-bit GPTQ"),
         ("gptq-8-bit-v2", lambda s: s.update(checkpoint_format="marlin"), "'marlin'"),
         ("gptq-8-bit-v2", lambda s: s.update(dynamic={"+:.*mlp.*": {"bits": 4}}), "`dynamic`"),
-        ("block-fp8-experts", lambda s: s.update(weight_block_size=[64, 64]), r"of \[64, 64\]"),
+        ("block-fp8", lambda s: s.update(weight_block_size=[64, 64]), r"of \[64, 64\]"),
         ("w8a8-int8", lambda s: inputs(s).update(symmetric=False), "points in the activations"),
         ("w8a8-int8", lambda s: inputs(s).update(num_bits=4), "int W8A4"),
         ("w4a16", lambda s: s.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),

@@ -20,6 +20,7 @@ from tilewright._models.checkpoint import Checkpoint, Source
 from tilewright._models.experts import Projection, QuantisedExperts
 from tilewright._models.layers import Quantised, QuantisedLinear, buffers_of
 from tilewright._models.schemes import Scheme, scheme_for, schemes_of
+from tilewright.ops._framework.call import SIXTEEN_BIT
 
 METHOD = "tilewright"
 PROJECTIONS = {"gate_up_proj": ("gate_up", 2), "down_proj": ("down", 1)}  # with their parts
@@ -57,6 +58,7 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
                 if others:
                     raise ArgumentError("its experts have several schemes")
                 model.set_submodule(path, self._layer(model.get_submodule(path), scheme, sources))
+        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         # We read these ourselves.
         paths = {re.sub(r"\d+", r"\\d+", re.escape(path)) for path in self._sources}
         ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), *(rf"{p}\." for p in paths)]
@@ -71,7 +73,11 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
                 for parameter, (name, parts) in PROJECTIONS.items():
                     own = [source for source in sources if source.parameter.endswith(parameter)]
                     self._fill(getattr(layer, name), own, parts)
-        del self._checkpoint, self._sources
+        # transformers 5.17 leaves a renamed tensor in its saved type. fp32 may be on purpose.
+        for name, parameter in model.named_parameters():
+            if parameter.dtype in SIXTEEN_BIT:
+                parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
+        del self._checkpoint, self._sources, self._dtypes
         return model
 
     def _layer(self, old: Any, scheme: Scheme, sources: list[Source]) -> nn.Module:
