@@ -83,33 +83,31 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     dtype = parse_dtype(options.dtype or str(stated or "bf16"))
     scheme = fields.get("quantization_config") or fields.get("compression_config")
     schemes, remarks = _schemes(scheme, dtype) if scheme else ([], [])
-    # `from_pretrained` joins only the experts' gate and up projections.
-    weights, others = _weights(
-        document, fields, replace(options, is_fused=False) if schemes else options
-    )
-    if schemes:
-        experts = [
-            w for w in _weights(document, fields, replace(options, is_fused=True))[0] if w.experts
-        ]
-        weights = [w for w in weights if not w.experts] + experts
-    counts = token_counts(options.tokens)
-    labels: dict[Weight, dict[str, None]] = {}
-    for weight in weights:
-        labels.setdefault(weight._replace(label=""), {})[weight.label] = None
+    counts, quantised = token_counts(options.tokens), []
+    options = replace(options, is_fused=False) if schemes else options
+    weights, others = _weights(document, fields, options)
+    if schemes:  # `from_pretrained` joins only the experts' gate and up projections
+        joined, _ = _weights(document, fields, replace(options, is_fused=True))
+        weights = [w for w in weights if not w.experts] + [w for w in joined if w.experts]
+        quantised = [w for w in weights if w.label not in _left_whole(scheme)]
+        weights = [w for w in weights if w not in quantised]
     for tokens in counts:
-        for weight, names in labels.items():
-            if schemes and names.keys() - _left_whole(scheme):
-                yield from _quantised(
-                    weight._replace(label=", ".join(names)), schemes, tokens, dtype
-                )
-                if not names.keys() & _left_whole(scheme):
-                    continue
+        for weight in _distinct(quantised):
+            yield from _quantised(weight, schemes, tokens, dtype)
+        for weight in _distinct(weights):
             op, layout = "linear" if weight.has_bias else "mm", options.layout or weight.layout
-            sizes = (tokens, weight.n, weight.k)
-            case = Case(op, sizes, dtype, layout.lower(), label=", ".join(names))
+            case = Case(op, (tokens, weight.n, weight.k), dtype, layout.lower(), label=weight.label)
             yield _grouped(case, weight.experts, weight.chosen) if weight.experts else case
     for remark in others + remarks:
         logger.warning(remark)
+
+
+def _distinct(weights: list[Weight]) -> list[Weight]:
+    """Weights that differ only in their labels become one, with all the labels."""
+    labels: dict[Weight, dict[str, None]] = {}
+    for weight in weights:
+        labels.setdefault(weight._replace(label=""), {})[weight.label] = None
+    return [weight._replace(label=", ".join(names)) for weight, names in labels.items()]
 
 
 def _schemes(scheme: Any, dtype: str) -> tuple[list[Scheme], list[str]]:
