@@ -16,13 +16,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from tilewright._autotune.call import Call
 from tilewright._autotune.configs import Config
 from tilewright._core.trial import CandidateError, Status
+from tilewright._gpu.scratch import allocate_scratch_on
 from tilewright._gpu.snapshot import is_alive
 from tilewright._gpu.workers import start_module
 
@@ -134,7 +134,7 @@ def _status_of_fork(launch: Callable[[], Any]) -> int:
 def _serve(caller: Connection, device_index: int, memory_file: str) -> None:
     torch.cuda.set_device(where := torch.device("cuda", device_index))
     torch.zeros(1, device="cuda")
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    allocate_scratch_on(where)
     while True:
         request = caller.recv_bytes()
         caller.send(True)

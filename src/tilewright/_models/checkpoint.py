@@ -30,25 +30,21 @@ class Checkpoint:
     def __init__(self, files: Sequence[str]) -> None:
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             raise ArgumentError("a quantised checkpoint must be saved as safetensors")
-        self._files: dict[str, dict[str, str]] = defaultdict(dict)  # by layer, and then by tensor
-        for file in files:
-            with safe_open(file, "pt") as opened:
-                for layer, _, tensor in (key.rpartition(".") for key in opened.keys()):  # noqa: SIM118
-                    self._files[layer][tensor] = file
+        # By layer, and then by tensor. Each file is opened once, as that parses its whole header.
+        self._files: dict[str, dict[str, Any]] = defaultdict(dict)
+        for opened in (safe_open(file, "pt") for file in files):
+            for layer, _, tensor in (key.rpartition(".") for key in opened.keys()):  # noqa: SIM118
+                self._files[layer][tensor] = opened
 
     def has_bias(self, layer: str) -> bool:
         """AutoGPTQ gives every layer one, of zeros where the model has none."""
-        if "bias" not in self._files[layer]:
-            return False
-        with safe_open(self._files[layer]["bias"], "pt") as opened:
-            return bool(opened.get_tensor(f"{layer}.bias").any())
+        return "bias" in self._files[layer] and bool(self._tensor(layer, "bias").any())
 
     def tensors(self, layer: str, where: torch.device) -> dict[str, Tensor]:
-        found = {}
-        for tensor, file in self._files[layer].items():
-            with safe_open(file, "pt") as opened:
-                found[tensor] = opened.get_tensor(f"{layer}.{tensor}").to(where, copy=True)
-        return found
+        return {name: self._tensor(layer, name).to(where, copy=True) for name in self._files[layer]}
+
+    def _tensor(self, layer: str, name: str) -> Any:
+        return self._files[layer][name].get_tensor(f"{layer}.{name}")
 
     def sources(self, model: Any) -> Iterator[Source]:
         """transformers' own renaming finds each one's place. One with none is passed over."""

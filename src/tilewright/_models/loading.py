@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import current_gpu
+from tilewright._models.classes import named_class
 from tilewright._models.convert import convert
 from tilewright._models.schemes import schemes_of
 
@@ -33,7 +34,8 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
         schemes_of(scheme := scheme.to_dict() if hasattr(scheme, "to_dict") else scheme)
         config.quantization_config = {"quant_method": METHOD, "checkpoint": scheme}
     wants_info = kwargs.pop("output_loading_info", False)
-    loaded, info = _class_for(transformers, config).from_pretrained(
+    kind = named_class(transformers, config) or transformers.AutoModelForCausalLM
+    loaded, info = kind.from_pretrained(
         os.fspath(model), config=config, output_loading_info=True, **kwargs
     )
     # transformers would give such layers random weights, with a warning.
@@ -66,10 +68,3 @@ def _config(transformers: Any, model: str, kwargs: dict[str, Any]) -> tuple[Any,
     )
     wanted = {*unused, *FOR_BOTH, *FOR_THE_MODEL} - {"config"}
     return config, {name: value for name, value in kwargs.items() if name in wanted}
-
-
-def _class_for(transformers: Any, config: Any) -> Any:
-    for name in config.architectures or ():
-        if getattr(named := getattr(transformers, name, None), "config_class", 0) is type(config):
-            return named
-    return transformers.AutoModelForCausalLM

@@ -47,9 +47,8 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
     ) -> None:
         schemes = schemes_of(self.quantization_config.checkpoint)
         self._checkpoint = Checkpoint(checkpoint_files)
-        self._sources: dict[str, list[Source]] = defaultdict(
-            list
-        )  # by the module that they replace
+        # By the module that they replace.
+        self._sources: dict[str, list[Source]] = defaultdict(list)
         for source in self._checkpoint.sources(model):
             self._sources[source.parameter.rpartition(".")[0]].append(source)
         for path, sources in self._sources.items():

@@ -61,6 +61,10 @@ def fields_of(document: dict[str, Any]) -> dict[str, Any]:
     return document | (inner if isinstance(inner, dict) else {})
 
 
+def quantisation_of(fields: dict[str, Any]) -> Any:
+    return fields.get("quantization_config") or fields.get("compression_config")
+
+
 def weights_of(document: dict[str, Any]) -> list[Weight]:
     return _weights(document, fields_of(document), Options())[0]
 
@@ -81,7 +85,7 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     fields = fields_of(document)
     stated = fields.get("dtype") or fields.get("torch_dtype")
     dtype = parse_dtype(options.dtype or str(stated or "bf16"))
-    scheme = fields.get("quantization_config") or fields.get("compression_config")
+    scheme = quantisation_of(fields)
     schemes, remarks = _schemes(scheme, dtype) if scheme else ([], [])
     counts, quantised = token_counts(options.tokens), []
     options = replace(options, is_fused=False) if schemes else options

@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import triton
 
 from tilewright._autotune.call import Call
 from tilewright._autotune.dispatch import current_state
@@ -17,6 +16,7 @@ from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError, NotTunedError
 from tilewright._core.store.entry import candidate_to_json
 from tilewright._gpu.capacity import check_memory
+from tilewright._gpu.scratch import allocate_scratch_on
 from tilewright._tuner.policy import resolve
 
 ZEROS = "its integer tensors held zeros; if they steer it, tune it in its program instead"
@@ -65,4 +65,4 @@ def _tune(recorded: dict[str, Any], device: Device, where: torch.device) -> dict
 def _prepare(where: torch.device) -> None:
     """The process is set up as the recorded program had it."""
     install()
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=where))
+    allocate_scratch_on(where)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from tilewright._core.columns import cdiv
+from tilewright._models.classes import named_class
 from tilewright._workloads.weights import Weight, share, share_of_key_value_heads
 
 # The modules give the sizes. Their names decide only labels, fusion and the split between ranks.
@@ -83,9 +84,8 @@ def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _class_for(transformers: Any, config: Any) -> Any:
-    for name in config.architectures or ():
-        if getattr(named := getattr(transformers, name, None), "config_class", 0) is type(config):
-            return named
+    if named := named_class(transformers, config):
+        return named
     tasks = ["SEQ_TO_SEQ_CAUSAL_LM"] * config.is_encoder_decoder
     tasks += ["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"]
     mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in tasks]

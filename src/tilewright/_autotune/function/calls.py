@@ -8,7 +8,7 @@ might index with it, loop on it, or cache it.
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,8 +34,8 @@ class _NotCompiled(BaseException):
 
 @dataclass
 class Finished:
-    outputs: list[Output] = field(default_factory=list)
-    compile_s: float = 0.0
+    outputs: list[Output]
+    compile_s: float
 
 
 class Calls:

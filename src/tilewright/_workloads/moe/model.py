@@ -75,7 +75,7 @@ def _projections(document: dict[str, Any]) -> tuple[Weight, Weight]:
 
 
 def _precision(fields: dict[str, Any], asked: str | None) -> tuple[str, tuple[int, int] | None]:
-    scheme = fields.get("quantization_config") or fields.get("compression_config")
+    scheme = hugging_face.quantisation_of(fields)
     name = parse_dtype(asked or "auto")
     if (name := ALIASES.get(name, name)) not in (*DTYPES, "auto"):
         raise ArgumentError(f"--dtype must be one of {', '.join(DTYPES)}, not {asked!r}")

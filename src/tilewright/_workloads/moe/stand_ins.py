@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._core.device import Device
+from tilewright._gpu.scratch import allocate_scratch_on
 
 # Settings, loggers, and questions about other vendors' cards.
 SWITCHED_OFF = (
@@ -69,7 +70,7 @@ def stand_ins(device: Device) -> dict[str, Any]:
         "is_sm90_supported": lambda: capability // 10 == 9,
         "next_power_of_2": triton.next_power_of_2,
         "os": SimpleNamespace(**vars(os) | {"environ": {}, "getenv": {}.get}),
-        "set_triton_allocator": _set_allocator,
+        "set_triton_allocator": allocate_scratch_on,
         "tl": tl,
         "triton": triton,
     }
@@ -81,7 +82,3 @@ def _is_integrated(*_: Any) -> bool:
 
 def _already_quantised(values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     return values, values.scales  # type: ignore[attr-defined]
-
-
-def _set_allocator(where: torch.device) -> None:
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=where))
