@@ -32,7 +32,8 @@ class Checkpoint:
             raise ArgumentError("a quantised checkpoint must be saved as safetensors")
         # By layer, and then by tensor. Each file is opened once, as that parses its whole header.
         self._files: dict[str, dict[str, Any]] = defaultdict(dict)
-        for opened in (safe_open(file, "pt") for file in files):
+        for file in files:
+            opened: Any = safe_open(file, "pt")
             for layer, _, tensor in (key.rpartition(".") for key in opened.keys()):  # noqa: SIM118
                 self._files[layer][tensor] = opened
 
