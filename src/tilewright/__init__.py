@@ -6,6 +6,7 @@ import typing as _typing
 from tilewright import ops
 from tilewright._autotune.install import install, uninstall
 from tilewright._compiler.registration import register as _register_backend
+from tilewright._core.counts import stats
 from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.settings import settings
 
@@ -18,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from tilewright._explain.explain import explain
     from tilewright._models.convert import convert
     from tilewright._models.loading import from_pretrained
+    from tilewright._workloads.warm_up import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,8 +36,10 @@ __all__ = [
     "perf_model",
     "settings",
     "space",
+    "stats",
     "tune",
     "uninstall",
+    "warm_up",
 ]
 
 # Loaded on first use, since they import torch and Triton.
@@ -47,6 +51,7 @@ _MODULES = {
     "from_pretrained": "_models.loading",
     "space": "_autotune.space",
     "tune": "_autotune.function.tune",
+    "warm_up": "_workloads.warm_up",
 }
 
 _register_backend()

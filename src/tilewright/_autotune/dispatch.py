@@ -146,7 +146,7 @@ def _find_config(
     except TypeError:  # an unhashable key
         quick, guess = (), None
     if guess and guess.holds():
-        return guess.config
+        return guess.use()
     call = Call(tuner, args, kwargs)
     key = call.key()
     if quick and all(tensor_of(leaf) is None for _, leaf in leaves(quick)):
@@ -155,7 +155,7 @@ def _find_config(
         return config
     guess = state.guesses.get(key)
     if guess and (guess.holds() or capturing(call.where)):
-        return guess.config
+        return guess.use()
     with unobserved(), torch.cuda.device(call.where if call.where.type == "cuda" else -1):
         return _resolve(call, state, key, guess)
 
@@ -163,7 +163,7 @@ def _find_config(
 def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
     tuner = call.tuner
     if workload_log.is_on() and not call.kwargs.get("warmup"):
-        recorded_call.note(call)
+        workload_log.note(recorded_call.workload_entry(call))
 
     def keep(config: Config) -> Config | Guess:
         if is_deterministic():  # `.cache` serves the calls that are not
@@ -180,9 +180,9 @@ def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Confi
         call.zero_what_is_asked()  # as stock does on a key's first call, whatever the store holds
     if not isinstance(found, Guess):
         return found
-    if settings.current().mode == "predict" or not capturing(call.where):
+    if settings.current().mode in ("predict", "serve") or not capturing(call.where):
         state.guesses[key] = found
-    return found.config
+    return found.use()
 
 
 def current_state(tuner: Any) -> State:

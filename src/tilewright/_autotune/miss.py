@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from statistics import quantiles
+from typing import Any
 
+from tilewright._autotune import recorded_call
 from tilewright._autotune.bench import KernelBench
 from tilewright._autotune.builds import Builder, loaded_kernel
 from tilewright._autotune.call import Call, user_hook
@@ -13,6 +15,7 @@ from tilewright._autotune.configs import Config
 from tilewright._autotune.stopwatch import judge_of
 from tilewright._autotune.stored_winners import StoredWinners
 from tilewright._core import settings
+from tilewright._core.counts import COUNTS
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.search import Trials
 from tilewright._core.store.entry import Entry
@@ -36,6 +39,11 @@ class Guess:
     compiling: Collection[Candidate] = ()
     is_compiled: Callable[[], bool] = bool
     conditions: Hashable = field(default_factory=_conditions)
+    is_miss: bool = False
+
+    def use(self) -> Config:
+        COUNTS.misses += self.is_miss
+        return self.config
 
     def holds(self) -> bool:
         return self.conditions == _conditions() and not self.is_compiled()
@@ -73,6 +81,12 @@ class KernelMiss(ConfigMiss[Config | Guess]):
                 return None  # an argument outside the key has changed what it compiles to
             return self._adopt(entry, winner, entry.trials)
         return None
+
+    def stand_in(self, entry: Entry) -> Guess:
+        return replace(super().stand_in(entry), is_miss=True)
+
+    def workload_entry(self) -> dict[str, Any]:
+        return recorded_call.workload_entry(self._call)
 
     def compile(self, estimate: Estimate) -> Guess:
         config, builder = self._configs[estimate.candidate], Builder()

@@ -12,7 +12,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright._autotune.call import Call
 from tilewright._autotune.locations import find, locate
-from tilewright._core import workload_log
 from tilewright._core.errors import ArgumentError
 from tilewright._triton.source import describe, verbatim
 
@@ -21,7 +20,7 @@ SCALE = 0.1
 PIECE_ELEMENTS = 2**24
 
 
-def note(call: Call) -> None:
+def workload_entry(call: Call) -> dict[str, Any]:
     name, keys = call.jit.__name__, [name for name in call.tuner.keys if name in call.named]
     values = ", ".join(f"{n}={describe(v)}" for n, v in zip(keys, call.key(), strict=False))
     entry: dict[str, Any] = {"op": "kernel", "kernel": name, "subject": f"{name}({values})"}
@@ -29,7 +28,7 @@ def note(call: Call) -> None:
         entry |= _Writer().describe_call(call)
     except Exception as error:  # recording must not stop the program
         entry["omitted"] = str(error)
-    workload_log.note(entry)
+    return entry
 
 
 class _Writer:

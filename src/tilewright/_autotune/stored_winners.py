@@ -54,7 +54,7 @@ class StoredWinners(Winners):
         if (entry.winners and not is_shipped) or not (old := store.load(old_key)).winners:
             return entry
         renamed = self._renamed(old, call, key, configs)
-        if is_shipped or settings.current().mode == "frozen":
+        if is_shipped or settings.current().is_pinned:
             return entry.overlaid(renamed)
         return store.update(key, renamed.overlaid)
 

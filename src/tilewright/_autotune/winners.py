@@ -55,8 +55,8 @@ class Winners:
         candidates: Mapping[Candidate, Config],
         config: Settings,
     ) -> Candidate | None:
-        """In `frozen` mode a timed winner is as fixed as the first right config is."""
-        efforts = [*[config.effort] * (config.mode == "frozen"), self.effort(config)]
+        """In a pinned mode a timed winner is as fixed as the first right config is."""
+        efforts = [*[config.effort] * config.is_pinned, self.effort(config)]
         scopes = (self.scope(listed, candidates, effort) for effort in dict.fromkeys(efforts))
         return next(filter(None, (self._winner(entry, s, candidates) for s in scopes)), None)
 

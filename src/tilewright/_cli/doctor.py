@@ -97,9 +97,8 @@ def _settings_and_store() -> Iterator[Finding]:
         yield Finding("settings", "problem", str(error))
         return
     backends = ",".join(config.backends)
-    yield Finding(
-        "settings", "ok", f"mode={config.mode} backends={backends} effort={config.effort}"
-    )
+    said = f"mode={config.mode} backends={backends} effort={config.effort}"
+    yield Finding("settings", "ok", said + " buckets=1" * config.buckets)
     nearest = next(path for path in (config.store, *config.store.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         yield Finding(

@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import shutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +15,16 @@ from tilewright._core.errors import ArgumentError
 
 # Whatever follows the program's name is the program's.
 PASS_THROUGH = {"allow_interspersed_args": False}
+RECORDER = "TILEWRIGHT_RECORDER"  # the process that says, as it ends, if nothing was recorded
 
 
 def run(
     program: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A script and its arguments.")
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...",
+            help="A script or a command, such as torchrun, and its arguments.",
+        ),
     ],
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     record: Annotated[
@@ -34,27 +41,27 @@ def run(
         package = program[0].partition(".")[0]
         if not package or importlib.util.find_spec(package) is None:
             raise ArgumentError(f"there is no module named {program[0]!r}")
-    elif not os.path.exists(program[0]):
-        raise ArgumentError(f"there is no script at {program[0]}")
+    command = [sys.executable, "-m" if module else "--", *program]
+    if not module and not os.path.exists(program[0]):
+        command = [_executable(program[0]), *program[1:]]
     startup = Path(__file__).parents[1] / "_startup"
     paths = [str(startup), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     if record is not None:
-        _check_appendable(record)
+        workload_log.add(record, [])  # refuses a file of another kind
+        environment[RECORDER] = str(os.getpid())
         environment[workload_log.VARIABLE] = str(record.absolute())
     if as_json:
         environment["TILEWRIGHT_PRINT_JSON"] = "1"
-    os.execve(sys.executable, [sys.executable, "-m" if module else "--", *program], environment)
-
-
-def _check_appendable(path: Path) -> None:
     try:
-        with open(path, "ab+") as file:
-            file.seek(0)
-            if (start := file.read(64)) and workload_log.MARK.encode() not in start:
-                raise ArgumentError(f"{path} was not written by --record, so it is not added to")
-            file.seek(-1 if start else 0, os.SEEK_END)
-            if file.read() not in (b"", b"\n"):
-                file.write(b"\n")
+        os.execve(command[0], command, environment)
     except OSError as error:
-        raise ArgumentError(f"cannot write to {path}: {error.strerror}") from None
+        raise ArgumentError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _executable(name: str) -> str:
+    """This Python's own scripts come first, in case its environment has not been activated."""
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    if not (found := shutil.which(name, path=os.pathsep.join(folders))):
+        raise ArgumentError(f"there is no script at {name}, and no command of that name")
+    return found

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -31,7 +30,8 @@ if TYPE_CHECKING:
     from tilewright._workloads.job import Job
 
 WORKLOADS = (
-    "A file: a workload from `run --record`, a Hugging Face config.json, or a list of shapes. "
+    "A workload from `run --record`, a list of shapes, or a Hugging Face model: its config.json, "
+    "its folder or its name on the Hub. "
     f"Or {DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d."
 )
 LOOK_AHEAD = 64  # problems that are compiling while one is tuned
@@ -48,6 +48,12 @@ def tune(
     activation: Activation = None,
     tokens: Annotated[
         str | None, typer.Option(help="For a config.json: token counts, as in 1,16,2048.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            help="For a model: all that it will ask for, up to so many tokens in a batch."
+        ),
     ] = None,
     tp: Annotated[
         int | None, typer.Option(help="For a config.json: tensor-parallel ranks.")
@@ -67,9 +73,10 @@ def tune(
     """Tune a workload, by default Llama-3-8B's layers. Without a GPU, predict for an H100."""
     if ray is not None and device:
         raise ArgumentError("--ray tunes on the cards that it finds, so it takes no --device")
-    items, is_file = _items(workload, sizes, Options(dtype, layout, activation, tokens, tp, fuse))
-    start = time.perf_counter()
+    options = Options(dtype, layout, activation, tokens, tp, fuse, max_tokens)
     with settings.settings(mode=mode, backends=backends, effort=effort, store=store):
+        items, is_file = _items(workload, sizes, options)
+        start = time.perf_counter()
         if ray is not None:
             rows = on_ray(items, ray)
             card = ", ".join(dict.fromkeys(row["device"] for row in rows))
@@ -104,21 +111,21 @@ def _items(
     workload: str, sizes: list[str] | None, options: Options
 ) -> tuple[Sequence["Item"], bool]:
     # Imported here so that --help does not wait for torch.
-    from tilewright._workloads import cases, files
+    from tilewright._workloads import cases, files, hugging_face
 
     if workload.lower() in (*cases.OPS, cases.LLAMA):
         options.refuse_those_for_models()
         choices = ("bf16" if options.dtype is None else options.dtype, options.layout)
         return cases.parse_workload(workload, sizes, *choices, options.activation), False
-    if not os.path.exists(workload):
+    is_for_model = options.max_tokens is not None or options.tokens is not None
+    if not os.path.exists(workload) and not (is_for_model and hugging_face.is_hub_name(workload)):
         choices_text = ", ".join((cases.LLAMA, *cases.OPS))
         raise ArgumentError(
             f"the workload must be a file or one of {choices_text}, not {workload!r}"
         )
     if sizes:
         raise ArgumentError(f"a file takes no sizes, but {sizes[0]!r} follows it")
-    path = Path(workload)
-    return files.read(path / "config.json" if path.is_dir() else path, options), True
+    return files.read(hugging_face.path_of(workload), options), True
 
 
 def _job(items: Sequence["Item"], card: str | None, is_file: bool) -> "Job":

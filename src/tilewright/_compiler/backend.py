@@ -1,8 +1,9 @@
 """The backend is Inductor, with two passes that send the products to our ops."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from tilewright import ops
 from tilewright._compiler.attention import simplify_attention
+from tilewright._compiler.converted import unconvert
 from tilewright._compiler.nodes import example, is_call
 from tilewright._compiler.rewrite import rewrite, rewrite_weight_only
 from tilewright._compiler.user_kernels import hand_over_winners
@@ -18,7 +20,8 @@ from tilewright._core import settings
 from tilewright._core.store.bundle import open_store
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import interpreting
-from tilewright._torch.inductor import compile_with_passes, options_of_mode
+from tilewright._torch.backward import carrying
+from tilewright._torch.inductor import Pass, compile_with_passes, options_of_mode
 from tilewright._torch.machinery import no_autocast
 from tilewright._torch.switches import is_deterministic
 from tilewright._torch.symbolic import same
@@ -33,6 +36,7 @@ def compile_graph(
     example_inputs: Sequence[Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    passes: Mapping[str, Pass] = PASSES,
 ) -> Any:
     """`mode` and `options` are Inductor's, as `torch.compile` takes them."""
     is_on_gpu = any(getattr(value, "is_cuda", False) for value in example_inputs)
@@ -45,11 +49,27 @@ def compile_graph(
     patches |= options_of_mode(mode or "default")
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     # A backward graph is compiled later, in autograd's thread.
-    passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in PASSES.items()}
-    identity = (_source_digest(), settings.current().backends, interpreting(), _frozen_results())
+    passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in passes.items()}
+    identity = (_source_digest(), settings.current().backends, interpreting(), _pinned_results())
+    unconvert(module)
     hand_over_winners(module)
     simplify_attention(module)
-    return compile_with_passes(module, example_inputs, patches, passes, identity)
+    return _with_settings(compile_with_passes(module, example_inputs, patches, passes, identity))
+
+
+def _with_settings(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A call's settings reach its backward pass. In `frozen` mode its rows have buckets, as it is
+    only the order of the calls that decides for which of them Dynamo makes a size symbolic.
+    """
+    is_frozen, has_backward = settings.current().mode == "frozen", torch.is_grad_enabled()
+
+    def run(*args: Any) -> Any:
+        with settings.overriding(buckets=True) if is_frozen else nullcontext():
+            if has_backward and (asked := settings.overrides()):
+                return carrying(asked, compiled, *args)
+            return compiled(*args)
+
+    return wraps(compiled)(run) if is_frozen or has_backward else compiled
 
 
 def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
@@ -68,17 +88,18 @@ def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
     return options
 
 
-def _run(ours: Callable[[Graph], None], overrides: dict[str, Any], graph: Graph) -> None:
+def _run(ours: Pass, overrides: dict[str, Any], graph: Graph) -> None:
     """A backward pass may be called under autocast, which must not reach the rewrite."""
     with settings.overriding(**overrides), settings.repeatable(is_deterministic()), no_autocast():
         ours(graph)
 
 
-def _frozen_results() -> tuple[str, ...] | None:
-    """In `frozen` mode, what is folded depends on what is stored."""
-    if (config := settings.current()).mode != "frozen":
+def _pinned_results() -> tuple[str, ...] | None:
+    """In a pinned mode, what is folded depends on what is stored."""
+    if not (config := settings.current()).is_pinned:
         return None
-    return tuple(sorted(repr((e.key, [*e.winners])) for e in open_store(config).entries()))
+    stored = sorted(repr((e.key, [*e.winners])) for e in open_store(config).entries())
+    return config.mode, config.effort, *stored
 
 
 @cache

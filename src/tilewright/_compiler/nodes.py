@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tilewright._torch.kernels import UNSAFE_VIEW
+from tilewright._torch.machinery import parameters_of
 from tilewright._torch.symbolic import same
 
 aten: Any = torch.ops.aten
@@ -37,6 +38,11 @@ def name_of(node: Any) -> str:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    defaults = {parameter.name: parameter.default_value for parameter in parameters_of(node.target)}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def is_call(node: Any, *targets: Any) -> bool:

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from tilewright._compiler.nodes import value
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._torch.machinery import without_modes
-from tilewright._torch.symbolic import hint
+from tilewright._torch.symbolic import hint, varying
 from tilewright._tuner.choose import is_settled
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.dispatch import CALLS
 from tilewright.ops._framework.inspection import task_of
+from tilewright.ops._fused.space import MAX_NORM_ROWS
 
 
 def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[Any], str]:
@@ -36,14 +38,16 @@ def pays(task: Task[Any], needs_lead: bool = True) -> bool:
     return not needs_lead or task.device.interpreted or ranking[0].candidate.backend == "triton"
 
 
-def is_frozen_in(task: Task[Any], varying: str) -> bool | None:
-    """In `frozen` mode a graph takes the form that the store was tuned for, whichever release's.
+def is_stored(task: Task[Any], axes: str) -> bool:
+    """In a pinned mode a graph takes the form that the store was tuned for, whichever release's."""
+    with settings.overriding(varying=axes, buckets=True):
+        return is_settled(task)
 
-    The answer is None in the other modes.
-    """
-    if settings.current().mode != "frozen":
-        return None
-    return is_settled(task) or is_settled(task.bucket(varying))
+
+def has_few_rows(matrix: Node) -> bool:
+    """Rows that vary count as many, or the graph would depend on the call that it was traced at."""
+    rows = value(matrix).shape[0]
+    return not varying("m", [rows]) and hint(rows) <= MAX_NORM_ROWS
 
 
 def _described(fake: Tensor) -> Tensor:

@@ -11,9 +11,18 @@ from tilewright._compiler.convolutions import convolution
 from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
-from tilewright._compiler.nodes import RESHAPES, Builder, aten, is_call, same_strides, value
-from tilewright._compiler.problems import is_frozen_in, pays, task_for
+from tilewright._compiler.nodes import (
+    RESHAPES,
+    Builder,
+    arguments_of,
+    aten,
+    is_call,
+    same_strides,
+    value,
+)
+from tilewright._compiler.problems import is_stored, pays, task_for
 from tilewright._compiler.recomputation import share_masks, store_angles, store_residuals
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
@@ -70,10 +79,18 @@ def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
         device = probe(value(node).device)
         if device is None or _becomes_pointwise(node):
             continue
-        for epilogue in epilogues(node):
-            if task := _replace(node, epilogue, device):
+        for epilogue, if_stored in _attempts(epilogues(node)):
+            if task := _replace(node, epilogue, device, if_stored):
                 yield task
                 break
+
+
+def _attempts(found: list[Epilogue]) -> list[tuple[Epilogue, bool]]:
+    """A stored form comes first in a pinned mode. A miss in `serve` mode folds nothing in."""
+    config = settings.current()
+    stored = [(epilogue, True) for epilogue in found if config.is_pinned]
+    others = found[-1:] if config.mode == "serve" else found
+    return stored + [(epilogue, False) for epilogue in others if not epilogue.is_needless]
 
 
 def _becomes_pointwise(product: Node) -> bool:
@@ -90,15 +107,17 @@ def _becomes_pointwise(product: Node) -> bool:
     return True
 
 
-def _replace(product: Node, epilogue: Epilogue, device: Device) -> Task[Any] | None:
+def _replace(
+    product: Node, epilogue: Epilogue, device: Device, if_stored: bool
+) -> Task[Any] | None:
     """The result is what will be tuned. If it is None, the graph is as it was."""
     last, build = epilogue.last, Builder(epilogue.last)
     try:
-        if statement := STATEMENTS[product.target](build, epilogue, _arguments(product)):
+        if statement := STATEMENTS[product.target](build, epilogue, arguments_of(product)):
             op, arguments = statement
             task, varying = task_for(op, arguments, device)
-            is_wanted = not epilogue.is_needless or is_frozen_in(task, varying)
-            if is_wanted and pays(task, needs_lead=_has_passes(product, epilogue)):
+            needs_lead = not if_stored and _has_passes(product, epilogue)
+            if pays(task, needs_lead) and (not if_stored or is_stored(task, varying)):
                 call = _call(build, op, arguments, varying)
                 replaced = _between(product, last)
                 if result := _in_place_of(replaced, call, build):
@@ -115,12 +134,6 @@ def _has_passes(product: Node, epilogue: Epilogue) -> bool:
     """PyTorch's call takes a pass for each step of an epilogue, where Inductor takes one in all."""
     has_bias = is_call(product, aten.convolution.default) and product.args[2] is not None
     return has_bias or not epilogue.is_bare
-
-
-def _arguments(node: Node) -> products.Arguments:
-    parameters = parameters_of(node.target)
-    defaults = {parameter.name: parameter.default_value for parameter in parameters}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def _call(build: Builder, op: str, arguments: products.Arguments, varying: str) -> Node:

@@ -90,6 +90,16 @@ class Problem(ABC):
     always_keyed: ClassVar[tuple[str, ...]] = ()
 
     @property
+    def row_axis(self) -> str:
+        """This axis grows with a caller's batch, under the name that `bucketed` knows it by."""
+        return ""
+
+    @property
+    def rows(self) -> int | None:
+        """The result is None unless `with_rows` can change it."""
+        return None
+
+    @property
     @abstractmethod
     def flops(self) -> int: ...
 
@@ -107,12 +117,21 @@ class Problem(ABC):
     def dram_bytes(self) -> int:
         return sum(operand.distinct_bytes for operand in self.operands.values())
 
+    @property
+    def touched_bytes(self) -> int:
+        """A call cannot move fewer, so its roofline rests on these."""
+        return self.dram_bytes
+
     def canonical(self: P) -> P:
         """All problems that compile alike, and so can share a choice, give the same one."""
         return self
 
     def bucketed(self: P, varying: str) -> P:
         """The result is tuned for all problems that differ only in the `varying` axes."""
+        return self
+
+    def with_rows(self: P, rows: int) -> P:
+        """The result is dense. One row has no stride, so there must be more to start from."""
         return self
 
     def for_device(self: P, device: Device) -> P:

@@ -10,9 +10,10 @@ from typing import Any
 
 from tilewright._core.errors import ArgumentError
 
-MODES = ("tune", "predict", "background", "frozen")
+MODES = ("tune", "predict", "background", "frozen", "serve")
 BACKENDS = ("triton", "torch")
 EFFORTS = ("quick", "default", "exhaustive")
+TRUTHS = {"1": True, "true": True, "0": False, "false": False}
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,14 @@ class Settings:
     effort: str
     store: Path
     bundle: Path | None = None
+    buckets: bool = False
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
+    row_axis: str = ""  # where it has the caller's rows, if not in its op's usual place
+
+    @property
+    def is_pinned(self) -> bool:
+        """Only what is stored decides, so that every process chooses alike."""
+        return self.mode in ("frozen", "serve")
 
 
 _overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("tilewright", default=())
@@ -36,17 +44,21 @@ def settings(
     effort: str | None = None,
     store: str | os.PathLike[str] | None = None,
     bundle: str | os.PathLike[str] | None = None,
+    buckets: bool | None = None,
 ) -> Iterator[None]:
     """The block overrides settings for this thread or task. None keeps the value in force.
 
     mode: "tune" measures a new problem; "predict" never times anything; "background" predicts
-        until the candidates have compiled, and then measures; "frozen" raises NotTunedError.
+        until the candidates have compiled, and then measures; "frozen" raises NotTunedError;
+        "serve" runs PyTorch's own op, and counts a miss.
     backends: "triton", "torch" or both, as a list or separated by a comma.
     effort: "quick", "default" or "exhaustive".
     store: the folder of tuning results.
     bundle: a file from `tilewright cache export`, which is read ahead of the store.
+    buckets: whether an op's row count is a size that varies. By default, only in "serve" mode.
     """
-    given = {"mode": mode, "backends": backends, "effort": effort, "store": store, "bundle": bundle}
+    given: dict[str, Any] = {"mode": mode, "backends": backends, "effort": effort}
+    given |= {"store": store, "bundle": bundle, "buckets": buckets}
     parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
     with overriding(**parsed):
         yield
@@ -67,8 +79,8 @@ def overriding(**values: Any) -> Iterator[None]:
 
 
 def repeatable(is_asked: bool) -> AbstractContextManager[None]:
-    """This hides the store, whose calibrations come of timing, unless `frozen` pins it."""
-    hides = is_asked and current().mode != "frozen"
+    """This hides the store, whose calibrations come of timing, unless the mode pins it."""
+    hides = is_asked and not current().is_pinned
     return overriding(store=Path(os.devnull), bundle=None) if hides else nullcontext()
 
 
@@ -80,13 +92,17 @@ def current() -> Settings:
         "effort": "default",
         "store": Path(cache, "tilewright"),
         "bundle": None,
+        "buckets": None,
     }
     given = overrides()
     for name in values.keys() - given.keys():
         variable = f"TILEWRIGHT_{name.upper()}"
         if text := os.environ.get(variable):
             values[name] = _parse(name, text, variable)
-    return Settings(**values | given)
+    values |= given
+    if values["buckets"] is None:
+        values["buckets"] = values["mode"] == "serve"
+    return Settings(**values)
 
 
 # os.environ.get takes a microsecond for an unset name: too slow for every call of an op.
@@ -102,6 +118,7 @@ def fingerprint() -> Hashable:
         raw_variable(b"TILEWRIGHT_EFFORT"),
         raw_variable(b"TILEWRIGHT_STORE"),
         raw_variable(b"TILEWRIGHT_BUNDLE"),
+        raw_variable(b"TILEWRIGHT_BUCKETS"),
     )
 
 
@@ -110,6 +127,8 @@ def _parse(name: str, value: Any, source: str) -> Any:
         if not isinstance(value, str | os.PathLike) or value == "":
             raise ArgumentError(f"{source} must be a path, not {value!r}")
         return Path(os.path.expanduser(value)).absolute()
+    if name == "buckets":
+        return TRUTHS[_one_of((*TRUTHS,), value, source)]
     if name == "backends":
         words = value.split(",") if isinstance(value, str) else value
         words = list(words) if isinstance(words, Iterable) else [words]

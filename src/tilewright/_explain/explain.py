@@ -51,6 +51,7 @@ def explain_task(task: Task[Any], where: torch.device | None) -> Explanation:
     chosen, trials = None, {}
     if where is not None:
         choice = choose(task, where)
+        scope = replace(scope, backends=("torch",)) if choice.is_miss else scope
         entry = open_store(config).load(store_key(task))
         chosen, source, trials = choice.candidate, choice.source, entry.trials
         if any(s.effort == "exhaustive" and c == chosen for s, c in entry.winners.items()):

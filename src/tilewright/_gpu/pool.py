@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright._core.compilation import IrSpec, Lowered
+from tilewright._core.counts import COUNTS
 from tilewright._core.launch import KernelSpec
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu.workers import ForkServer, Worker, usable_cores
@@ -77,6 +78,7 @@ class CompilePool:
             job = self._jobs.get(spec)
             if job is None or (job.original.abandoned and not job.done()):
                 job = self._jobs[spec] = Job(spec)
+                COUNTS.compiles += 1
                 self._queue.append(job)
                 self._grow(urgent)
                 self._changed.notify()

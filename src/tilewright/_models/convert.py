@@ -11,6 +11,8 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Linear(nn.Linear):
+    is_converted = True  # so the backend takes it for the plain layer, which it can fuse
+
     def forward(self, input: Tensor) -> Tensor:
         return ops.linear(input, self.weight, self.bias)
 

@@ -81,8 +81,8 @@ def _finding(entry: Entry, best: Trial, counted: set[tuple[object, ...]]) -> Fin
 def _add_model(finding: Finding, entry: Entry, ours: list[Trial]) -> None:
     op = entry.key["op"]
     problem, device = problem_of(op, entry.key["problem"]), described_by(entry.key["device"])
-    floor_us = roofline_us(problem.flops, problem.dram_bytes, problem.precision, device)
-    finding.flops, finding.dram_bytes = problem.flops, problem.dram_bytes
+    floor_us = roofline_us(problem.flops, problem.touched_bytes, problem.precision, device)
+    finding.flops, finding.dram_bytes = problem.flops, problem.touched_bytes
     finding.device, finding.precision = device, problem.precision
     finding.roofline_share = floor_us / finding.time_us
     if ours and (work := task_for_problem(op, problem, device).work([t.candidate for t in ours])):

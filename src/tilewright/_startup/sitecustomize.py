@@ -4,6 +4,7 @@ It waits for the program to import Triton, which must come after the program has
 as TRITON_INTERPRET.
 """
 
+import atexit
 import importlib
 import importlib.util
 import os
@@ -36,7 +37,17 @@ class InstallAfterTriton:
         return spec
 
 
+def say_if_nothing_was_recorded() -> None:
+    path = os.environ.get("TILEWRIGHT_RECORD", "")
+    is_the_program = os.environ.get("TILEWRIGHT_RECORDER") == str(os.getpid())
+    if is_the_program and os.path.isfile(path) and not os.path.getsize(path):
+        from tilewright._core.workload_log import NOTHING_RECORDED
+
+        print(f"tilewright: {NOTHING_RECORDED}", file=sys.stderr)
+
+
 def start() -> None:
+    atexit.register(say_if_nothing_was_recorded)
     sys.meta_path.insert(0, InstallAfterTriton())
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]

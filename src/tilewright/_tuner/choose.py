@@ -1,6 +1,7 @@
 """`choose` gives the candidate that will run an op's problem."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -26,6 +27,7 @@ from tilewright._torch.machinery import unobserved
 from tilewright._tuner.keys import store_key
 from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.policy import Miss, resolve
+from tilewright._tuner.stored import ranking_of, shipped_codes, winner_of
 from tilewright._tuner.task import Task
 
 MAX_HEAD_STARTS = 2  # other cards' winners that a search also tries
@@ -41,6 +43,7 @@ class Choice:
     time_us: float
     torch_us: float | None = None  # PyTorch's best, if it was timed
     is_due: Callable[[], bool] | None = None  # in background mode: whether to choose again
+    is_miss: bool = False  # in serve mode: PyTorch's own stands in
 
     @property
     def candidate(self) -> Candidate:
@@ -51,11 +54,28 @@ def choose(task: Task[Any], where: torch.device | None) -> Choice:
     """If `where` is None, the card is only described, and the choice is a prediction."""
     miss = _OpMiss(task, where)
     if where and workload_log.is_on():
-        key = miss.bucket.key()
-        described = {name: key[name] for name in ("op", "problem")}
-        workload_log.note(described | {"times_sole_candidate": miss.bucket.times_sole_candidate})
+        workload_log.note(workload_entry(task))
     with unobserved(), settings.repeatable(task.must_repeat()):
         return resolve(miss)
+
+
+def bucket_of(task: Task[Any]) -> Task[Any]:
+    """This is what gets tuned for it, under the settings in force."""
+    config = settings.current()
+    rows = (config.row_axis or task.problem.row_axis) if config.buckets else ""
+    return task.bucket(config.varying or rows)
+
+
+def workload_entry(task: Task[Any]) -> dict[str, Any]:
+    key = (bucket := bucket_of(task)).key()
+    described = {name: key[name] for name in ("op", "problem")}
+    return described | {"times_sole_candidate": bucket.times_sole_candidate}
+
+
+def pytorchs_own(task: Task[Any]) -> Choice:
+    """Of its calls that look equally fast, the plainest has the first name."""
+    time_us, candidate = min((us, c) for c, us in task.vendors(has_rivals=False).items())
+    return Choice(Trial(candidate), "predicted", time_us, is_miss=True)
 
 
 def start_early(task: Task[Any], reuses: bool = False) -> None:
@@ -64,9 +84,9 @@ def start_early(task: Task[Any], reuses: bool = False) -> None:
     If it `reuses`, kernels that are already on their way count as compiled, so there are fewer.
     """
     config = settings.current()
-    miss = _OpMiss(task := task.bucket(config.varying), torch.device("meta"))
+    miss = _OpMiss(task := bucket_of(task), torch.device("meta"))
     with settings.repeatable(task.must_repeat()):
-        if not miss.stored(miss.load()):
+        if not config.is_pinned and not miss.stored(miss.load()):
             needed = [miss.ranking[0].candidate]
             if config.mode != "predict" and miss.may_search:
                 needed = guide_for(task, miss.ranking, config.effort, reuses).first_candidates
@@ -75,13 +95,13 @@ def start_early(task: Task[Any], reuses: bool = False) -> None:
 
 
 def is_settled(task: Task[Any]) -> bool:
-    """Its winner is stored, or it has only one candidate."""
+    """Its winner or its bucket's is stored, or it has only one candidate."""
     miss = _OpMiss(task, torch.device("meta"))
-    return miss.stored(miss.load()) is not None or not miss.needs_search
+    return miss.stored(miss.load()) is not None or miss.is_covered()
 
 
 def rank(task: Task[Any], scope: Scope) -> Sequence[Estimate]:
-    if ranking := task.rank(scope.backends, scope.effort):
+    if ranking := ranking_of(task, scope):
         return ranking
     raise NoKernelError(
         f"no Triton kernel can run {task} on {task.device.name}; "
@@ -102,13 +122,17 @@ def guide_for(
     )
 
 
+def _exactly() -> AbstractContextManager[None]:
+    return settings.overriding(varying="", buckets=False)
+
+
 class _OpMiss(Miss[Choice]):
     def __init__(self, task: Task[Any], where: torch.device | None) -> None:
         config = self._settings = settings.current()
         self._task, self._is_here = task, where is not None
         self.where, self.key = where or torch.device("meta"), store_key(task)
         self.store = open_store(config) if where else Store(config.store, persists=False)
-        self.scope, self.bucket = Scope(config.backends, config.effort), task.bucket(config.varying)
+        self.scope, self.bucket = Scope(config.backends, config.effort), bucket_of(task)
         self.may_search = not task.must_repeat()
         self._is_due: Callable[[], bool] | None = None  # its bucket's
 
@@ -129,15 +153,25 @@ class _OpMiss(Miss[Choice]):
         return self._is_here and has_rivals and self.bucket is self._task
 
     def stored(self, entry: Entry) -> Choice | None:
-        """A winner serves if its search was at least as thorough, and the space still has it."""
-        backends, efforts = self.scope.backends, settings.EFFORTS
-        if self.may_search or self._settings.mode == "frozen":
-            for effort in reversed(efforts[efforts.index(self.scope.effort) :]):
-                winner = entry.winners.get(Scope(backends, effort))
-                if winner and any(winner == e.candidate for e in self._task.rank(backends, effort)):
-                    trial = entry.trials[winner]
-                    return Choice(trial, "stored", trial.time_us, entry.torch_us)
-        return None
+        may_use = self.may_search or self._settings.is_pinned
+        if not may_use or not (winner := winner_of(self._task, entry, self.scope)):
+            return None
+        trial = entry.trials[winner.candidate]
+        return Choice(trial, "stored", trial.time_us, entry.torch_us)
+
+    def is_covered(self) -> bool:
+        if not self._is_here:
+            return True
+        if self.bucket is not self._task:
+            with _exactly():
+                return is_settled(self.bucket)
+        return not self._task.times_sole_candidate and len(self.ranking) == 1
+
+    def stand_in(self, entry: Entry) -> Choice:
+        return pytorchs_own(self._task)
+
+    def workload_entry(self) -> dict[str, Any]:
+        return workload_entry(self._task)
 
     def not_tuned(self, entry: Entry) -> NotTunedError:
         """The settings that a winner holds for count as fields of its key."""
@@ -145,9 +179,15 @@ class _OpMiss(Miss[Choice]):
         def with_scope(key: dict[str, Any], scope: Scope) -> dict[str, Any]:
             return key | {"backends": ",".join(scope.backends), "effort": scope.effort}
 
+        subject, key = str(self), store_key(self.bucket)
+        if self.bucket is not self._task:
+            subject, entry = f"{self.bucket}, the bucket of {self},", self.store.load(key)
         stored = [entry] if entry.winners else self.store.entries()
         keys = (with_scope(other.key, s) for other in stored for s in other.winners)
-        return not_tuned(str(self), with_scope(self.key, self.scope), keys)
+        error = not_tuned(subject, with_scope(key, self.scope), keys)
+        with settings.overriding(buckets=True):
+            advice = ". Its bucket has been tuned: set TILEWRIGHT_BUCKETS=1 to use that"
+            return NotTunedError(f"{error}{advice}") if is_settled(self._task) else error
 
     def predictions(self, entry: Entry) -> Sequence[Estimate]:
         ranking, task = self.ranking, self._task
@@ -207,7 +247,7 @@ class _OpMiss(Miss[Choice]):
 
     def _from_bucket(self) -> Sequence[Estimate]:
         """One search serves a bucket. Its times correct the model, which ranks for each size."""
-        with settings.overriding(varying=""):
+        with _exactly():
             chosen = choose(self.bucket, self.where)
         times_us, self._is_due = {chosen.candidate: chosen.time_us}, chosen.is_due
         if chosen.source != "predicted":
@@ -216,7 +256,11 @@ class _OpMiss(Miss[Choice]):
             floor_us = chosen.time_us * buckets.WINNERS_LEAD
             others_us = {c: max(trials[c].time_us, floor_us) for c in working(trials, trials)}
             times_us = others_us | times_us
-        return buckets.fill_in(self.ranking, rank(self.bucket, self.scope), times_us)
+        ranking = self.ranking
+        if self._settings.is_pinned:
+            codes = shipped_codes(self.bucket, self.store, self.scope)
+            ranking = buckets.best_with(ranking, codes)
+        return buckets.fill_in(ranking, rank(self.bucket, self.scope), times_us)
 
     def _winners_elsewhere(self, only_alike: bool = False) -> list[Candidate]:
         """They won on other cards or builds. An alike card has the same architecture and SMs."""

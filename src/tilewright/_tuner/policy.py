@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tilewright._core import settings
+from tilewright._core.counts import COUNTS, remember_miss
 from tilewright._core.errors import NotTunedError
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.search import Trials, all_failed, working
@@ -84,6 +85,18 @@ class Miss(ABC, Generic[T]):
     @abstractmethod
     def measured(self, entry: Entry, trials: Trials, took_s: float) -> T: ...
 
+    def is_covered(self) -> bool:
+        """It has no winner of its own, but needs none."""
+        return not self.needs_search
+
+    def stand_in(self, entry: Entry) -> T:
+        """`serve` mode runs this for what was not tuned. Each call of it counts as a miss."""
+        return _predict(self, entry)
+
+    def workload_entry(self) -> dict[str, Any] | None:
+        """The result is None if `tilewright tune` could not tune it."""
+        return None
+
     def load(self) -> Entry:
         return self.store.load(self.key)
 
@@ -109,7 +122,12 @@ def resolve(miss: Miss[T]) -> T:
     mode, entry = settings.current().mode, miss.load()
     if found := miss.stored(entry):
         return found
-    if mode == "frozen" and miss.needs_search:
+    if mode in ("frozen", "serve") and not miss.is_covered():
+        if described := miss.workload_entry():
+            remember_miss(described)
+        if mode == "serve":
+            return miss.stand_in(entry)
+        COUNTS.misses += 1
         raise miss.not_tuned(entry)
     if mode == "predict" or not (miss.needs_search and miss.may_search) or capturing(miss.where):
         return _predict(miss, entry)
@@ -153,6 +171,7 @@ def _predict(miss: Miss[T], entry: Entry) -> T:
 
 
 def _search(miss: Miss[T], entry: Entry) -> T:
+    COUNTS.searches += 1
     start, scope, candidates = time.perf_counter(), miss.scope, miss.candidates
     with closing(miss.journal()) as journal:
         known = entry.trials | journal.recover()

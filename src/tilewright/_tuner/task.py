@@ -70,6 +70,9 @@ class Task(ABC, Generic[P]):
         task = type(self)(self.problem.bucketed(varying), self.device) if varying else self
         return self if task.problem == self.problem else task
 
+    def with_rows(self: T, rows: int) -> T:
+        return type(self)(self.problem.with_rows(rows), self.device)
+
     def rank(self, backends: tuple[str, ...], effort: str) -> Ranking:
         ours = self.kernels(effort) if "triton" in backends else Ranking.of({})
         return ours + Ranking.of(self.vendors(bool(ours)) if "torch" in backends else {})

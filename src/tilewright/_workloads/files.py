@@ -9,6 +9,7 @@ from typing import Any
 from tilewright._core import settings, sheets, workload_log
 from tilewright._core.errors import ArgumentError
 from tilewright._core.store.folder import UNREADABLE, cause_of
+from tilewright._core.workload_log import NOTHING_RECORDED
 from tilewright._workloads import hugging_face, shape_list
 from tilewright._workloads.items import Item, KernelCall, Posed
 from tilewright._workloads.options import Options
@@ -23,7 +24,7 @@ def read(path: Path, options: Options) -> list[Item]:
     """Repeats are dropped."""
     try:
         found = {}
-        for item in _items(sheets.read_text(path, MAX_BYTES), options):
+        for item in _items(_text(path), options):
             found[repr(item)] = item
             if len(found) > MAX_PROBLEMS:
                 raise ArgumentError(f"it has more than the limit of {MAX_PROBLEMS:,} problems")
@@ -32,6 +33,32 @@ def read(path: Path, options: Options) -> list[Item]:
     if not found:
         raise ArgumentError(f"{path} holds no problems")
     return list(found.values())
+
+
+def read_recording(path: Path) -> list[tuple[Item, int, list[str]]]:
+    """Each line's item comes with its number of calls, and the layers that made them."""
+    found = []
+    try:
+        text = _text(path)
+        for number, row in _json_rows(text) if text.lstrip().startswith("{") else [(1, None)]:
+            try:
+                if not (isinstance(row, dict) and workload_log.MARK in row):
+                    raise ArgumentError("it was not written by `tilewright run --record`")
+                calls, layers = row.get("calls", 0), row.get("layers", [])
+                if type(calls) is not int or not 0 <= calls < 2**63 or type(layers) is not list:
+                    raise ArgumentError("`calls` must be a count, and `layers` a list")
+                found.append((_recorded(row), calls, [*map(str, layers)]))
+            except ArgumentError as error:
+                raise ArgumentError(f"row {number}: {error}") from None
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    return found
+
+
+def _text(path: Path) -> str:
+    if not (text := sheets.read_text(path, MAX_BYTES)).strip():
+        raise ArgumentError(f"it holds no problems. If it is a recording, {NOTHING_RECORDED}")
+    return text
 
 
 def _items(text: str, options: Options) -> Iterator[Item]:

@@ -13,6 +13,7 @@ import torch
 
 from tilewright._core import sheets
 from tilewright._core.errors import ArgumentError
+from tilewright._core.problem import Problem
 from tilewright._gpu.program import TORCH_DTYPES
 from tilewright._models.schemes import Scheme, schemes_of
 from tilewright._workloads import config_fields, model_layers
@@ -23,12 +24,14 @@ from tilewright._workloads.options import Options
 from tilewright._workloads.weights import Weight
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._grouped.problem import Grouped
+from tilewright.ops._matmul import SPEC as MATMUL
 
 logger = logging.getLogger("tilewright")
 
 # Each of these becomes a Python object when the model is built.
 COUNTED = re.compile(r"(num|n)_\w*(layers?|blocks|experts|labels)|\w+_layers|depth")
 MAX_COUNT = 4096
+MAX_TOKENS = 2**20
 MAX_BYTES = 32 * 2**20
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -38,12 +41,18 @@ def is_config(document: Any) -> bool:
     return isinstance(document, dict) and any(name in document for name in names)
 
 
-def config_of(model: str) -> dict[str, Any]:
+def is_hub_name(model: str) -> bool:
+    return not os.path.exists(model) and bool(HUB_NAME.fullmatch(model)) and model[-5:] != ".json"
+
+
+def path_of(model: str) -> Path:
     """The model is a config.json, its folder, or a name on the Hugging Face Hub."""
-    path = Path(model)
-    if not os.path.exists(model) and HUB_NAME.fullmatch(model) and path.suffix != ".json":
-        path = _downloaded(model)
-    path = path / "config.json" if os.path.isdir(path) else path
+    path = _downloaded(model) if is_hub_name(model) else Path(model)
+    return path / "config.json" if os.path.isdir(path) else path
+
+
+def config_of(model: str) -> dict[str, Any]:
+    path = path_of(model)
     try:
         document = json.loads(sheets.read_text(path, MAX_BYTES))
     except ArgumentError as error:
@@ -87,23 +96,54 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     dtype = parse_dtype(options.dtype or str(stated or "bf16"))
     scheme = quantisation_of(fields)
     schemes, remarks = _schemes(scheme, dtype) if scheme else ([], [])
-    counts, quantised = token_counts(options.tokens), []
-    options = replace(options, is_fused=False) if schemes else options
+    has_buckets = options.max_tokens is not None
+    counts = _counts_up_to(options) if has_buckets else token_counts(options.tokens)
+    is_as_built = bool(schemes) or has_buckets
+    options = replace(options, is_fused=False) if is_as_built else options
     weights, others = _weights(document, fields, options)
-    if schemes:  # `from_pretrained` joins only the experts' gate and up projections
+    if is_as_built:  # transformers joins only the experts' gate and up projections
         joined, _ = _weights(document, fields, replace(options, is_fused=True))
         weights = [w for w in weights if not w.experts] + [w for w in joined if w.experts]
-        quantised = [w for w in weights if w.label not in _left_whole(scheme)]
-        weights = [w for w in weights if w not in quantised]
+    quantised = [w for w in weights if schemes and w.label not in _left_whole(scheme)]
+    plain, items = [w for w in weights if w not in quantised], list[Case | Posed]()
     for tokens in counts:
         for weight in _distinct(quantised):
-            yield from _quantised(weight, schemes, tokens, dtype)
-        for weight in _distinct(weights):
-            op, layout = "linear" if weight.has_bias else "mm", options.layout or weight.layout
-            case = Case(op, (tokens, weight.n, weight.k), dtype, layout.lower(), label=weight.label)
-            yield _grouped(case, weight.experts, weight.chosen) if weight.experts else case
+            items += _quantised(weight, schemes, tokens, dtype)
+        items += [_plain(weight, tokens, dtype, options.layout) for weight in _distinct(plain)]
+    if has_buckets and not scheme:  # the backend folds nothing into a quantised layer
+        from tilewright._workloads import traced_model  # imports Inductor
+
+        fused, gaps = traced_model.problems(document, dtype, counts)
+        items, remarks = [*items, *fused], [*remarks, *sorted(gaps)]
+    yield from _buckets(items) if has_buckets else items
     for remark in others + remarks:
         logger.warning(remark)
+
+
+def _plain(weight: Weight, tokens: int, dtype: str, layout: str | None) -> Case | Posed:
+    op, layout = "linear" if weight.has_bias else "mm", (layout or weight.layout).lower()
+    case = Case(op, (tokens, weight.n, weight.k), dtype, layout, label=weight.label)
+    return _grouped(case, weight.experts, weight.chosen) if weight.experts else case
+
+
+def _counts_up_to(options: Options) -> list[int]:
+    """No bucket is narrower than a doubling, so these meet them all, experts' included."""
+    if options.tokens is not None or options.layout or options.tensor_parallel not in (None, 1):
+        raise ArgumentError(
+            "--max-tokens follows the model, and takes no --tokens, --layout or --tp"
+        )
+    if not 1 <= (most := options.max_tokens or 0) <= MAX_TOKENS:
+        raise ArgumentError(f"--max-tokens must be from 1 to {MAX_TOKENS:,}, not {most}")
+    return sorted({most, *(1 << doublings for doublings in range(most.bit_length()))})
+
+
+def _buckets(items: list[Case | Posed]) -> list[Posed]:
+    found: dict[Problem, Posed] = {}
+    for item in items:
+        bucket = item.problem().bucketed("m").canonical()
+        op = item.op if isinstance(item, Posed) else MATMUL.name
+        found.setdefault(bucket, Posed(op, bucket, item.label))
+    return sorted(found.values(), key=lambda posed: posed.posed.rows or 0)
 
 
 def _distinct(weights: list[Weight]) -> list[Weight]:
@@ -130,7 +170,7 @@ def _left_whole(scheme: Any) -> set[str]:
     return {"router", "shared_expert_gate", *["head"] * (not scheme.get("lm_head"))}
 
 
-def _quantised(weight: Weight, schemes: list[Scheme], tokens: int, dtype: str) -> Iterator[Item]:
+def _quantised(weight: Weight, schemes: list[Scheme], tokens: int, dtype: str) -> Iterator[Posed]:
     from tilewright._workloads import quantised  # whose layers define an operator
 
     for scheme in schemes:

@@ -1,6 +1,7 @@
 """A `Job` tunes problems ahead of their use on one card, or predicts for an absent card."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -22,6 +23,12 @@ from tilewright._workloads.cases import AnyCase
 from tilewright._workloads.items import Item, KernelCall, Posed
 
 Row = dict[str, Any]
+
+
+def _settings_for(item: Item) -> AbstractContextManager[None]:
+    """Just the problem that is named is tuned. There is no request for PyTorch's own to serve."""
+    mode = "frozen" if settings.current().is_pinned else None
+    return settings.settings(**getattr(item, "asked", {}), mode=mode, buckets=False)
 
 
 class Job:
@@ -59,7 +66,7 @@ class Job:
         row = asdict(item) if isinstance(item, AnyCase) else {"op": item.op, "label": item.label}
         row |= {"shape": item.shape}
         try:
-            with settings.settings(**getattr(item, "asked", {})):
+            with _settings_for(item):
                 if isinstance(item, AnyCase | Posed):
                     return row | self._run(item)
                 # These import Triton.
@@ -76,7 +83,7 @@ class Job:
             return row | {"source": source, "note": str(error)}
 
     def _start(self, item: AnyCase | Posed) -> None:
-        with settings.settings(**getattr(item, "asked", {})):
+        with _settings_for(item):
             config, task = settings.current(), self._task(item)
             if self.where and config.mode != "frozen":
                 start_early(task, reuses=True)
@@ -98,7 +105,9 @@ class Job:
             runs = {"ours": partial(item.ours(), *args), "torch": partial(item.eager(), *args)}
             time_us, torch_us = race(runs, where).values()
         problem, resources = task.problem, choice.trial.resources
-        floor_us = roofline_us(problem.flops, problem.dram_bytes, problem.precision, self.device)
+        floor_us = roofline_us(problem.flops, problem.touched_bytes, problem.precision, self.device)
+        if choice.source == "predicted":  # the model is fitted to times, and knows no floor
+            time_us = max(time_us, floor_us)
         return {
             "choice": candidate_to_json(choice.candidate),
             "summary": problem.summary(choice.candidate),

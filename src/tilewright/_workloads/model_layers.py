@@ -41,7 +41,7 @@ class NotBuiltError(Exception):
 
 def read(document: dict[str, Any], ranks: int, is_fused: bool) -> tuple[list[Weight], list[str]]:
     """One rank's weights come with remarks on what was left out. The model's code is not run."""
-    model, remarks = _build(document)
+    model, remarks = build(document)
     layers = _Layers(model, ranks, is_fused)
     weights = list(layers.weights())
     if layers.unread:
@@ -49,7 +49,8 @@ def read(document: dict[str, Any], ranks: int, is_fused: bool) -> tuple[list[Wei
     return weights, remarks
 
 
-def _build(document: dict[str, Any]) -> tuple[Any, list[str]]:
+def build(document: dict[str, Any], attention: str | None = "eager") -> tuple[Any, list[str]]:
+    """The model lies on the meta device. With no `attention` it has transformers' default."""
     try:
         import transformers
     except ImportError:
@@ -61,7 +62,7 @@ def _build(document: dict[str, Any]) -> tuple[Any, list[str]]:
         with TemporaryDirectory() as folder:  # its own reader also upgrades older configs
             Path(folder, "config.json").write_text(json.dumps(_without_kernels(document)))
             config = transformers.AutoConfig.from_pretrained(
-                folder, trust_remote_code=False, attn_implementation="eager"
+                folder, trust_remote_code=False, attn_implementation=attention
             )
         text = config if config.is_encoder_decoder else config.get_text_config()
         config = text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config

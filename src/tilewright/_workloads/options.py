@@ -15,7 +15,10 @@ class Options:
     tokens: str | None = None
     tensor_parallel: int | None = None
     is_fused: bool = True
+    max_tokens: int | None = None
 
     def refuse_those_for_models(self) -> None:
+        if self.max_tokens is not None:
+            raise ArgumentError("--max-tokens is for a model's config.json")
         if self.tokens is not None or self.tensor_parallel is not None or not self.is_fused:
             raise ArgumentError("--tokens, --tp and --no-fuse are for a model's config.json")

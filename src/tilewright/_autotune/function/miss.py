@@ -20,6 +20,7 @@ from tilewright._autotune.function.result import Result, result_of
 from tilewright._autotune.options import Options
 from tilewright._autotune.winners import Winners, digest
 from tilewright._core import settings
+from tilewright._core.counts import COUNTS
 from tilewright._core.device import Device
 from tilewright._core.errors import NotTunedError
 from tilewright._core.search.neighbour_guide import Precedent
@@ -90,6 +91,10 @@ class FunctionMiss(ConfigMiss[Result]):
         if self.store.persists:
             return super().not_tuned(entry)
         return NotTunedError(f"mode is frozen, and {self} has no key to be looked up by")
+
+    def stand_in(self, entry: Entry) -> Result:
+        COUNTS.misses += 1
+        return super().stand_in(entry)
 
     def compile(self, estimate: Estimate) -> Result:
         """Only a call shows whether a config compiles and fits. A capture would record it."""

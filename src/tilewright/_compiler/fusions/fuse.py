@@ -24,7 +24,8 @@ from tilewright._compiler.nodes import (
     same_strides,
     value,
 )
-from tilewright._compiler.problems import is_frozen_in, pays, task_for
+from tilewright._compiler.problems import is_stored, pays, task_for
+from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import MATERIALISE
@@ -66,7 +67,7 @@ def _replace(match: Match) -> Task[Any] | None:
     arguments = _arguments(match, build)
     try:
         task, varying = task_for(OP, arguments, device)
-        if pays(task) and is_frozen_in(task, varying) is not False:
+        if _is_wanted(task, varying):
             tensors = [arguments.pop(name, None) for name in ("x", *INPUTS[1:])]
             call = build(operator_for(OP).default, *tensors, **arguments, varying=varying)
             outputs = [build(operator.getitem, call, index) for index in range(len(match.results))]
@@ -76,6 +77,13 @@ def _replace(match: Match) -> Task[Any] | None:
         pass
     build.take_back()
     return None
+
+
+def _is_wanted(task: Task[Any], varying: str) -> bool:
+    """In a pinned mode, the size that a graph happens to be traced at has no say for the others."""
+    if not settings.current().is_pinned:
+        return pays(task)
+    return pays(task, needs_lead=not varying) and is_stored(task, varying)
 
 
 def _arguments(match: Match, build: Builder) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from tilewright._compiler.fusions.match import (
     unconverted,
 )
 from tilewright._compiler.nodes import RESHAPES, aten, is_call, value
-from tilewright._torch.symbolic import hint, same
-from tilewright.ops._fused.space import MAX_NORM_ROWS
+from tilewright._compiler.problems import has_few_rows
+from tilewright._torch.symbolic import same
 
 
 def with_norm(match: Match) -> Match | None:
@@ -27,9 +27,9 @@ def with_norm(match: Match) -> Match | None:
     normed, products = past_reshapes(x), {linear.product for linear in match.linears}
     if {*readers(normed, *RESHAPES)} != products or not (found := find_norm(normed)):
         return None
-    (source, weight, eps), (rows, width) = found, value(x).shape
+    (source, weight, eps), width = found, value(x).shape[1]
     fits = same(value(weight).shape, [width]) and value(source).dtype is value(x).dtype
-    if not fits or hint(rows) > MAX_NORM_ROWS:
+    if not fits or not has_few_rows(x):
         return None
     return replace(match, arguments=match.arguments | {"x": source, "norm": weight, "eps": eps})
 

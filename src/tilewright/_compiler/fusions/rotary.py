@@ -9,9 +9,9 @@ from torch.fx import Graph, Node
 from tilewright._compiler.fusions.match import Linear, Match, factors, past_reshapes, readers
 from tilewright._compiler.fusions.norms import find_norm
 from tilewright._compiler.nodes import RESHAPES, aten, is_call, sole_user, value
-from tilewright._torch.symbolic import hint, same
+from tilewright._compiler.problems import has_few_rows
+from tilewright._torch.symbolic import same
 from tilewright.ops._fused.fusions import ROTARY
-from tilewright.ops._fused.space import MAX_NORM_ROWS
 
 HEADS_FIRST = [0, 2, 1, 3]
 
@@ -30,7 +30,7 @@ def find_rotary(graph: Graph) -> Iterator[Match]:
     """With few rows it is left to Inductor, which has a kernel to run for the cache anyway."""
     waiting: dict[Any, Rotation] = {}
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        if (found := _rotation(node)) and hint(value(found.linear.x).shape[0]) > MAX_NORM_ROWS:
+        if (found := _rotation(node)) and not has_few_rows(found.linear.x):
             key = (found.linear.input, _table(found.cos), _table(found.sin), found.eps)
             if key not in waiting:
                 waiting[key] = found

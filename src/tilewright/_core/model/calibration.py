@@ -31,8 +31,13 @@ def path_for(device: Device) -> Path:
 
 
 def constants_for(device: Device) -> Constants:
-    """The card's calibration is taken if the store has one, and otherwise what is built in."""
-    path = path_for(device)
+    """The card's calibration is taken if the store has one, and otherwise what is built in.
+
+    A bundle holds none, so under a mode that pins choices to one, a rank's own does not count.
+    """
+    if (config := settings.current()).bundle and config.is_pinned:
+        return device.constants
+    path = _path(config.store, device.name, device.sm_count)
     try:
         version = os.stat(path)
     except OSError:

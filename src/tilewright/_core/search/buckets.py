@@ -1,6 +1,7 @@
 """A size that varies from call to call is tuned at its bucket, and predicted from there."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import islice
 from statistics import median
 
 from tilewright._core.search.ranking import Estimate
@@ -26,16 +27,27 @@ def of_side(size: int) -> int:
 
 
 def fill_in(
-    ranking: Sequence[Estimate], at_bucket: Sequence[Estimate], times_us: Mapping[Candidate, float]
+    ranking: Iterable[Estimate], at_bucket: Iterable[Estimate], times_us: Mapping[Candidate, float]
 ) -> list[Estimate]:
     """The bucket's times correct `ranking`. What was compiled there has a head start."""
-    timed = [estimate for estimate in at_bucket if estimate.candidate in times_us]
+    timed = [*islice((e for e in at_bucket if e.candidate in times_us), len(times_us))]
     timed.sort(key=lambda estimate: times_us[estimate.candidate], reverse=True)
-    factors = {_code(e): times_us[e.candidate] / e.time_us for e in timed}  # each one's fastest
+    factors = {code_of(e): times_us[e.candidate] / e.time_us for e in timed}  # each one's fastest
     usual = median([factors[e.binary] for e in timed if e.binary] or [*factors.values()])
-    corrected = [e._replace(time_us=e.time_us * factors.get(_code(e), usual)) for e in ranking]
-    return sorted(corrected, key=lambda e: e.time_us * (_code(e) in factors or WORTH_COMPILING))
+    corrected = [e._replace(time_us=e.time_us * factors.get(code_of(e), usual)) for e in ranking]
+    return sorted(corrected, key=lambda e: e.time_us * (code_of(e) in factors or WORTH_COMPILING))
 
 
-def _code(estimate: Estimate) -> Hashable:
+def best_with(ranking: Sequence[Estimate], codes: Collection[Hashable]) -> list[Estimate]:
+    """Each of `codes` gets its first place. If none has one, the ranking's first is taken."""
+    found: dict[Hashable, Estimate] = {}
+    for estimate in ranking:
+        if (code := code_of(estimate)) in codes:
+            found.setdefault(code, estimate)
+            if len(found) == len(codes):
+                break  # so that the rest of the ranking is never made
+    return [*found.values()] or [ranking[0]]
+
+
+def code_of(estimate: Estimate) -> Hashable:
     return estimate.binary or estimate.candidate

@@ -1,17 +1,18 @@
 """A bundle is one file of JSON Lines, and is only ever data (see docs/store.md)."""
 
 import json
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from itertools import islice
 from operator import index
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tilewright._core.errors import ArgumentError
-from tilewright._core.settings import Settings
+from tilewright._core.settings import Settings, current
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import (
     MAX_ENTRY_BYTES,
@@ -21,6 +22,8 @@ from tilewright._core.store.folder import (
     entry_id,
     folder_of,
 )
+
+logger = logging.getLogger("tilewright")
 
 FORMAT = 1
 MAX_LINE_BYTES = MAX_ENTRY_BYTES
@@ -143,41 +146,67 @@ def _id_of(line: bytes) -> str:
 class BundledStore(Store):
     """A bundle overrules the folder, so that all who have it choose alike. It is never written."""
 
-    def __init__(self, root: Path, subfolder: str, bundle: Bundle, is_frozen: bool) -> None:
+    def __init__(self, root: Path, subfolder: str, bundle: Bundle, is_pinned: bool) -> None:
         super().__init__(root / subfolder)
-        self._subfolder, self._bundle, self._is_frozen = subfolder, bundle, is_frozen
+        self._subfolder, self._bundle, self._is_pinned = subfolder, bundle, is_pinned
+        self._find = lru_cache(256)(bundle.find)  # each new size asks for its bucket again
 
     def load(self, key: dict[str, Any]) -> Entry:
-        shipped = self._bundle.find(entry_id(key))
+        shipped = self._shipped(entry_id(key))
         if shipped is None:
             return super().load(key)
-        return shipped if self._is_frozen else super().load(key).overlaid(shipped)
+        return shipped if self._is_pinned else super().load(key).overlaid(shipped)
 
     def entries(self, limit: int | None = None) -> Iterator[Entry]:
         yield from super().entries(limit)
-        names = (
-            name for name in self._bundle.offsets if name.rpartition("/")[0] == self._subfolder
-        )
-        yield from filter(None, map(self._bundle.find, islice(names, limit)))
+        names: list[str] = []
+        with _unless_serving():
+            names = [n for n in self._bundle.offsets if n.rpartition("/")[0] == self._subfolder]
+        yield from filter(None, map(self._shipped, names[:limit]))
 
     def ships(self, key: dict[str, Any]) -> bool:
-        return self._bundle.find(entry_id(key)) is not None
+        return self._shipped(entry_id(key)) is not None
 
     def platforms(self) -> list[Any]:
         return super().platforms() + self._bundle.platforms
+
+    def _shipped(self, name: str) -> Entry | None:
+        with _unless_serving():
+            return self._find(name)
+        return None
 
 
 def open_store(config: Settings, kernel: str | None = None) -> Store:
     """The store is that of the ops, or of one of the users' kernels."""
     subfolder = "" if kernel is None else folder_of(kernel)
-    if config.bundle is None:
-        return _plain(config.store / subfolder)
+    if config.bundle is not None:
+        with _unless_serving():
+            return _bundled(config.store, subfolder, open_bundle(config.bundle), config.is_pinned)
+    return _plain(config.store / subfolder)
+
+
+def open_bundle(path: Path) -> Bundle:
     try:
-        status = os.stat(config.bundle)
+        status = os.stat(path)
     except OSError as error:
-        raise ArgumentError(f"cannot read the bundle {config.bundle}: {error.strerror}") from None
-    bundle = _opened(config.bundle, (status.st_ino, status.st_mtime_ns))
-    return _bundled(config.store, subfolder, bundle, config.mode == "frozen")
+        raise ArgumentError(f"cannot read the bundle {path}: {error.strerror}") from None
+    return _opened(path, (status.st_ino, status.st_mtime_ns))
+
+
+@contextmanager
+def _unless_serving() -> Iterator[None]:
+    """A bundle's fault raises, except in `serve` mode, where it makes misses."""
+    try:
+        yield
+    except ArgumentError as error:
+        if current().mode != "serve":
+            raise
+        _warn_once(str(error))
+
+
+@lru_cache(maxsize=64)
+def _warn_once(fault: str) -> None:
+    logger.warning("%s; serving without it", fault)
 
 
 _plain, _bundled = lru_cache(None)(Store), lru_cache(None)(BundledStore)

@@ -128,6 +128,10 @@ class Conv(TiledProblem):
         reach = (self.padding[0] + self.weight.shape[2] * self.dilation[0]) * self.x.strides[2]
         return any(2 * max(o.span, prod(o.shape)) + reach >= 2**31 for o in self.operands.values())
 
+    @property
+    def row_axis(self) -> str:
+        return "b"
+
     def bucketed(self, varying: str) -> "Conv":
         """`varying` holds any of b, h and w."""
         axes = zip("b.hw", self.x.shape, self.out.shape, strict=True)

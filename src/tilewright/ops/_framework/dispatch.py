@@ -1,5 +1,6 @@
 """Every call makes a key, looks a route up and launches. Everything else happens on a miss."""
 
+import logging
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import count
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, float32, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from tilewright._core import settings
+from tilewright._core import settings, workload_log
 from tilewright._core.errors import ArgumentError, NoKernelError
 from tilewright._core.settings import fingerprint
+from tilewright._core.trial import CandidateError
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
 from tilewright._torch.machinery import (
@@ -22,13 +24,16 @@ from tilewright._torch.machinery import (
     untraced,
 )
 from tilewright._torch.symbolic import without_guards
-from tilewright._tuner.choose import choose
+from tilewright._tuner.choose import Choice, choose, pytorchs_own, workload_entry
 from tilewright._tuner.memo import Memo
-from tilewright._tuner.task import Route
+from tilewright._tuner.task import Route, Task
 from tilewright.ops._framework.autocast import switched_off
 from tilewright.ops._framework.call import Call, Values
 from tilewright.ops._framework.operators import Arguments, define_operator
 from tilewright.ops._framework.routes import chosen_route
+from tilewright.ops._framework.watching import counting_misses, note_search, tallying
+
+logger = logging.getLogger("tilewright")
 
 CALLS: dict[str, type[Call]] = {}  # by the public function's name
 
@@ -153,9 +158,25 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         return call.differentiable(partial(run, type(call), call.op))
     if call.is_trivial:
         return call.trivial_route()
-    choice = choose(task := call.task(device), first.device)
-    route = chosen_route(call, task, choice.candidate)
+    choice, route = _choose(call, task := call.task(device))
+    if choice.source == "measured":
+        note_search(task)
+    if choice.is_miss:
+        route = counting_misses(route)
+    if workload_log.is_on():
+        route = tallying(route, workload_log.note(workload_entry(task)))
     return _until(choice.is_due, key, route, again) if choice.is_due else route
+
+
+def _choose(call: Call, task: Task[Any]) -> tuple[Choice, Route]:
+    try:
+        choice = choose(task, call.values[0].device)
+        return choice, chosen_route(call, task, choice.candidate)
+    except (CandidateError, NoKernelError) as error:
+        if settings.current().mode != "serve":
+            raise
+        logger.warning("%s: %s; serving PyTorch's own", task, error)
+    return (choice := pytorchs_own(task)), chosen_route(call, task, choice.candidate)
 
 
 def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route) -> Route:
@@ -172,7 +193,7 @@ def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route
 
 
 def _fall_back(call: Call, subject: str) -> Route:
-    if "torch" not in settings.current().backends:
+    if "torch" not in (config := settings.current()).backends and config.mode != "serve":
         raise NoKernelError(
             f"{call.op}: no Triton kernel can run on {subject}; "
             "add torch to the backends setting to fall back on PyTorch"

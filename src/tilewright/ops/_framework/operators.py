@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings
 from tilewright._torch import flop_counter
+from tilewright._torch.backward import carried
 from tilewright._torch.machinery import (
     TRACED_TENSORS,
     any_requires_grad,
@@ -61,10 +62,11 @@ def define_operator(
         return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
     def run(*args: Any, varying: str = "", traced_dtype: str = "", **kwargs: Any) -> Any:
-        if varying:
-            with settings.overriding(varying=varying):
-                return run(*args, **kwargs)
-        result = function(*args, **kwargs)
+        if (asked := carried()) or varying:
+            with settings.overriding(**(asked or {}) | {"varying": varying}):
+                result = function(*args, **kwargs)
+        else:
+            result = function(*args, **kwargs)
         return result.contiguous() if may_come_strided else result
 
     def differentiate(*args: Any, **kwargs: Any) -> Any:

@@ -50,6 +50,7 @@ class _Gated(torch.autograd.Function):
             if needs[1]:
                 first = ops.mm(by_gate, gate_weight)
                 found[1] = ops.linear(by_up, up_weight.T, residual=first).view(x.shape)
+        with settings.overriding(**ctx.settings | {"row_axis": "k"}):
             for index, by_sum in enumerate((by_gate, by_up)):
                 found[2 + index] = ops.mm(by_sum.T, rows) if needs[2 + index] else None
                 found[4 + index] = by_sum.sum(0) if needs[4 + index] else None

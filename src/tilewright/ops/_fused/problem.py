@@ -79,6 +79,14 @@ class Fused(TiledProblem):
         return {name: operand for name, operand in self.operands.items() if name in KEPT}
 
     @property
+    def row_axis(self) -> str:
+        return "m"
+
+    @property
+    def rows(self) -> int:
+        return self.a.shape[1]
+
+    @property
     def head_size(self) -> int:
         return self.cos.shape[2] if self.cos else 0
 
@@ -124,11 +132,11 @@ class Fused(TiledProblem):
         return replace(self, wide_index=self.product.needs_wide_index, **compacted)
 
     def bucketed(self, varying: str) -> "Fused":
-        if "m" not in varying:
-            return self
-        m = buckets.of_side(self.a.shape[1])
+        return self.with_rows(buckets.of_side(self.rows)) if "m" in varying else self
+
+    def with_rows(self, rows: int) -> "Fused":
         tall = {"a": self.a} | self.kept
-        resized: dict[str, Any] = {name: o.resized((1, m, o.shape[2])) for name, o in tall.items()}
+        resized: dict[str, Any] = {n: o.resized((1, rows, o.shape[2])) for n, o in tall.items()}
         return replace(self, wide_index=False, **resized)
 
     def __str__(self) -> str:

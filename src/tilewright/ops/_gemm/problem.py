@@ -1,6 +1,6 @@
 """A `Matmul` is a matrix multiplication as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
@@ -133,6 +133,14 @@ class Matmul(TiledProblem):
         return self.a.shape[2]
 
     @property
+    def row_axis(self) -> str:
+        return "m"
+
+    @property
+    def rows(self) -> int:
+        return self.m if self.row_axis == "m" else self.k
+
+    @property
     def step_limit(self) -> int:
         """No step need be deeper than this."""
         return self.k
@@ -170,11 +178,17 @@ class Matmul(TiledProblem):
 
     def bucketed(self: "P", varying: str) -> "P":
         """`varying` holds any of b, m, n and k."""
-        resized = {}
-        for name, operand in self.operands.items():
-            axes = zip(AXES.get(name, "..."), operand.shape, strict=True)
-            shape = [self.bucket(axis, size) if axis in varying else size for axis, size in axes]
-            resized[name] = operand.resized(shape)
+        return self._resized(lambda axis, n: self.bucket(axis, n) if axis in varying else n)
+
+    def with_rows(self: "P", rows: int) -> "P":
+        """An operand that has one row for all keeps it."""
+        return self._resized(lambda axis, n: rows if axis == self.row_axis and n > 1 else n)
+
+    def _resized(self: "P", size_of: Callable[[str, int], int]) -> "P":
+        resized = {
+            name: operand.resized([*map(size_of, AXES.get(name, "..."), operand.shape)])
+            for name, operand in self.operands.items()
+        }
         return replace(self, wide_index=False, **resized)
 
     def bucket(self, axis: str, size: int) -> int:

@@ -33,6 +33,10 @@ class Grouped(Matmul):
         return self.b.shape[1] if self.gathered == "a" else self.a.shape[2]
 
     @property
+    def row_axis(self) -> str:
+        return "k" if self.along_k else "m"
+
+    @property
     def split_extent(self) -> int:
         return self.k if self.along_k else self.m
 
@@ -44,6 +48,12 @@ class Grouped(Matmul):
     @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
+
+    @property
+    def touched_bytes(self) -> int:
+        """With fewer rows than groups, some groups' weights are never read."""
+        idle = 0 if self.along_k else max(self.groups - cdiv(self.m, self.alignment or 1), 0)
+        return self.dram_bytes - self.b.distinct_bytes * idle // self.groups
 
     @cached_property
     def typical(self) -> Matmul:

@@ -42,6 +42,7 @@ class _Product(torch.autograd.Function):
         grad = grad.to(a.dtype)
         with settings.overriding(**ctx.settings):
             grad_a = ctx.product(grad, b.mH) if needs_a else None
+        with settings.overriding(**ctx.settings | {"row_axis": "k"}):
             grad_b = _right_gradient(ctx.product, a, b, grad) if needs_b else None
         return None, grad_a, grad_b
 

@@ -1,0 +1,94 @@
+"""`warm_up` compiles and loads every kernel that a bundle's results will launch on this card."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tilewright._core import settings
+from tilewright._core.device import Device
+from tilewright._core.launch import Plan
+from tilewright._core.search import buckets
+from tilewright._core.store.bundle import open_bundle, open_store
+from tilewright._core.store.entry import Entry, Scope
+from tilewright._core.store.folder import UNREADABLE, Store, platform_of
+from tilewright._core.trial import CandidateError
+from tilewright._gpu import program
+from tilewright._gpu.pool import POOL
+from tilewright._gpu.probe import current_gpu, probe
+from tilewright._tuner.keys import platform_key, store_key
+from tilewright._tuner.stored import ranking_of, shipped_codes, winner_of
+from tilewright._tuner.task import Task
+from tilewright.ops._framework.registry import problem_of, task_for_problem
+
+logger = logging.getLogger("tilewright")
+
+# A config may compile differently for fewer rows than its tile has, and by what divides the rows.
+FEW_ROWS = (8, *range(16, 129, 16))
+STEPS = (0, -1, -2, -4, -8, 1)
+
+
+def warm_up() -> None:
+    """This compiles and loads the bundle's winners for the current GPU, in parallel.
+
+    With no bundle set, it takes the store's. Afterwards no op waits for the compiler in `serve` or
+    `frozen` mode. A bundle that cannot be read raises here, whatever the mode.
+    """
+    config, where = settings.current(), current_gpu() or torch.device("cpu")
+    entries = [*open_bundle(config.bundle)] if config.bundle else [*open_store(config).entries()]
+    if (device := probe(where)) is None:
+        return
+    if not device.interpreted:
+        POOL.start()
+    here = platform_key(device)
+    ours = [entry for entry in entries if platform_of(entry.key) == here]
+    if config.bundle and not ours:
+        builds = f"Triton {here['triton'].partition('+')[0]} and torch {here['torch']}"
+        logger.warning("%s has no result for %s with %s", config.bundle, device.name, builds)
+    distinct = {}
+    with settings.overriding(mode="frozen"):
+        for plan in plans_of(ours, device):
+            specs = tuple(launch.spec(device.target) for launch in plan.launches)
+            if specs not in distinct:
+                distinct[specs] = plan
+                program.start_compiling(plan, device)
+    for plan in distinct.values():
+        try:
+            program.load(plan, device, where)
+        except CandidateError as error:
+            logger.warning("%s cannot be loaded: %s", plan.launches[-1].kernel, error)
+
+
+def plans_of(entries: list[Entry], device: Device) -> Iterator[Plan]:
+    """The winners come first, so that they compile while the sizes in between are looked at."""
+    store, found = open_store(settings.current()), []
+    for entry in entries:
+        if task := _task(entry, device):
+            for scope in entry.winners:
+                if scope.effort in settings.EFFORTS and (winner := winner_of(task, entry, scope)):
+                    found.append((task, scope))
+                    yield task.plan(winner.candidate)
+    for task, scope in found:
+        yield from _between_buckets(task, store, scope)
+
+
+def _task(entry: Entry, device: Device) -> Task[Any] | None:
+    """The result is None for a user's kernel, and for another version of an op."""
+    with suppress(*UNREADABLE):
+        op = entry.key["op"]
+        task: Task[Any] = task_for_problem(op, problem_of(op, entry.key["problem"]), device)
+        return task if store_key(task) == entry.key else None
+    return None
+
+
+def _between_buckets(bucket: Task[Any], store: Store, scope: Scope) -> Iterator[Plan]:
+    if (rows := bucket.problem.rows or 0) < 2:
+        return
+    sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
+    codes = shipped_codes(bucket, store, scope)
+    for task in (bucket.with_rows(size) for size in sorted(sizes) if rows // 8 <= size <= rows + 1):
+        if task.bucket(task.problem.row_axis).problem == bucket.problem:
+            for estimate in buckets.best_with(ranking_of(task, scope), codes):
+                yield task.plan(estimate.candidate)

@@ -1,0 +1,57 @@
+"""These keep count of an op's calls: for `stats`, for a recording, and for one hint."""
+
+import logging
+from collections import Counter
+from collections.abc import Hashable
+from itertools import count
+from typing import Any
+
+from tilewright._core import settings
+from tilewright._core.counts import COUNTS
+from tilewright._core.workload_log import Tally
+from tilewright._torch.layer_names import names_of_caller
+from tilewright._tuner.task import Route, Task
+
+logger = logging.getLogger("tilewright")
+
+NAMED_CALLS = 1024  # by then every layer has had its turn, and finding a name takes a while
+SEARCHES_BEFORE_HINT = 4
+
+_searches: Counter[Hashable] = Counter()  # by problem, with its rows left out
+_hinted: set[str] = set()
+
+
+def counting_misses(route: Route) -> Route:
+    def counted(*values: Any) -> Any:
+        COUNTS.misses += 1
+        return route(*values)
+
+    return counted
+
+
+def tallying(route: Route, tally: Tally) -> Route:
+    calls = count()
+
+    def tallied(*values: Any) -> Any:
+        tally.calls += 1
+        if next(calls) < NAMED_CALLS:
+            tally.layers.update(dict.fromkeys(names_of_caller(values)))
+        return route(*values)
+
+    return tallied
+
+
+def note_search(task: Task[Any]) -> None:
+    """A layer that keeps being searched for new row counts gets one hint for the process."""
+    config, problem = settings.current(), task.problem
+    if _hinted or config.buckets or config.varying or (problem.rows or 0) < 2:
+        return
+    _searches[layer := (task.op, problem.with_rows(2), config.backends, config.store)] += 1
+    if _searches[layer] == SEARCHES_BEFORE_HINT:
+        _hinted.add("buckets")
+        logger.warning(
+            "%s has the %dth row count that has been searched for these weights. Set "
+            "TILEWRIGHT_BUCKETS=1, or settings(buckets=True), and similar counts share one search",
+            task,
+            SEARCHES_BEFORE_HINT,
+        )

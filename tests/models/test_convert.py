@@ -1,0 +1,111 @@
+"""A converted model is the same model to everything that wraps, saves or trains it."""
+
+import copy
+import io
+
+import pytest
+import torch
+import transformers
+from helpers import WHERE, run_python
+
+import tilewright
+from tilewright._core.store import catalogue
+
+SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
+
+RANKS = """
+import copy, sys, torch, tilewright
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+
+def step(rank, folder):
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    mesh = distributed.init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    plain, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)), torch.randn(2, 3, 8)
+    replicated, sharded = (tilewright.convert(copy.deepcopy(plain)) for _ in range(2))
+    for module in (sharded[0], sharded):
+        fully_shard(module, mesh=mesh)
+    plain(x).square().mean().backward()
+    for model in (nn.parallel.DistributedDataParallel(replicated), sharded):
+        before = tilewright.stats().misses
+        with tilewright.settings(mode="serve"):
+            model(x[rank]).square().mean().backward()
+        assert tilewright.stats().misses - before == 5  # two layers, and three gradients
+        model.zero_grad()
+        with tilewright.settings(mode="predict", backends="triton"):
+            model(x[rank]).square().mean().backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            whole = ours.grad.full_tensor() if model is sharded else ours.grad
+            torch.testing.assert_close(whole, theirs.grad)
+    distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(step, (sys.argv[1],), nprocs=2, start_method="fork")
+"""
+
+
+@pytest.fixture
+def plain(ours):
+    config = transformers.LlamaConfig(**SIZES, num_hidden_layers=1, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(config).to(WHERE)
+
+
+def gradients(model):
+    words = torch.arange(6, device=WHERE)[None]
+    model(words, labels=words).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def test_state_dicts_and_tied_weights_are_as_they_were(plain):
+    model = tilewright.convert(copy.deepcopy(plain))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    torch.save(model.state_dict(), file := io.BytesIO())
+    plain.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    model.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("is_converted_first", [True, False])
+def test_lora_trains_and_merges(plain, is_converted_first, monkeypatch):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        options = {"target_modules": "all-linear", "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(r=4, **options))
+
+    model = copy.deepcopy(plain)
+    if is_converted_first:
+        model = adapted(tilewright.convert(model))
+    else:
+        model = tilewright.convert(adapted(model))
+    plain = adapted(plain)
+    torch.testing.assert_close(gradients(model), gradients(plain))
+    merged, expected = model.merge_and_unload(), plain.merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict())
+    monkeypatch.setenv("TILEWRIGHT_MODE", "serve")
+    before = tilewright.stats().misses
+    merged(torch.arange(6, device=WHERE)[None])
+    assert tilewright.stats().misses - before == 8  # every layer still calls our op
+
+
+def test_ddp_and_fsdp_give_the_whole_batchs_gradients(tmp_path):
+    (script := tmp_path / "ranks.py").write_text(RANKS)
+    variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = run_python(str(script), str(tmp_path), **variables)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.usefixtures("new_compiler")
+def test_settings_reach_a_compiled_backward_pass(store, tmp_path):
+    layer = tilewright.convert(torch.nn.Linear(16, 8, bias=False).to(WHERE))
+    compiled = torch.compile(lambda x: layer(x).view(-1), backend="tilewright")
+    x = torch.randn(4, 16, device=WHERE, requires_grad=True)
+    for name in ("first", "second"):  # each call has its own, though they share a graph
+        with tilewright.settings(store=tmp_path / name, effort="quick"):
+            result = compiled(x)
+        result.sum().backward()
+        assert len([*catalogue.entries(tmp_path / name)]) == 3
+    torch.testing.assert_close(layer.weight.grad, 2 * x.sum(0).expand(8, 16).detach())
+    assert not store.exists()
