@@ -1,13 +1,17 @@
 """`tilewright report`"""
 
+import json
 from html.parser import HTMLParser
 
-from helpers import FIXTURES
+from helpers import DEVICE, FIXTURES, run_python
 
 from tilewright._core.store import catalogue
 from tilewright._core.store.bundle import Bundle
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.trial import Candidate, Status, Trial
+from tilewright._tuner.keys import store_key
+from tilewright._workloads import files
+from tilewright._workloads.options import Options
 
 BUNDLE = FIXTURES / "bundle-format-1.jsonl"
 MARKUP = '<script>alert("$x$")</script>'
@@ -59,3 +63,58 @@ def test_an_empty_store_and_bad_paths(command, tmp_path):
         f"--store {BUNDLE} -o {BUNDLE}",
     ):
         assert command(f"report {line}")[0] == 2
+
+
+PROGRAM = """
+from collections import OrderedDict
+import torch, tilewright
+from torch import nn
+blocks = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)))
+layers = {"blocks": blocks, "<b>head": nn.Linear(16, 40, bias=False)}
+model = tilewright.convert(nn.Sequential(OrderedDict(layers)))
+device = "cuda" if torch.cuda.is_available() else "cpu"
+with torch.no_grad():
+    for _ in range(5):
+        model.to(device)(torch.ones(4, 16, device=device))
+    tilewright.ops.mm(*torch.ones(2, 8, 8, device=device))
+"""
+
+
+def test_a_recorded_programs_gains_come_largest_first_with_a_total(command, store, tmp_path):
+    (script := tmp_path / "program.py").write_text(PROGRAM)
+    work, page = tmp_path / "work.jsonl", tmp_path / "page.html"
+    for _ in range(2):  # runs add up
+        line = f"-m tilewright run --record {work} {script}"
+        done = run_python(*line.split(), TILEWRIGHT_MODE="predict")
+        assert done.returncode == 0 and "nothing" not in done.stderr, done.stderr
+    ours, theirs = Candidate("triton", "made up"), Candidate("torch", "cublas")
+    for item, times_us in zip(
+        files.read(work, Options()), [(9.0, 10.0), (5.0, 12.0)], strict=False
+    ):
+        trials = {
+            c: Trial(c, samples_us=(us,)) for c, us in zip((ours, theirs), times_us, strict=True)
+        }
+        winners = {Scope(("triton", "torch"), "default"): ours}
+        catalogue.merge(store, [Entry(store_key(item.task(DEVICE)), trials, winners)])
+    (gains,) = json.loads(command(f"report {work} -o {page} --json")[1])["gains"]
+    assert [(row["layers"], row["calls"], row["saved_us"]) for row in gains["problems"]] == [
+        (["<b>head"], 10, 70),
+        (["blocks.0", "blocks.1", "blocks.2"], 30, 30),
+        ([], 2, None),
+    ]
+    assert (gains["saved_us"], gains["torch_us"]) == (100, 420)
+    shown = Page(page)
+    assert "b" not in shown.tags and "blocks.* (3)" in shown.text and "(not tuned)" in shown.text
+    assert any(row.split()[:2] == ["Total", "23.8%"] and "0.100" in row for row in shown.rows)
+    assert "Saved 0.100 ms of PyTorch's 0.420 ms" in command(f"report {work} -o {page}")[1]
+
+
+def test_a_workload_that_is_no_recording_is_refused(command, tmp_path):
+    old = FIXTURES / "workload-format-1.jsonl"
+    assert command(f"report {old} -o {tmp_path / 'page.html'}")[0] == 0
+    counted = old.read_text().splitlines()[0][:-1] + ',"calls":"many"}'
+    for text, cause in (("", "nothing was"), ("M,N,K\n1,2,3", "--record"), (counted, "`calls`")):
+        (work := tmp_path / "work").write_text(text)
+        status, _, error = command(f"report {work} -o {tmp_path / 'page.html'}")
+        assert status == 2 and cause in error
+    assert command(f"report {work} -o {work}")[0] == 2

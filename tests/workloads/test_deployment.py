@@ -308,3 +308,59 @@ def test_a_bundle_that_a_merge_has_added_to_opens(tmp_path):
     with open(tmp_path / "b.jsonl", "a") as file:
         file.write((tmp_path / "a.jsonl").read_text().splitlines()[1])
     assert list(Bundle(tmp_path / "b.jsonl")) == [result("b"), result("a")]
+
+
+def test_run_takes_a_console_script_and_says_if_nothing_was_recorded(tmp_path):
+    work = tmp_path / "work.jsonl"
+    done = run_python("-m", "tilewright", "run", "--record", str(work), "pytest", "--version")
+    assert done.returncode == 0 and done.stderr.count("nothing was recorded. Check") == 1
+    line = f"-m tilewright run --record {work} torchrun --standalone --local-addr 127.0.0.1"
+    done = run_python(*line.split(), str(HERE / "deployed_program.py"), TILEWRIGHT_MODE="predict")
+    assert done.returncode == 0 and "nothing was recorded" not in done.stderr, done.stderr
+    assert {item.op for item in files.read(work, Options())} >= {"kernel", "matmul"}
+
+
+def test_an_unknown_command_and_an_empty_recording_are_named(command, tmp_path):
+    status, _, error = command("run no-such-command")
+    assert status == 2 and "no command of that name" in error
+    (tmp_path / "work.jsonl").touch()
+    status, _, error = command(f"tune {tmp_path / 'work.jsonl'}")
+    assert status == 2 and "nothing was recorded. Check" in error
+
+
+def test_diff_shows_what_was_added_removed_and_changed(command, tmp_path):
+    sides = {
+        "a": [result("same"), result("gone"), result("retuned"), result("upgraded")],
+        "b": [result("same"), result("new"), result("retuned", 1, (5.0, 4.0))],
+    }
+    sides["b"].append(result("upgraded", 0, (2.5,), triton="3.7.0"))
+    for name, entries in sides.items():
+        catalogue.merge(tmp_path / name, entries)
+        catalogue.export(tmp_path / name, tmp_path / f"{name}.jsonl", bool)
+    status, out, _ = command(f"cache diff {tmp_path}/a.jsonl {tmp_path}/b.jsonl --json")
+    found = json.loads(out)
+
+    def times(kind):
+        rows = ([r["problem"], r["before"], r["after"]] for r in found[kind])
+        return [(name, *(side and side["time_us"] for side in sides)) for name, *sides in rows]
+
+    assert (status, found["unchanged"]) == (0, 1)
+    assert times("added") + times("removed") == [("new()", None, 5), ("gone()", 5, None)]
+    assert times("changed") == [("retuned()", 5, 4), ("upgraded()", 5, 2.5)]
+    out = command(f"cache diff {tmp_path}/a.jsonl {tmp_path}/b")[1]
+    assert "1.25x" in out and out.endswith("1 added, 1 removed, 2 changed, 1 unchanged.\n")
+    assert command(f"cache diff {tmp_path}/a {tmp_path}/a.jsonl")[1].startswith("0 added, 0 r")
+    for other in (tmp_path / "absent", HERE / "helpers.py"):
+        assert command(f"cache diff {tmp_path}/a.jsonl {other}")[0] == 2
+
+
+def test_no_prediction_is_over_the_roofline(command, tmp_path):
+    """Decoding reads few of the experts, and the model has a long head's rate above the card's."""
+    config = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_attention_heads": 16}
+    config |= {"num_experts": 128, "num_experts_per_tok": 8, "vocab_size": 151936}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen3_moe"}))
+    out = command(f"tune {tmp_path} --tokens 1 --device h100 --json")[1]
+    rows = {row["label"]: row for row in json.loads(out)["problems"]}
+    assert max(row["roofline_share"] for row in rows.values()) == 1
+    # Eight experts have 50 MB, and all of them 805 MB.
+    assert 0.5 < rows["experts up"]["roofline_share"] < 1 and rows["experts up"]["time_us"] < 30

@@ -10,6 +10,7 @@ import tilewright
 from tilewright._cli.bench import bench
 from tilewright._cli.cache import cache
 from tilewright._cli.calibrate import calibrate
+from tilewright._cli.diff import diff
 from tilewright._cli.doctor import doctor
 from tilewright._cli.explain import explain
 from tilewright._cli.moe import moe
@@ -23,6 +24,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (tune, moe, explain, bench, record, replay, calibrate, report, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(run)
+cache.command()(diff)
 app.add_typer(cache, name="cache")
 
 # Typer may carry its own copy of Click, so the class is found through one that it exports.

@@ -13,17 +13,18 @@ from tilewright._core.store.entry import Entry
 from tilewright._core.trial import Status
 from tilewright._report import plots
 from tilewright._report.findings import Finding, findings
+from tilewright._report.gains import Gains
 
 MAX_NAMED = 3  # of the problems in which a rejection occurred
 
 
-def render(entries: Iterable[Entry]) -> tuple[str, int]:
+def render(entries: Iterable[Entry], gains: list[Gains]) -> tuple[str, int]:
     """The result is the page, and how many results it shows."""
     found = findings(entries)
     cards = [_card(name, [*group]) for name, group in groupby(found, key=lambda f: f.card)]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
-    return template.render(cards=cards), len(found)
+    return template.render(cards=cards, gains=gains), len(found)
 
 
 def _card(name: str, found: list[Finding]) -> dict[str, Any]:
