@@ -66,6 +66,17 @@ def test_state_dicts_and_tied_weights_are_as_they_were(plain):
     torch.testing.assert_close(gradients(model), gradients(plain))
 
 
+def test_gpt2s_layers_are_converted_too(ours):
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=32)
+    plain = transformers.GPT2LMHeadModel(config).to(WHERE).eval()
+    model = tilewright.convert(copy.deepcopy(plain))
+    torch.testing.assert_close(gradients(model), gradients(plain))
+    before = tilewright.stats().misses
+    with tilewright.settings(mode="serve"):
+        model(torch.arange(6, device=WHERE)[None])
+    assert tilewright.stats().misses - before == 5
+
+
 @pytest.mark.parametrize("is_converted_first", [True, False])
 def test_lora_trains_and_merges(plain, is_converted_first, monkeypatch):
     peft = pytest.importorskip("peft")

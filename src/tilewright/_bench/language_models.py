@@ -56,15 +56,21 @@ def decode(name: str, batch: str) -> Network:
     return model, step, (_words(name, batch, 1),)
 
 
+def config_of(name: str, **others: Any) -> Any:
+    import transformers
+
+    row = models()[name]
+    fields = {field: int(row[column]) for column, field in FIELDS.items()}
+    return getattr(transformers, f"{row['class']}Config")(**fields, **others)
+
+
 def _model(name: str, attention: str = "stock") -> Any:
     """With "unmasked" attention, the compiler is given the call that runs eagerly."""
     import transformers
 
-    row = models()[name]
-    fields: dict[str, Any] = {field: int(row[column]) for column, field in FIELDS.items()}
-    fields |= unmasked() if attention == "unmasked" else {}
-    config = getattr(transformers, f"{row['class']}Config")(**fields, num_hidden_layers=LAYERS)
-    return getattr(transformers, f"{row['class']}ForCausalLM")(config).bfloat16()
+    others = unmasked() if attention == "unmasked" else {}
+    config = config_of(name, num_hidden_layers=LAYERS, **others)
+    return getattr(transformers, f"{models()[name]['class']}ForCausalLM")(config).bfloat16()
 
 
 def _words(name: str, *shape: str | int) -> Tensor:

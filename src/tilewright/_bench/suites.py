@@ -12,6 +12,7 @@ from tilewright._bench import (
     libraries,
     moe,
     ranks,
+    serving,
     tuning,
 )
 from tilewright._bench.whole_models import language_models
@@ -66,6 +67,7 @@ def tables_of(suite: str) -> Tables:
             f"decode at batch {n} bf16, compiled": partial(language_models, job="decode", batch=n)
             for n in (1, 16)
         },
+        "serving": {"a model served from a bundle, bf16": serving.recipe},
         "timer": {"a kernel against itself": kernels.timer_against_itself},
         "tuning": {
             "time to the first result": tuning.first_calls,

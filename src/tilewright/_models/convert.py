@@ -9,6 +9,8 @@ from tilewright._core.errors import ArgumentError
 
 M = TypeVar("M", bound=nn.Module)
 
+CONV1D = ("transformers.pytorch_utils", "Conv1D")
+
 
 class Linear(nn.Linear):
     is_converted = True  # so the backend takes it for the plain layer, which it can fuse
@@ -18,7 +20,7 @@ class Linear(nn.Linear):
 
 
 def convert(model: M) -> M:
-    """The model's `nn.Linear` layers now call `ops.linear`. It is changed in place, and returned.
+    """The model's linear layers now call `ops.linear`. It is changed in place, and returned.
 
     Each layer stays the same object with the same parameters, so hooks, state dicts and tied
     weights are as they were. A subclass of `nn.Linear` is left alone.
@@ -28,4 +30,8 @@ def convert(model: M) -> M:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
+        elif (type(module).__module__, type(module).__name__) == CONV1D:
+            from tilewright._models.conv1d import Conv1D  # imports transformers
+
+            module.__class__ = Conv1D
     return model

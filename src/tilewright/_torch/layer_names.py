@@ -1,9 +1,8 @@
 """This finds the layer that a call came from, with no hook, which a trace would have to follow."""
 
-import sys
 from collections.abc import Iterable
 from itertools import chain
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -42,12 +41,8 @@ def names_of_caller(values: Iterable[Any]) -> list[str]:
 
 def _running_modules() -> list[nn.Module]:
     """The innermost comes first."""
-    modules, frame = [], sys._getframe()
-    caller: FrameType | None = frame
-    while caller := caller and caller.f_back:
-        if caller.f_code is nn.Module._call_impl.__code__:
-            modules.append(caller.f_locals["self"])
-    return modules
+    frames, calling = (frame for frame, _ in walk_stack(None)), nn.Module._call_impl.__code__
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is calling]
 
 
 def _is_matrix(value: Any) -> bool:

@@ -113,7 +113,7 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     if has_buckets and not scheme:  # the backend folds nothing into a quantised layer
         from tilewright._workloads import traced_model  # imports Inductor
 
-        fused, gaps = traced_model.problems(document, dtype, counts)
+        fused, gaps = traced_model.problems(document, dtype, counts, _buckets(items))
         items, remarks = [*items, *fused], [*remarks, *sorted(gaps)]
     yield from _buckets(items) if has_buckets else items
     for remark in others + remarks:

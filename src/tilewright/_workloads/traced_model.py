@@ -1,6 +1,7 @@
 """The backend's problems for a language model come from tracing it, with fake weights."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import nn
 
 from tilewright._compiler.listing import tasks_of
 from tilewright._core import settings
+from tilewright._core.errors import NoKernelError
 from tilewright._core.search import buckets
 from tilewright._gpu.probe import current_gpu, probe
 from tilewright._gpu.program import TORCH_DTYPES
 from tilewright._torch.fakes import faked
+from tilewright._tuner.choose import start_early
 from tilewright._tuner.task import Task
 from tilewright._workloads import model_layers
 from tilewright._workloads.items import Posed
@@ -23,12 +26,18 @@ FEW, MANY = (2, 8), (1, 1024)  # sequences, and the length of each
 
 
 def problems(
-    document: dict[str, Any], dtype: str, counts: list[int]
+    document: dict[str, Any], dtype: str, counts: list[int], known: list[Posed]
 ) -> tuple[list[Posed], set[str]]:
-    """They are those of up to each of `counts` tokens, and come with remarks on what is missing."""
+    """They are those of each of `counts` tokens, and come with remarks on what is missing.
+
+    The `known` problems compile meanwhile, as a trace keeps only one core busy.
+    """
     where = current_gpu() or torch.device("cpu")
-    if probe(where) is None:
+    if (device := probe(where)) is None:
         return [], {"the backend's fusions are not listed, as they depend on the GPU"}
+    for posed in known:
+        with suppress(NoKernelError):  # its own row will say so
+            start_early(posed.task(device), reuses=True)
     found, remarks = list[Posed](), set[str]()
     try:
         for tokens, task in _traced(document, dtype, where, counts[-1]):

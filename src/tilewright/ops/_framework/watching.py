@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -35,7 +36,8 @@ def tallying(route: Route, tally: Tally) -> Route:
     def tallied(*values: Any) -> Any:
         tally.calls += 1
         if next(calls) < NAMED_CALLS:
-            tally.layers.update(dict.fromkeys(names_of_caller(values)))
+            with suppress(RuntimeError, TypeError):  # recording must not stop the program
+                tally.layers.update(dict.fromkeys(names_of_caller(values)))
         return route(*values)
 
     return tallied
