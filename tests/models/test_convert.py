@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import WHERE, run_python
+from torch.nn.utils import prune
 
 import tilewright
 from tilewright._core.store import catalogue
@@ -64,6 +65,20 @@ def test_state_dicts_and_tied_weights_are_as_they_were(plain):
     plain.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     model.load_state_dict(plain.state_dict())
     torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+def test_a_layer_that_missed_counts_each_call_and_takes_our_kernel_once_that_is_allowed(store):
+    layer = tilewright.convert(torch.nn.Linear(16, 8).to(WHERE))
+    prune.random_unstructured(layer, "weight", 0.5)  # its weight is now no parameter
+    x, before = torch.randn(3, 16, device=WHERE), tilewright.stats()
+    expected = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    with torch.no_grad():
+        with tilewright.settings(mode="serve"):
+            assert all(torch.equal(layer(x), expected) for _ in range(3))
+        with tilewright.settings(backends="triton", effort="quick"):
+            torch.testing.assert_close(layer(x), expected)
+    after = tilewright.stats()
+    assert (after.misses - before.misses, after.searches - before.searches) == (3, 1)
 
 
 def test_gpt2s_layers_are_converted_too(ours):

@@ -3,9 +3,12 @@
 from typing import TypeVar
 
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from tilewright import ops
 from tilewright._core.errors import ArgumentError
+from tilewright._torch.tensors import weight_and_bias
+from tilewright.ops._matmul import shortcut
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -16,7 +19,10 @@ class Linear(nn.Linear):
     is_converted = True  # so the backend takes it for the plain layer, which it can fuse
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.weight, self.bias)
+        weight, bias = weight_and_bias(self)
+        if shortcut.applies(input, self.out_features, self.in_features, bias):
+            return linear(input, weight, bias)
+        return ops.linear(input, weight, bias)
 
 
 def convert(model: M) -> M:

@@ -151,6 +151,9 @@ class Call(ABC):
     def torch_route(self, task: Task[Any], candidate: Candidate) -> Route:
         return task.torch_route(candidate, self.values[0].device)
 
+    def note_pytorchs_turn(self, is_miss: bool) -> None:  # noqa: B027
+        """PyTorch's own will run this call from now on, and nothing is watching it."""
+
     def trivial_route(self) -> Route:
         return self.plain_route()
 
