@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import tilewright
 from tilewright import ops
+from tilewright._autotune.lookup import known_winner
 from tilewright._core import settings
 from tilewright._core.device import DEVICES
 from tilewright._core.search import buckets
@@ -188,6 +189,9 @@ def test_a_users_kernel_takes_the_nearest_winner_or_its_first_config(store, coun
     winner = launch(kernel(), 256)
     with tilewright.settings(mode="serve"):
         assert launch(kernel(), 256) == launch(kernel(), 200) == winner and counted() == (1, 1)
+        # A graph is given one config too, or Inductor would time them all.
+        traced = known_winner(kernel(), {"x": torch.ones(100, device=WHERE), "count": 100})
+        assert traced.kwargs["BLOCK"] == winner and counted() == (0, 1)
 
 
 def empty(*shape, dtype=torch.bfloat16):

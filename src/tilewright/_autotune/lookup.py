@@ -8,7 +8,9 @@ from tilewright._autotune import install
 from tilewright._autotune.call import Call
 from tilewright._autotune.configs import Config
 from tilewright._autotune.dispatch import TUNERS, current_state
+from tilewright._autotune.miss import KernelMiss
 from tilewright._core import settings
+from tilewright._core.counts import COUNTS
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton.jit import innermost
 
@@ -48,6 +50,9 @@ def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
     found = stored.winner(tuner.configs, entry, candidates, config)
     if found and entry.is_disputed(found):
         stored.warn_of_dispute(entry.key)
-    if found is None and is_deterministic():  # or else Inductor would time them
+    if found is None and config.mode == "serve":  # or else Inductor would time them
+        COUNTS.misses += 1
+        found = KernelMiss(call, stored).predictions(entry)[0].candidate
+    if found is None and is_deterministic():  # likewise
         found = next(iter(candidates))
     return found and candidates[found]
