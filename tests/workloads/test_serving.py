@@ -20,6 +20,10 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 
 # Sequences and their length. The first of an order is compiled for its own sizes.
 ORDERS = [[(1, 5), (1, 19), (2, 3)], [(1, 19), (1, 1), (1, 5)]]
 
+# On a CPU, torch 2.11 writes C++ that does not compile for that check of transformers 5.17's mask.
+COMPILING = {"backend": "tilewright", "fullgraph": True}
+COMPILING |= {"options": {"assert_indirect_indexing": False}}
+
 
 @pytest.fixture(autouse=True)
 def _our_kernels_quickly(monkeypatch, new_compiler):
@@ -63,7 +67,7 @@ def test_a_bundle_serves_requests_in_any_order(command, tmp_path, monkeypatch):
                     assert torch.equal(eager.setdefault(shape, found), found)
                     torch.testing.assert_close(found, expected[shape], rtol=1e-4, atol=1e-5)
             torch.compiler.reset()
-            model.forward = torch.compile(model.forward, backend="tilewright", fullgraph=True)
+            model.forward = torch.compile(model.forward, **COMPILING)
             for shape in order:
                 found = logits_of(model, requests[shape])
                 torch.testing.assert_close(found, expected[shape], rtol=1e-4, atol=1e-5)
