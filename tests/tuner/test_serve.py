@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_a_weights_gradient_has_buckets_along_the_rows_that_it_sums(counted):
 
 
 def test_one_hint_names_the_setting(caplog, monkeypatch):
-    monkeypatch.setattr(watching, "_hinted", set())
+    monkeypatch.setattr(watching, "_searches", Counter())
     for width in (8, 16, 24, 32):  # four layers, searched once each
         linear(4, randn(width, 16, scale=0.2))
     assert not caplog.records

@@ -5,8 +5,6 @@ transformers loads everything else, and decides on which device each layer lies.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tilewright._core.errors import ArgumentError
+from tilewright._core.errors import ArgumentError, naming
 from tilewright._models import formats
 from tilewright._models.checkpoint import Checkpoint, Source
 from tilewright._models.experts import Projection, QuantisedExperts
@@ -53,7 +51,7 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
             self._sources[source.parameter.rpartition(".")[0]].append(source)
         for path, sources in self._sources.items():
             scheme, *others = {scheme_for(schemes, s.name, path) for s in sources}
-            with _naming(path), torch.device("meta"):
+            with naming(path), torch.device("meta"):
                 if others:
                     raise ArgumentError("its experts have several schemes")
                 model.set_submodule(path, self._layer(model.get_submodule(path), scheme, sources))
@@ -65,7 +63,7 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         for path, sources in self._sources.items():
-            with _naming(path):
+            with naming(path):
                 if isinstance(layer := model.get_submodule(path), QuantisedLinear):
                     layer.fill(buffers_of(self._read(layer, sources[0], 1), layer.scheme))
                     continue
@@ -103,11 +101,3 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
             raise ArgumentError("a quantised layer cannot be offloaded")
         saved = self._checkpoint.tensors(source.name, layer.values.device)
         return formats.read(saved, layer.scheme, layer.out_features // parts, layer.in_features)
-
-
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error}") from None

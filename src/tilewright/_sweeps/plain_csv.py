@@ -1,7 +1,7 @@
 """A table may hold the times of someone else's plain GEMM."""
 
 from tilewright._core import sheets
-from tilewright._core.errors import ArgumentError
+from tilewright._core.errors import ArgumentError, naming
 from tilewright._core.search.search import Trials
 from tilewright._core.trial import Trial
 from tilewright.ops._gemm.config import Config
@@ -21,14 +21,12 @@ def read_table(text: str) -> dict[tuple[int, ...], Trials]:
         kernel = row.get("kernel", "pointer").lower()
         if kernel in OTHER_KERNELS or row.get(sheets.column(TIME)) == "":
             continue
-        try:
+        with naming(f"row {number}"):
             if kernel != "pointer":
                 known = ", ".join(("pointer", *OTHER_KERNELS))
                 raise ArgumentError(f"kernel must be one of {known}, not {kernel[:40]!r}")
             sizes, knobs = ([sheets.size(name, row) for name in part] for part in (SIZES, KNOBS))
             time_us = sheets.quantity(TIME, row)
-        except ArgumentError as error:
-            raise ArgumentError(f"row {number}: {error}") from None
         trial = Trial(Config(POINTER, *knobs).candidate(), samples_us=(time_us,))
         problems.setdefault(tuple(sizes), {})[trial.candidate] = trial
     return problems

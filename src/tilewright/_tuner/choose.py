@@ -83,10 +83,11 @@ def start_early(task: Task[Any], reuses: bool = False) -> None:
 
     If it `reuses`, kernels that are already on their way count as compiled, so there are fewer.
     """
-    config = settings.current()
+    if (config := settings.current()).is_pinned:
+        return
     miss = _OpMiss(task := bucket_of(task), torch.device("meta"))
     with settings.repeatable(task.must_repeat()):
-        if not config.is_pinned and not miss.stored(miss.load()):
+        if not miss.stored(miss.load()):
             needed = [miss.ranking[0].candidate]
             if config.mode != "predict" and miss.may_search:
                 needed = guide_for(task, miss.ranking, config.effort, reuses).first_candidates

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright._core import settings, sheets, workload_log
-from tilewright._core.errors import ArgumentError
+from tilewright._core.errors import ArgumentError, naming
 from tilewright._core.store.folder import UNREADABLE, cause_of
 from tilewright._core.workload_log import NOTHING_RECORDED
 from tilewright._workloads import hugging_face, shape_list
@@ -22,14 +22,12 @@ _SPACE = re.compile(r"\s*")
 
 def read(path: Path, options: Options) -> list[Item]:
     """Repeats are dropped."""
-    try:
+    with naming(path):
         found = {}
         for item in _items(_text(path), options):
             found[repr(item)] = item
             if len(found) > MAX_PROBLEMS:
                 raise ArgumentError(f"it has more than the limit of {MAX_PROBLEMS:,} problems")
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error}") from None
     if not found:
         raise ArgumentError(f"{path} holds no problems")
     return list(found.values())
@@ -38,20 +36,16 @@ def read(path: Path, options: Options) -> list[Item]:
 def read_recording(path: Path) -> list[tuple[Item, int, list[str]]]:
     """Each line's item comes with its number of calls, and the layers that made them."""
     found = []
-    try:
+    with naming(path):
         text = _text(path)
         for number, row in _json_rows(text) if text.lstrip().startswith("{") else [(1, None)]:
-            try:
+            with naming(f"row {number}"):
                 if not (isinstance(row, dict) and workload_log.MARK in row):
                     raise ArgumentError("it was not written by `tilewright run --record`")
                 calls, layers = row.get("calls", 0), row.get("layers", [])
                 if type(calls) is not int or not 0 <= calls < 2**63 or type(layers) is not list:
                     raise ArgumentError("`calls` must be a count, and `layers` a list")
                 found.append((_recorded(row), calls, [*map(str, layers)]))
-            except ArgumentError as error:
-                raise ArgumentError(f"row {number}: {error}") from None
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error}") from None
     return found
 
 
@@ -69,7 +63,7 @@ def _items(text: str, options: Options) -> Iterator[Item]:
     options.refuse_those_for_models()
     totals = sheets.Totals()
     for number, row in sheets.rows(text, shape_list.COLUMNS) if rows is None else rows:
-        try:
+        with naming(f"row {number}"):
             if not isinstance(row, dict):
                 raise ArgumentError(f"it must be an object, not {str(row)[:40]}")
             if rows is None:
@@ -78,8 +72,6 @@ def _items(text: str, options: Options) -> Iterator[Item]:
                 yield _recorded(row)
             elif not totals.skips(number, cells := shape_list.as_cells(row), cells.values()):
                 yield shape_list.case(cells, options)
-        except ArgumentError as error:
-            raise ArgumentError(f"row {number}: {error}") from None
 
 
 def _json_rows(text: str) -> list[tuple[int, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilewright._core import sheets
-from tilewright._core.errors import ArgumentError
+from tilewright._core.errors import ArgumentError, naming
 from tilewright._core.problem import Problem
 from tilewright._gpu.program import TORCH_DTYPES
 from tilewright._models.schemes import Scheme, schemes_of
@@ -53,10 +53,10 @@ def path_of(model: str) -> Path:
 
 def config_of(model: str) -> dict[str, Any]:
     path = path_of(model)
+    with naming(path):
+        text = sheets.read_text(path, MAX_BYTES)
     try:
-        document = json.loads(sheets.read_text(path, MAX_BYTES))
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error}") from None
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ArgumentError(f"{path} is not JSON: {error}") from None
     if not is_config(document):

@@ -85,9 +85,9 @@ class Job:
     def _start(self, item: AnyCase | Posed) -> None:
         with _settings_for(item):
             config, task = settings.current(), self._task(item)
-            if self.where and config.mode != "frozen":
+            if self.where:
                 start_early(task, reuses=True)
-            elif not self.where:
+            else:
                 for estimate in task.rank(config.backends, config.effort)[:1]:
                     start_compiling(task.plan(estimate.candidate), self.device)
 

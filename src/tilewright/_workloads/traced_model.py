@@ -67,7 +67,7 @@ def _traced(
 
 
 def _keep_distinct_layers(model: nn.Module) -> None:
-    """A trace takes a second a layer. One of each kind is kept, and one more that follows them."""
+    """A trace grows with the layers. One of each kind is kept, and one more that follows them."""
     for layers in [m for name, m in model.named_modules() if name.rpartition(".")[2] == "layers"]:
         if isinstance(layers, nn.ModuleList):
             kinds = [[(n, p.shape) for n, p in layer.named_parameters()] for layer in layers]
@@ -77,10 +77,10 @@ def _keep_distinct_layers(model: nn.Module) -> None:
 def _for_each_count(task: Task[Any], traced: int, counts: list[int], tf32: bool) -> Iterator[Posed]:
     problem = replace(task.problem, tf32=True) if tf32 else task.problem
     if traced == 1:
-        yield Posed(task.op, problem.bucketed("m"))
+        yield Posed(task.op, problem)
         return
     is_for_few = getattr(problem, "norm", None) is not None
     for tokens in counts[1:]:
         if not is_for_few or buckets.of_side(tokens) <= MAX_NORM_ROWS:
             rows = max(problem.rows // traced, 1) * tokens  # experts have several for a token
-            yield Posed(task.op, problem.with_rows(rows).bucketed("m"))
+            yield Posed(task.op, problem.with_rows(rows))

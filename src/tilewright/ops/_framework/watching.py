@@ -19,7 +19,6 @@ NAMED_CALLS = 1024  # by then every layer has had its turn, and finding a name t
 SEARCHES_BEFORE_HINT = 4
 
 _searches: Counter[Hashable] = Counter()  # by problem, with its rows left out
-_hinted: set[str] = set()
 
 
 def counting_misses(route: Route) -> Route:
@@ -46,11 +45,11 @@ def tallying(route: Route, tally: Tally) -> Route:
 def note_search(task: Task[Any]) -> None:
     """A layer that keeps being searched for new row counts gets one hint for the process."""
     config, problem = settings.current(), task.problem
-    if _hinted or config.buckets or config.varying or (problem.rows or 0) < 2:
+    has_hinted = SEARCHES_BEFORE_HINT in _searches.values()
+    if has_hinted or config.buckets or config.varying or (problem.rows or 0) < 2:
         return
     _searches[layer := (task.op, problem.with_rows(2), config.backends, config.store)] += 1
     if _searches[layer] == SEARCHES_BEFORE_HINT:
-        _hinted.add("buckets")
         logger.warning(
             "%s has the %dth row count that has been searched for these weights. Set "
             "TILEWRIGHT_BUCKETS=1, or settings(buckets=True), and similar counts share one search",

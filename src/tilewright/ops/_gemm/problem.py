@@ -138,7 +138,7 @@ class Matmul(TiledProblem):
 
     @property
     def rows(self) -> int:
-        return self.m if self.row_axis == "m" else self.k
+        return self.m
 
     @property
     def step_limit(self) -> int:

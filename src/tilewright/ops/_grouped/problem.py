@@ -37,7 +37,7 @@ class Grouped(Matmul):
         return "k" if self.along_k else "m"
 
     @property
-    def split_extent(self) -> int:
+    def rows(self) -> int:
         return self.k if self.along_k else self.m
 
     @property
@@ -58,8 +58,8 @@ class Grouped(Matmul):
     @cached_property
     def typical(self) -> Matmul:
         """An even routing would make this batched product of it."""
-        size = cdiv(self.split_extent, self.groups)
-        busy = min(self.groups, self.split_extent) if not self.along_k else self.groups
+        size = cdiv(self.rows, self.groups)
+        busy = min(self.groups, self.rows) if not self.along_k else self.groups
         m, k = (self.m, size) if self.along_k else (size, self.k)
 
         def batched(operand: Operand, rows: int, cols: int) -> Operand:

@@ -57,7 +57,7 @@ def most_tiles(c: Config, problem: Grouped) -> int:
 
 def _roomy(problem: Grouped) -> Matmul:
     typical = problem.typical
-    size = min(ROOM * cdiv(problem.split_extent, problem.groups), problem.split_extent)
+    size = min(ROOM * cdiv(problem.rows, problem.groups), problem.rows)
     batch, m, k = typical.a.shape
     m, k = (m, size) if problem.along_k else (size, k)
     if problem.alignment and not problem.along_k:

@@ -57,7 +57,7 @@ class GroupedTask(TiledTask[Grouped]):
             made[name] = made[name][0]
         ends = torch.tensor(_ends(problem), dtype=torch.int32, device=where)
         table, starts, gather = ends, None, None
-        places = torch.arange(problem.split_extent, dtype=torch.int32, device=where)
+        places = torch.arange(problem.rows, dtype=torch.int32, device=where)
         if problem.alignment and problem.along_k:
             starts = torch.cat([ends.new_zeros(1), ends[:-1]])
         elif problem.alignment:
@@ -102,6 +102,6 @@ def _ends(problem: Grouped) -> list[int]:
     leans = [random.random() for _ in range(int(UNEVEN_SHARE * problem.groups / 2))]
     shares = [share for lean in leans for share in (1 + lean, 1 - lean)]
     shares += [1.0] * (problem.groups - len(shares))
-    unit, extent = problem.alignment or 1, problem.split_extent
+    unit, extent = problem.alignment or 1, problem.rows
     ends = [unit * round(total * extent / problem.groups / unit) for total in accumulate(shares)]
     return [*(min(end, extent) for end in ends[:-1]), extent]
