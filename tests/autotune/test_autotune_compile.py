@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import TESTS, run_python
 
+from tilewright._core.launch import Resources
 from tilewright._core.search.stragglers import Evidence, likeliest_first
 from tilewright._core.store.folder import read_entry
 from tilewright._core.trial import Candidate, Status, Trial
@@ -192,6 +193,9 @@ def config(warps, stages=2, block=64):
         ({config(8): 100, config(4): 120}, config(2), 0, True),
         ({config(8): 100, config(4): 90}, config(2), 3, False),
         ({config(8): 100}, config(4), 3, False),
+        ({config(8): 100, config(4): 105}, config(1), 0, True),
+        ({config(8): 100, config(4): 101}, config(1), 0, False),
+        ({config(8): 100, config(4): 105, config(2): 90}, config(1), 0, False),
         ({config(8): 100, config(4): 200}, config(4, stages=3), 0, True),
         ({config(8): 100, config(4): 120}, config(4, stages=3), 0, False),
         ({config(8): 100, config(4): 120}, config(2, block=32), 3, False),
@@ -201,7 +205,23 @@ def config(warps, stages=2, block=64):
 )
 def test_a_straggler_is_dropped_only_on_evidence(times_us, pending, compiling_s, is_dropped):
     trials = {c: Trial(c, samples_us=(time_us,), compile_s=1) for c, time_us in times_us.items()}
-    assert bool(Evidence(trials).against(pending, compiling_s)) == is_dropped
+    assert bool(Evidence(trials, 255).against(pending, compiling_s)) == is_dropped
+
+
+@pytest.mark.parametrize(
+    ("registers", "most", "pending", "is_dropped"),
+    [
+        (200, 255, config(2), True),
+        (200, 255, config(1), True),
+        (178, 255, config(2), False),
+        (200, 512, config(2), False),
+        (200, 255, config(8), False),
+        (200, 255, config(4, stages=3), False),
+    ],
+)
+def test_fewer_warps_are_not_waited_for_where_they_must_spill(registers, most, pending, is_dropped):
+    timed = Trial(config(4), samples_us=(100,), compile_s=1, resources=Resources(0, registers, 0))
+    assert bool(Evidence({config(4): timed}, most).against(pending, 0)) == is_dropped
 
 
 def test_one_stage_count_of_each_config_compiles_first():

@@ -22,6 +22,7 @@ from tilewright._tuner.live_bench import stop_if_fatal
 from tilewright._tuner.progress import Progress
 
 POLL_S = 0.05
+MAX_REGISTERS = 512 if torch.version.hip else 255  # of a thread
 
 
 class ConfigBench(ABC):
@@ -96,7 +97,7 @@ class ConfigBench(ABC):
             else:
                 yield outcome
             return
-        evidence = Evidence({} if self.waits_for_all else self._trials)
+        evidence = Evidence({} if self.waits_for_all else self._trials, MAX_REGISTERS)
         for candidate, build in list(planned.items()):
             running_s = build.job.running_s if build.job else 0.0
             reason = "out of time" if late else evidence.against(candidate, running_s)

@@ -145,6 +145,8 @@ class CompilePool:
 
     def _compile(self, job: Job, worker: Worker | None) -> tuple[Any, Worker | None]:
         """The result is the outcome, and the worker if it lives on."""
+        if job.abandoned:  # while it was queued, which need not cost a warm worker
+            return CandidateError(Status.SKIPPED, "no longer wanted"), worker
         module = job.spec.kernel.partition(":")[0] if isinstance(job.spec, KernelSpec) else ""
         try:
             worker = worker or Worker(self._server, module)

@@ -14,6 +14,8 @@ from tilewright._core.trial import Candidate, Status, Trial
 MARGIN = 1.1
 # More than another num_stages is taken to gain.
 STAGES_GAIN = 1.4
+# With half the warps, a kernel that takes this share of a thread's registers spills them.
+CROWDED = 0.75
 # With no evidence either way, a compilation gets this long, and this many times the longest other.
 PATIENCE_S = 4.0
 PATIENCE = 4.0
@@ -32,25 +34,42 @@ def likeliest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 class Evidence:
-    def __init__(self, trials: Mapping[Candidate, Trial]) -> None:
+    def __init__(self, trials: Mapping[Candidate, Trial], max_registers: int) -> None:
         timed = [trial for trial in trials.values() if trial.status is Status.OK]
         self._best_us = min((trial.time_us for trial in timed), default=math.inf)
         self._longest_s = max((trial.compile_s for trial in timed), default=math.inf)
         self._times_us: dict[Any, float] = {}
+        self._registers: dict[Any, int] = {}
         for trial in timed:
             group = _group(trial.candidate)
             self._times_us[group] = min(trial.time_us, self._times_us.get(group, math.inf))
+            used = trial.resources.registers if trial.resources else 0
+            self._registers[group] = min(used, self._registers.get(group, used))
+        self._crowded = CROWDED * max_registers
 
     def against(self, candidate: Candidate, compiling_s: float) -> str | None:
         work, warps = _group(candidate)
-        own, double, quadruple = (self._times_us.get((work, warps * n)) for n in (1, 2, 4))
+        own = self._times_us.get((work, warps))
         if own and own > STAGES_GAIN * self._best_us:
             return f"{own / self._best_us:.1f}x the leader's time with another num_stages"
-        # Time is taken to be convex in the warps: halving them gains less than it did before.
-        if not own and double and quadruple and double**2 / quadruple > MARGIN * self._best_us:
-            return f"{double / self._best_us:.1f}x the leader's time with twice the warps"
+        if not own and (reason := self._from_more_warps(work, warps)):
+            return reason
         if compiling_s > max(PATIENCE_S, PATIENCE * self._longest_s):
             return f"still compiling after {compiling_s:.1f} s"
+        return None
+
+    def _from_more_warps(self, work: Any, warps: int) -> str | None:
+        for halvings in (1, 2):
+            more = warps << halvings
+            if not (time_us := self._times_us.get((work, more))):
+                continue
+            if (registers := self._registers[work, more]) > self._crowded:
+                return f"{registers} registers a thread even with {more} warps"
+            # Time is taken to be convex in the warps: halving them gains less than it did before.
+            before_us = self._times_us.get((work, 2 * more), math.inf)
+            if time_us * (time_us / before_us) ** halvings > MARGIN * self._best_us:
+                return f"{time_us / self._best_us:.1f}x the leader's time with {more} warps"
+            break
         return None
 
 
