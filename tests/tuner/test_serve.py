@@ -92,6 +92,14 @@ def test_one_hint_names_the_setting(caplog, monkeypatch):
     assert "5x40x16" in hint.getMessage() and "TILEWRIGHT_BUCKETS=1" in hint.getMessage()
 
 
+def test_the_gradients_of_different_weights_give_no_hint(caplog, monkeypatch):
+    monkeypatch.setattr(watching, "_searches", Counter())
+    for width in (8, 24, 32, 40):
+        weight = randn(width, 16, scale=0.2).requires_grad_()
+        ops.linear(randn(4, 16), weight).sum().backward()
+    assert not caplog.records
+
+
 def test_frozen_mode_says_when_a_bucket_would_do(counted):
     linear(16, weight := randn(24, 32, scale=0.2))
     with tilewright.settings(mode="frozen"):

@@ -23,7 +23,7 @@ from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton.compiler import describe_error
-from tilewright._triton.jit import in_background, tell_listener
+from tilewright._triton.jit import in_background, start_hashing_triton, tell_listener
 
 
 def _conditions() -> Hashable:
@@ -65,6 +65,8 @@ class KernelMiss(ConfigMiss[Config | Guess]):
         super().__init__(winners, winners.key(call), call.tuner.configs, call.candidates())
         self._call, self._earlier, self._keep, self._kept = call, earlier, keep, kept
         self.where, self.needs_search = call.where, not call.kwargs.get("warmup")
+        if not call.interpreted:
+            start_hashing_triton()  # a rank that waits for another's search needs it next
 
     def load(self) -> Entry:
         return self._winners.load(self._call, self.key, self._configs)

@@ -24,6 +24,10 @@ def carrying(value: Any, function: Callable[..., Any], *args: Any) -> Any:
     return results
 
 
+def is_in_backward() -> bool:
+    return _running_node() is not None
+
+
 def carried() -> Any:
     """The result is None unless a node that was marked is running."""
     return None if (node := _running_node()) is None else node.metadata.get(KEY)

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright._core import settings
 from tilewright._core.counts import COUNTS
 from tilewright._core.workload_log import Tally
+from tilewright._torch.backward import is_in_backward
 from tilewright._torch.layer_names import names_of_caller
 from tilewright._tuner.task import Route, Task
 
@@ -47,6 +48,8 @@ def note_search(task: Task[Any]) -> None:
     config, problem = settings.current(), task.problem
     has_hinted = SEARCHES_BEFORE_HINT in _searches.values()
     if has_hinted or config.buckets or config.varying or (problem.rows or 0) < 2:
+        return
+    if is_in_backward():  # a weight's gradient has the weight's rows, not the input's
         return
     _searches[layer := (task.op, problem.with_rows(2), config.backends, config.store)] += 1
     if _searches[layer] == SEARCHES_BEFORE_HINT:
