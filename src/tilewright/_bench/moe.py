@@ -15,14 +15,14 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import tilewright
-from tilewright._bench.fresh import in_new_process
+from tilewright._bench.fresh import in_new_process, wall_s
 from tilewright._bench.kernels import Row
 from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
 from tilewright._workloads.moe.experts import BATCH_SIZES, MAX_TRIALS, Batch, Experts
 from tilewright._workloads.moe.layer import Layer
 from tilewright._workloads.moe.model import experts_of
-from tilewright._workloads.moe.space import whole_space
+from tilewright._workloads.moe.space import fitting_space, whole_space
 from tilewright._workloads.moe.tuning import engine_here, tune_batch
 
 # By name: the fields of its config.json that shape its experts, and its tensor-parallel size.
@@ -52,7 +52,7 @@ MODELS: dict[str, tuple[dict[str, Any], int]] = {
         1,
     ),
 }
-SAMPLED_CONFIGS = 4
+SAMPLED_CONFIGS = 8
 # vLLM's script replays a graph of ten calls five times to warm up, and then times twenty.
 CALLS_IN_GRAPH, REPLAYS = 10, 25
 SWEPT_SIZES = (8, 256, 2048)
@@ -85,11 +85,12 @@ def against_whole_space(where: torch.device, engine: str) -> Iterator[Row]:
         experts = experts_of(document, engine, tp)
         batches = (Batch(experts, size, MAX_TRIALS["default"]) for size in BATCH_SIZES)
         picks = {batch.tokens: tune_batch(batch, device, where) for batch in batches}
+        space = fitting_space(experts, device.smem_bytes)
         for size in SWEPT_SIZES:
             layer, key = _layer(experts, size, where), {"model": name, "engine": engine, "M": size}
             with tilewright.settings(effort="exhaustive"):
                 swept = tilewright.tune(
-                    layer, whole_space(experts), key=key, name="moe_sweep", verify=layer.reference
+                    layer, space, key=key, name="moe_sweep", verify=layer.reference
                 )
             rivals = {"ours": picks[size]["config"], "own": picks[size]["engine_config"]}
             rivals["best"] = swept.best
@@ -115,19 +116,17 @@ def _engines_way_s(name: str, engine: str) -> float:
     sample = random.Random(0).sample(space, SAMPLED_CONFIGS)
     for size in BATCH_SIZES:
         layer = _layer(experts, size, torch.device("cuda", 0))
-        start = time.perf_counter()
         for config in sample:
+            start, graph = time.perf_counter(), torch.cuda.CUDAGraph()
             try:
                 layer(config)
+                with torch.cuda.graph(graph):
+                    for _ in range(CALLS_IN_GRAPH):
+                        layer(config)
             except OutOfResources:
-                continue
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                for _ in range(CALLS_IN_GRAPH):
-                    layer(config)
-            for _ in range(REPLAYS):
-                graph.replay()
-                torch.cuda.synchronize()
-        spent_s += time.perf_counter() - start
+                spent_s += time.perf_counter() - start
+            else:  # one replay stands for all, as a bad config's would take minutes
+                spent_s += time.perf_counter() - start + REPLAYS * wall_s(graph.replay, ())
     return spent_s * len(space) / len(sample)
 
 

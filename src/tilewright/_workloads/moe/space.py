@@ -27,20 +27,23 @@ def whole_space(experts: Experts) -> list[Config]:
     return [c for c in configs if not experts.block or c["BLOCK_SIZE_K"] <= experts.block[1]]
 
 
+def fitting_space(experts: Experts, smem_bytes: int) -> list[Config]:
+    """The others' stages exceed the shared memory, or their sums alone the registers."""
+
+    def fits(config: Config) -> bool:
+        rows, columns, depth, _, warps, stages = config.values()
+        stage_bytes = (rows + columns) * depth * (1 if experts.is_fp8 else 2)
+        has_registers = rows * columns / (32 * warps) <= MAX_REGISTERS
+        return bool(has_registers and (stages - 1) * stage_bytes <= smem_bytes)
+
+    return list(filter(fits, whole_space(experts)))
+
+
 def promising_tiles(experts: Experts, tokens: int, smem_bytes: int) -> list[Config]:
     """They lack a GROUP_SIZE_M, which changes little and would only spread a search thin."""
-
-    def may_win(tile: Config) -> bool:
-        rows, columns, depth, warps, stages = tile.values()
-        stage_bytes = (rows + columns) * depth * (1 if experts.is_fp8 else 2)
-        return bool(
-            (rows <= WGMMA_ROWS or rows < 2 * tokens)  # no expert gets more than every token
-            and rows * columns / (32 * warps) <= MAX_REGISTERS
-            and (stages - 1) * stage_bytes <= smem_bytes
-        )
-
-    tiles = (tile_of(config) for config in whole_space(experts) if config[GROUP] == 1)
-    return list(filter(may_win, tiles))
+    most_rows = max(WGMMA_ROWS, 2 * tokens - 1)  # no expert gets more than every token
+    configs = fitting_space(experts, smem_bytes)
+    return [tile_of(c) for c in configs if c[GROUP] == 1 and c["BLOCK_SIZE_M"] <= most_rows]
 
 
 def tile_of(config: Config) -> Config:
