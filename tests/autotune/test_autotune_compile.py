@@ -209,19 +209,22 @@ def test_a_straggler_is_dropped_only_on_evidence(times_us, pending, compiling_s,
 
 
 @pytest.mark.parametrize(
-    ("registers", "most", "pending", "is_dropped"),
+    ("time_us", "registers", "most", "pending", "is_dropped"),
     [
-        (200, 255, config(2), True),
-        (200, 255, config(1), True),
-        (178, 255, config(2), False),
-        (200, 512, config(2), False),
-        (200, 255, config(8), False),
-        (200, 255, config(4, stages=3), False),
+        (120, 200, 255, config(2), True),
+        (120, 200, 255, config(1), True),
+        (120, 178, 255, config(2), False),
+        (120, 200, 512, config(2), False),
+        (120, 200, 255, config(8), False),
+        (120, 200, 255, config(4, stages=3), False),
+        (60, 255, 255, config(2), False),  # one of fla's kernels is fastest where it spills
     ],
 )
-def test_fewer_warps_are_not_waited_for_where_they_must_spill(registers, most, pending, is_dropped):
-    timed = Trial(config(4), samples_us=(100,), compile_s=1, resources=Resources(0, registers, 0))
-    assert bool(Evidence({config(4): timed}, most).against(pending, 0)) == is_dropped
+def test_warps_that_must_spill_do_not_catch_up(time_us, registers, most, pending, is_dropped):
+    leader, used = config(4, block=32), Resources(0, registers, 0)
+    timed = Trial(config(4), samples_us=(time_us,), compile_s=1, resources=used)
+    trials = {leader: Trial(leader, samples_us=(100,), compile_s=1), config(4): timed}
+    assert bool(Evidence(trials, most).against(pending, 0)) == is_dropped
 
 
 def test_one_stage_count_of_each_config_compiles_first():

@@ -14,7 +14,8 @@ from tilewright._core.trial import Candidate, Status, Trial
 MARGIN = 1.1
 # More than another num_stages is taken to gain.
 STAGES_GAIN = 1.4
-# With half the warps, a kernel that takes this share of a thread's registers spills them.
+# With half the warps, a kernel that takes this share of a thread's registers spills them. It is
+# then not expected to catch up, though a leader may still gain.
 CROWDED = 0.75
 # With no evidence either way, a compilation gets this long, and this many times the longest other.
 PATIENCE_S = 4.0
@@ -63,11 +64,11 @@ class Evidence:
             more = warps << halvings
             if not (time_us := self._times_us.get((work, more))):
                 continue
-            if (registers := self._registers[work, more]) > self._crowded:
-                return f"{registers} registers a thread even with {more} warps"
             # Time is taken to be convex in the warps: halving them gains less than it did before.
-            before_us = self._times_us.get((work, 2 * more), math.inf)
-            if time_us * (time_us / before_us) ** halvings > MARGIN * self._best_us:
+            factor = time_us / self._times_us.get((work, 2 * more), math.inf)
+            if self._registers[work, more] > self._crowded:
+                factor = max(factor, 1)
+            if time_us * factor**halvings > MARGIN * self._best_us:
                 return f"{time_us / self._best_us:.1f}x the leader's time with {more} warps"
             break
         return None
