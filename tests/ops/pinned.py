@@ -6,6 +6,8 @@ When `test_pinned.py` fails, one of those has changed:
   share `_gemm.VERSION`), which drops the stored results. Then run this file:
   `PYTHONPATH=src:tests python tests/ops/pinned.py`.
 - If the code was only rearranged, run this file with `--same-code`. It checks the machine code.
+- If a kernel was only made faster, and each config gives the bits that it gave, run this file with
+  `--keep-results`. Users' bundles then keep working. It checks that the pinned configs still exist.
 """
 
 import ast
@@ -188,18 +190,20 @@ def lacks_a_new_version(edit, before):
     return any(name in OPS and OPS[name].version == before[name] for name in owners)
 
 
-def pin_anew(is_same_code):
+def pin_anew(is_same_code, keeps_results):
     before, samples = json.loads(FILE.read_text()), {}
-    edits = edited(before["definitions"], definitions())
-    faults = (
-        [] if is_same_code else [e for e in edits if lacks_a_new_version(e, before["versions"])]
-    )
+    edits = [] if is_same_code or keeps_results else edited(before["definitions"], definitions())
+    faults = [edit for edit in edits if lacks_a_new_version(edit, before["versions"])]
     for sample in SAMPLES:
         task, pin = task_for(sample), before["samples"].get(sample)
         is_kept = pin and pin["key"]["source"] == task.version
         candidates = pin["candidates"] if is_kept else leaders(task)
         samples[sample] = {"candidates": candidates, **describe(task, candidates)}
-        faults += [sample] * bool(is_kept and samples[sample] != pin)
+        if is_kept and samples[sample] != pin:
+            print(f"{sample} has changed")
+            space = [candidate_to_json(e.candidate) for e in task.rank(("triton",), "default")]
+            is_usable = task.key() == pin["key"] and all(c in space for c in candidates)
+            faults += [sample] * (not (keeps_results and is_usable))
     if faults:
         sys.exit(f"These have changed, but their ops' versions have not: {faults}")
     versions = {name: spec.version for name, spec in OPS.items()}
@@ -212,4 +216,4 @@ def pin_anew(is_same_code):
 
 
 if __name__ == "__main__":
-    pin_anew("--same-code" in sys.argv)
+    pin_anew("--same-code" in sys.argv, "--keep-results" in sys.argv)

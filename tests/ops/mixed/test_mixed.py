@@ -149,6 +149,40 @@ def test_every_config_of_the_default_space(weights, group, dtype, scale_dtype):
     check_configs([case(*s, weights, group, dtype, scale_dtype) for s in shapes], every=True)
 
 
+def zero_point_case(m, n, k, weights, group, dtype, zero_dtype):
+    a, b, scale, _ = arguments(m, n, k, "n" if weights == "int4" else weights, group, dtype)
+    bits = 4 if weights == "int4" else 8
+    b, zero = b >> 8 - bits, integers(bits, *scale.shape).to(zero_dtype)
+    zero = zero + 0.5 if zero.is_floating_point() and bits == 4 else zero
+    of_zero, of_scale = (t.double().repeat_interleave(group, 0) for t in (zero, scale))
+    product = a.double() @ ((b - of_zero) * of_scale).to(dtype).double()
+    forced = Forced.of(ops.mixed_mm, a, ops.pack_int4(b) if bits == 4 else b, scale, zero=zero)
+    assert WHERE.type != "cuda" or any(c.family.is_specialised for c in forced.configs)
+    return forced, rounded_once(product, dtype, 2e-4)
+
+
+ZERO_POINTS = [
+    ("int4", 128, BF16, torch.int8),
+    ("int4", 32, FP16, torch.int32),
+    ("int4", 64, BF16, BF16),
+    ("k", 128, BF16, torch.int8),
+    ("n", 64, FP16, FP16),
+]
+
+
+@pytest.mark.parametrize("kind", ZERO_POINTS, ids=str)
+def test_each_family_subtracts_zero_points_by_group(kind):
+    check_configs([zero_point_case(5, 80, 640, *kind)])
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("kind", ZERO_POINTS, ids=str)
+def test_every_config_with_zero_points(kind):
+    shapes = [(13, 35024, 640), (300, 784, 1152)]
+    check_configs([zero_point_case(*shape, *kind) for shape in shapes], every=True)
+
+
 def saved_in_groups(k, group, packs):
     weights = torch.randint(-8, 8, (k, 32), dtype=torch.int8, device=WHERE)
     a, scale = randn(4, k, scale=k**-0.5), randn(-(-k // group), 32, scale=0.25)

@@ -1,7 +1,7 @@
 """The 8-bit launches are the dense kernels', with scales."""
 
 from tilewright.ops._eight_bit.problem import EightBit
-from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Scales, Tiling
+from tilewright.ops._gemm.kernels.arguments import Scales, Tiling
 from tilewright.ops._gemm.plan import OUT, Planner
 
 SCALE_A, SCALE_B = OUT + 1, OUT + 2
@@ -18,7 +18,4 @@ class EightBitPlanner(Planner):
         return bool(self.config.family.is_specialised)
 
     def _tiling(self) -> Tiling:
-        tiling = super()._tiling()._replace(bias_first=False)
-        if self.problem.promotes and tiling.block_n == 2 * SCALE_BLOCK:
-            return tiling._replace(widths=(SCALE_BLOCK, SCALE_BLOCK))
-        return tiling
+        return self._eight_bit_tiling(super()._tiling()._replace(bias_first=False))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._core.device import Device
+from tilewright._core.model.work import Work
 from tilewright._core.trial import Candidate
 from tilewright._gpu.program import ELEMENT_TYPES
 from tilewright._tuner.task import Route
@@ -13,15 +15,20 @@ from tilewright.ops._eight_bit import SPEC, vendor
 from tilewright.ops._eight_bit.plan import EightBitPlanner
 from tilewright.ops._eight_bit.problem import EightBit
 from tilewright.ops._eight_bit.space import space
-from tilewright.ops._eight_bit.work import describe
 from tilewright.ops._gemm import eight_bit
+from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm.promotion import with_promotions
 from tilewright.ops._gemm.reference import compare, exact_product
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import sample_input
-from tilewright.ops._gemm.work import vendor_estimate_us
+from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
 
 FAST_TOLERANCE = 2**-3  # as a share of the sums' typical size
+
+
+def describe(c: Config, problem: EightBit, device: Device) -> Work:
+    return with_promotions(describe_work(c, problem, device), c, problem, device)
 
 
 class EightBitTask(TiledTask[EightBit]):

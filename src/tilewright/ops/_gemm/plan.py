@@ -12,6 +12,7 @@ from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.kernels.arguments import (
     ABSENT,
+    SCALE_BLOCK,
     Activate,
     Divisor,
     Epilogue,
@@ -31,6 +32,7 @@ A, B, BIAS, RESIDUAL, OUT, ALPHA, BETA, FIRST_SCRATCH = range(8)
 
 KERNELS = f"{__package__}.kernels"
 CACHE_LINE_BYTES = 128
+SCALE_BYTES = 4
 LAUNCH_REGISTERS = {1: 168, 2: 168, 3: 128, 4: 96}  # a thread, by multiplying warpgroups
 
 
@@ -159,6 +161,16 @@ class Planner:
             for slot, scale in zip(slots, (problem.scale_a, problem.scale_b), strict=True)
         )
         return Scales(a, b, problem.by_block, problem.promotes)
+
+    def _eight_bit_tiling(self, tiling: Tiling) -> Tiling:
+        problem: Any = self.problem
+        if problem.promotes and tiling.block_n == 2 * SCALE_BLOCK:
+            tiling = tiling._replace(widths=(SCALE_BLOCK, SCALE_BLOCK))
+        scale_bytes = tiling.stages * (tiling.block_m + len(tiling.widths)) * SCALE_BYTES
+        spare_bytes = self.device.smem_bytes - self.config.tma_smem_bytes(problem)
+        if problem.by_block and scale_bytes > spare_bytes:  # better than giving up a stage
+            tiling = tiling._replace(chunk=tiling.chunk // 2, buffers=2)
+        return tiling
 
     def _slices(self) -> Divisor:
         return make_divisor(self.config.split if self.config.family.splits_k else None)

@@ -96,11 +96,6 @@ def has_eight_bit_types(problem: Matmul, device: Device) -> bool:
     return device.capability >= 89 or (problem.a.dtype == "i8" and device.capability != 75)
 
 
-def holds_two_sums(c: Config, device: Device) -> Column:
-    """Triton's own kernels hold a whole tile of each, when fp8 sums are promoted."""
-    return c.block_m * c.block_n <= 64 * c.warps * device.target.warp_size
-
-
 def most_stages(c: Config, spare_bytes: Column, problem: Matmul, device: Device) -> Column:
     """This many stages fit, if so much shared memory is left beside the present ones."""
     return least(c.stages + spare_bytes // c.stage_bytes(problem), device.max_stages)

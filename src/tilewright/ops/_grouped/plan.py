@@ -54,7 +54,7 @@ class GroupedPlanner(Planner):
         }
 
     def _hopper_args(self) -> dict[str, Any]:
-        problem, tiling = self.problem, self._tiling()
+        problem, tiling = self.problem, self._eight_bit_tiling(self._tiling())
         by_offsets = not problem.along_k and problem.alignment is None
         describe_out = _store_windows if by_offsets else make_descriptor
         return {
@@ -63,6 +63,7 @@ class GroupedPlanner(Planner):
             "out": describe_out(OUT, problem.out, tiling.rows, tiling.chunk),
             "sizes": self._sizes(),
             "routing": self._routing(),
+            "scales": self._scales(),
             "epilogue": self._epilogue(),
             "tiling": tiling._replace(loaded_rows=tiling.rows),
         }

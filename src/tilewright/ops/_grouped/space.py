@@ -11,6 +11,7 @@ from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 from tilewright.ops._gemm.problem import Matmul
+from tilewright.ops._gemm.promotion import promotion_rules
 from tilewright.ops._gemm.tile_shapes import MIN_TILE, Outline, persistent_tiles
 from tilewright.ops._grouped.problem import Grouped
 
@@ -42,8 +43,7 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     rules["the grid fits 32 bits"] = most_tiles(c, problem) < dense.MAX_TILES
     if problem.has_bytes:
         rules["the device has this type"] = dense.has_eight_bit_types(problem, device)
-    if problem.promotes:
-        rules["two sums fit the registers"] = dense.holds_two_sums(c, device)
+    rules |= promotion_rules(c, problem, device)
     if problem.alignment and not problem.along_k:
         rules["the M tile divides the alignment"] = problem.alignment % c.block_m == 0
     return Space(configs, rules)
@@ -67,7 +67,15 @@ def _roomy(problem: Grouped) -> Matmul:
 
 
 def _suits_tma(problem: Grouped) -> bool:
-    return not problem.gathered and problem.a.item_bytes == 2 and problem.out.has_whole_vectors
+    """wgmma transposes only 16-bit weights, and cp.async copies nothing under 32 bits."""
+    is_k_major_bytes = problem.a.item_bytes == 1 and problem.b.transposed.has_aligned_rows
+    scales = (problem.scale_a, problem.scale_b) if problem.by_block else ()
+    return (
+        (problem.a.item_bytes == 2 or is_k_major_bytes)
+        and all(scale and scale.dtype == "fp32" for scale in scales)
+        and not problem.gathered
+        and problem.out.has_whole_vectors
+    )
 
 
 def _packing(problem: Grouped) -> dict[str, Any]:
@@ -96,6 +104,8 @@ def _hopper(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Tabl
     if problem.along_k:  # a group's last step is filled up with zeros, which is slow
         depth = tiles.columns.block_k
         tiles = tiles.each("block_k", [least(depth, 64), least(depth, 2 * MIN_TILE)]).distinct()
+    if problem.by_block:
+        tiles = tiles.having(block_k=least(tiles.columns.block_k, SCALE_BLOCK))
     c = tiles.columns
     stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(roomy), roomy, device)
     return tiles.having(stages=stages).where(stages >= 3)

@@ -5,6 +5,7 @@ import numpy as np
 from tilewright._core.device import Device
 from tilewright._core.model.work import Work
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.promotion import with_promotions
 from tilewright.ops._gemm.work import describe_work
 from tilewright.ops._grouped.problem import Grouped
 
@@ -13,7 +14,7 @@ UNEVEN_SHARE = 0.5  # of the groups; the others are taken to have exactly the me
 
 def describe(c: Config, problem: Grouped, device: Device) -> Work:
     typical = problem.typical
-    work = describe_work(c, typical, device)
+    work = with_promotions(describe_work(c, typical, device), c, problem, device)
     if problem.along_k:
         steps = _pieces(typical.k, c.block_k)
         zero_bytes = ~c.family.by_pointer * (1 - typical.k / (steps * c.block_k)) * work.stage_bytes

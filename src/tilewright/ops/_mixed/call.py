@@ -33,7 +33,7 @@ class MixedCall(QuantisedCall):
     def as_matrices(*values: Any) -> Values:
         a, b, bias, zero, out, scale = values
         if zero is not None and zero.dtype in (torch.uint8, torch.int64):
-            zero = zero.float()
+            zero = zero.int()
         if zero is not None and scale is None:
             scale = torch.ones_like(zero, dtype=torch.float32)
         return as_rows(a), b, bias, as_row(zero, b.shape[1]), out, as_row(scale, b.shape[1])

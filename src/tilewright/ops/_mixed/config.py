@@ -21,10 +21,17 @@ class MixedConfig(Config):
         """This many weights along K share a scale, wherever a step starts."""
         return np.gcd(self.block_k, problem.source.group)
 
+    def zero_rows(self, problem: Any) -> Column:
+        """A warpgroup's tile of zero points has a step's groups, and at least TMA's 128 bytes."""
+        row_bytes = self.group_rows * problem.source.zero.item_bytes
+        return most(self.block_k // self.span(problem), 128 // row_bytes)
+
     def stage_bytes(self, problem: Any) -> Column:
         total = self.weight_bytes(problem) + self.block_n * self.block_k * problem.b.item_bytes
         if not problem.source.group:
             return total
+        if zero := problem.source.zero:
+            total = total + self.block_m * self.zero_rows(problem) * zero.item_bytes
         scale_rows = self.block_k // self.span(problem)
         return total + self.block_m * scale_rows * problem.source.scale.item_bytes
 

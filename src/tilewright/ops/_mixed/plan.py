@@ -45,14 +45,18 @@ class MixedPlanner(Planner):
 
     def _hopper_args(self) -> dict[str, Any]:
         source, config = self.problem.source, self.config
-        scale_tiles = None
+        scale_tiles = zero_tiles = None
         if source.scale and source.group:
             rows = config.block_k // int(config.span(self.problem))
             scale_tiles = make_descriptor(SCALE, source.scale, rows, config.group_rows)
+        if source.zero:
+            rows = int(config.zero_rows(self.problem))
+            zero_tiles = make_descriptor(ZERO, source.zero, rows, config.group_rows)
         return {
             "weights": Weights(self._words(), source.bits),
             "inputs": self._tiled(*self.b, config.block_n),
             "groups": self._groups(scale_tiles),
+            "zeros": zero_tiles,
             "sizes": self._sizes(),
             "schedule": self._schedule(),
             "scales": self._scales(),

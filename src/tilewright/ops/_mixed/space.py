@@ -26,8 +26,7 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
     configs: Table[Any] = Table.of(MixedConfig, ())
     if dense.is_addressable(swapped):
         configs = _pointer(swapped, device, wide)
-        is_symmetric_integer = not (problem.zero or problem.is_fp8)  # all that Hopper's widens
-        if device.runs_hopper_kernel and is_symmetric_integer and _tma_reads_weights(problem):
+        if device.runs_hopper_kernel and _hopper_widens(problem) and _tma_reads_weights(problem):
             configs += _hopper(swapped, device)
     c = (configs := dense.tile_orders(configs, swapped, device, wide)).columns
     rules = dense.rules(c, swapped, device)
@@ -40,6 +39,14 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
         is_whole &= c.block_k <= MAX_SCALE_ROWS * span
         rules["a step has a few whole groups"] = is_whole | c.family.by_pointer
     return Space(configs, rules)
+
+
+def _hopper_widens(problem: Mixed) -> bool:
+    """It subtracts zero points by group, and in the inputs' type, which must not round them."""
+    if (zero := problem.zero) is None or problem.is_fp8:
+        return not problem.is_fp8
+    is_exact = zero.dtype in ("i8", "i16", "i32", problem.a.dtype)
+    return is_exact and problem.group is not None and zero.has_aligned_rows
 
 
 def _tma_reads_weights(problem: Mixed) -> bool:

@@ -22,12 +22,13 @@ from tilewright.ops._gemm.kernels.arguments import (
     Tiling,
 )
 from tilewright.ops._gemm.kernels.hopper_exchange import collect, publish
-from tilewright.ops._gemm.kernels.hopper_ring import advance, fetch, multiply, open_ring
-from tilewright.ops._gemm.kernels.hopper_scaling import (
-    apply_factors,
-    fetch_factors,
+from tilewright.ops._gemm.kernels.hopper_promotion import (
+    allocate_block_scales,
+    fetch_block_scales,
     multiply_promoting,
 )
+from tilewright.ops._gemm.kernels.hopper_ring import advance, fetch, first_row, multiply, open_ring
+from tilewright.ops._gemm.kernels.hopper_scaling import apply_factors, fetch_factors
 from tilewright.ops._gemm.kernels.hopper_store import initial_accumulators, store_accumulator
 from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
 from tilewright.ops._gemm.kernels.tiles import locate
@@ -48,24 +49,24 @@ def matmul_hopper(
     for index in gl.static_range(1 + len(bs) + (out is not None)):
         prefetch_descriptor("matmul_hopper", index)
     ring = open_ring(a, bs, out, tiling)
+    staged = allocate_block_scales(scales, tiling)
     start_roles(
-        (consume, ring, a, bs, out, sizes, schedule, scales, epilogue, exchange, tiling),
-        (_produce, ring, a, bs, sizes, schedule, tiling),
+        (consume, ring, staged, a, bs, out, sizes, schedule, scales, epilogue, exchange, tiling),
+        (_produce, ring, staged, a, bs, sizes, schedule, scales, tiling),
         tiling.groups,
     )
 
 
 @gluon.jit
-def _first_row(top: gl.tensor, sizes: Sizes, tiling: Tiling) -> gl.tensor:
-    """TMA is slow at filling rows past the end, so a ragged tile may slide up to avoid them."""
-    if tiling.slide:
-        top = gl.minimum(top, sizes.m - tiling.rows)
-    return top
-
-
-@gluon.jit
 def _produce(
-    ring: Ring, a: Tiled, bs: gl.tuple, sizes: Sizes, schedule: Schedule, tiling: Tiling
+    ring: Ring,
+    staged: gl.tuple,
+    a: Tiled,
+    bs: gl.tuple,
+    sizes: Sizes,
+    schedule: Schedule,
+    scales: Scales,
+    tiling: Tiling,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     ITEM_BYTES: gl.constexpr = a.descriptor.dtype.primitive_bitwidth // 8
@@ -79,12 +80,14 @@ def _produce(
             k = step * tiling.block_k
             full = ring.full.index(stage)
             mbarrier.wait(ring.empty.index(stage), phase)
+            if scales.by_block:
+                fetch_block_scales(staged, stage, full, scales, sizes, 0, top, left, k, tiling)
             mbarrier.expect(full, STAGE_BYTES)
             for piece in gl.static_range(len(bs)):
                 start = left + piece * tiling.widths[0]
                 fetch(bs[piece], batch, start, k, full, ring.b[piece].index(stage))
             for sharer in gl.static_range(SHARERS):
-                row = _first_row(top + sharer * tiling.rows, sizes, tiling)
+                row = first_row(top + sharer * tiling.rows, sizes, tiling)
                 fetch(a, batch, row, k, full, ring.a.index(stage * SHARERS + sharer))
             stage, phase = advance(stage, phase, tiling.stages)
 
@@ -93,6 +96,7 @@ def _produce(
 def consume(
     GROUP: gl.constexpr,
     ring: Ring,
+    staged: gl.tuple,
     a: Tiled,
     bs: gl.tuple,
     out: tma.tensor_descriptor,
@@ -113,14 +117,14 @@ def consume(
         top += GROUP % SHARERS * tiling.rows
         accs = initial_accumulators(a, epilogue, sizes, batch, left, first == 0, tiling)
         if IS_SCALED:
-            row = _first_row(top, sizes, tiling)
-            factors = fetch_factors(accs, scales, epilogue, sizes, row, left)
+            row = first_row(top, sizes, tiling)
+            factors = fetch_factors(accs, scales, epilogue, sizes, 0, row, left)
         if TURNS == 2:
             position = job * last
             mbarrier.wait(ring.turns.index(GROUP), (job // 2 + 1 - GROUP) % 2)
         if scales.promotes:
             accs = multiply_promoting(
-                GROUP, accs, ring, position, first, last, scales, sizes, row, left, tiling
+                GROUP, accs, ring, staged, position, last - first, scales, tiling
             )
         else:
             accs = multiply(GROUP, accs, ring, position, last - first, a, bs, tiling)
@@ -132,7 +136,7 @@ def consume(
             if exchange.partials is not None:
                 accs = collect(GROUP, accs, slot, others, exchange, tiling)
             sums = apply_factors(accs, factors, scales, epilogue) if IS_SCALED else accs
-            row = _first_row(top, sizes, tiling)
+            row = first_row(top, sizes, tiling)
             store_accumulator(
                 GROUP, sums, ring.staging, out, epilogue, sizes, batch, top, row, left, tiling
             )

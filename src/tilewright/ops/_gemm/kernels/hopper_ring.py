@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright._triton.gluon import tma_load
-from tilewright.ops._gemm.kernels.arguments import Ring, Tiled, Tiling
+from tilewright.ops._gemm.kernels.arguments import Ring, Sizes, Tiled, Tiling
 from tilewright.ops._gemm.kernels.hopper_store import allocate_staging
 
 
@@ -50,6 +50,14 @@ def _allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
 def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def first_row(top: gl.tensor, sizes: Sizes, tiling: Tiling) -> gl.tensor:
+    """TMA is slow at filling rows past the end, so a ragged tile may slide up to avoid them."""
+    if tiling.slide:
+        top = gl.minimum(top, sizes.m - tiling.rows)
+    return top
 
 
 @gluon.jit

@@ -14,8 +14,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright._triton.gluon import prefetch_descriptor, start_roles
-from tilewright.ops._gemm.kernels.arguments import Epilogue, Ring, Sizes, Tiled, Tiling
+from tilewright.ops._gemm.kernels.arguments import Epilogue, Ring, Scales, Sizes, Tiled, Tiling
+from tilewright.ops._gemm.kernels.hopper_promotion import (
+    allocate_block_scales,
+    fetch_block_scales,
+    multiply_promoting,
+)
 from tilewright.ops._gemm.kernels.hopper_ring import advance, fetch, multiply, open_ring
+from tilewright.ops._gemm.kernels.hopper_scaling import apply_factors, fetch_factors
 from tilewright.ops._gemm.kernels.hopper_store import (
     indices,
     initial_accumulators,
@@ -31,15 +37,17 @@ def grouped_hopper(
     out: tma.tensor_descriptor,
     sizes: Sizes,
     routing: Routing,
+    scales: Scales,
     epilogue: Epilogue,
     tiling: Tiling,
 ) -> None:
     for index in gl.static_range(2 + len(bs)):
         prefetch_descriptor("grouped_hopper", index)
     ring = open_ring(a, bs, out, tiling)
+    staged = allocate_block_scales(scales, tiling)
     start_roles(
-        (_consume, ring, a, bs, out, sizes, routing, epilogue, tiling),
-        (_produce, ring, a, bs, sizes, routing, tiling),
+        (_consume, ring, staged, a, bs, out, sizes, routing, scales, epilogue, tiling),
+        (_produce, ring, staged, a, bs, sizes, routing, scales, tiling),
         tiling.groups,
     )
 
@@ -53,7 +61,14 @@ def _store_window(start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tu
 
 @gluon.jit
 def _produce(
-    ring: Ring, a: Tiled, bs: gl.tuple, sizes: Sizes, routing: Routing, tiling: Tiling
+    ring: Ring,
+    staged: gl.tuple,
+    a: Tiled,
+    bs: gl.tuple,
+    sizes: Sizes,
+    routing: Routing,
+    scales: Scales,
+    tiling: Tiling,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     ROW_BYTES: gl.constexpr = tiling.block_k * a.descriptor.dtype.primitive_bitwidth // 8
@@ -66,6 +81,10 @@ def _produce(
                 batch, k = start, gl.minimum(job.k_end - start - tiling.block_k, 0)
             full = ring.full.index(stage)
             mbarrier.wait(ring.empty.index(stage), phase)
+            if scales.by_block:
+                fetch_block_scales(
+                    staged, stage, full, scales, sizes, batch, job.top, job.left, k, tiling
+                )
             mbarrier.expect(full, (tiling.block_m + tiling.block_n) * ROW_BYTES)
             for piece in gl.static_range(len(bs)):
                 left = job.left + piece * tiling.widths[0]
@@ -80,16 +99,19 @@ def _produce(
 def _consume(
     GROUP: gl.constexpr,
     ring: Ring,
+    staged: gl.tuple,
     a: Tiled,
     bs: gl.tuple,
     out: tma.tensor_descriptor,
     sizes: Sizes,
     routing: Routing,
+    scales: Scales,
     epilogue: Epilogue,
     tiling: Tiling,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     TURNS: gl.constexpr = tiling.groups // SHARERS  # 2 in ping-pong, else 1
+    IS_SCALED: gl.constexpr = a.descriptor.dtype.primitive_bitwidth == 8
     position, turn, cursor = 0, 0, first_cursor()
     for tile in range(gl.program_id(0), sizes.tiles, gl.num_programs(0)):
         job, cursor = find_job(tile, cursor, sizes, routing, tiling.block_m, tiling.block_n)
@@ -97,18 +119,38 @@ def _consume(
         top = job.top + GROUP % SHARERS * tiling.rows
         if turn % TURNS == GROUP // SHARERS:
             accs = initial_accumulators(a, epilogue, sizes, 0, job.left, True, tiling)
+            if IS_SCALED:  # the rows past the last group have no weights
+                group = gl.minimum(job.group, routing.groups - 1)
+                factors = fetch_factors(accs, scales, epilogue, sizes, group, top, job.left)
             if TURNS == 2:
                 mbarrier.wait(ring.turns.index(GROUP), (turn // 2 + 1 - GROUP) % 2)
             if steps > 0:
-                accs = multiply(GROUP, accs, ring, position, steps, a, bs, tiling)
+                if scales.promotes:
+                    accs = multiply_promoting(
+                        GROUP, accs, ring, staged, position, steps, scales, tiling
+                    )
+                else:
+                    accs = multiply(GROUP, accs, ring, position, steps, a, bs, tiling)
             elif TURNS == 2:
                 tl.debug_barrier()  # one thread passes the turn on, so all must have seen it come
                 mbarrier.arrive(ring.turns.index(1 - GROUP))
             if top < job.bottom:
-                _store(GROUP, accs, ring, out, job, top, sizes, routing, epilogue, tiling)
+                sums = _scaled(accs, factors, steps, scales, epilogue) if IS_SCALED else accs
+                _store(GROUP, sums, ring, out, job, top, sizes, routing, epilogue, tiling)
         position += steps
         turn += 1
     tma.store_wait(0)
+
+
+@gluon.jit
+def _scaled(
+    accs: gl.tuple, factors: gl.tuple, steps: gl.tensor, scales: Scales, epilogue: Epilogue
+) -> gl.tuple:
+    """The scales of rows past the last group may hold anything."""
+    sums, kept = apply_factors(accs, factors, scales, epilogue), ()
+    for piece in gl.static_range(len(sums)):
+        kept += (sums[piece] if scales.by_block else gl.where(steps > 0, sums[piece], 0),)
+    return kept
 
 
 @gluon.jit

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright._triton.gluon import as_vectors, prefetch_descriptor, start_roles, tma_load
 from tilewright.ops._gemm.kernels.arguments import (
@@ -30,10 +30,10 @@ from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
 from tilewright.ops._gemm.kernels.tiles import locate, store_tile
 from tilewright.ops._mixed.kernels.arguments import GroupScales, Weights
 from tilewright.ops._mixed.kernels.hopper_widen import (
+    apply_by_group,
     in_row_order,
-    load_factors,
+    load_by_group,
     load_words,
-    scale_run,
     widen,
 )
 from tilewright.ops._mixed.kernels.pointer import RUN
@@ -44,6 +44,7 @@ def mixed_hopper(
     weights: Weights,
     inputs: Tiled,
     groups: GroupScales,
+    zeros: tma.tensor_descriptor,
     sizes: Sizes,
     schedule: Schedule,
     scales: Scales,
@@ -51,20 +52,21 @@ def mixed_hopper(
     exchange: Exchange,
     tiling: Tiling,
 ) -> None:
-    for index in gl.static_range(2 + (groups.group is not None)):
+    for index in gl.static_range(2 + (groups.group is not None) + (zeros is not None)):
         prefetch_descriptor("mixed_hopper", index)
     ring = open_ring(weights.source, (inputs,), None, tiling)
-    if groups.group is None:
-        scale_tiles = 0
-    else:
-        scale_tiles = allocate_tiles(groups.source, tiling.stages * tiling.groups)
+    PLACES: gl.constexpr = tiling.stages * tiling.groups
+    scale_tiles = gl.to_tensor(0) if groups.group is None else allocate_tiles(groups.source, PLACES)
+    zero_tiles = gl.to_tensor(0) if zeros is None else allocate_tiles(zeros, PLACES)
     start_roles(
         (
             _consume,
             ring,
             scale_tiles,
+            zero_tiles,
             weights,
             groups,
+            zeros,
             sizes,
             schedule,
             scales,
@@ -72,7 +74,19 @@ def mixed_hopper(
             exchange,
             tiling,
         ),
-        (_produce, ring, scale_tiles, weights, inputs, groups, sizes, schedule, tiling),
+        (
+            _produce,
+            ring,
+            scale_tiles,
+            zero_tiles,
+            weights,
+            inputs,
+            groups,
+            zeros,
+            sizes,
+            schedule,
+            tiling,
+        ),
         tiling.groups,
     )
 
@@ -81,15 +95,20 @@ def mixed_hopper(
 def _produce(
     ring: Ring,
     scale_tiles: gl.shared_memory_descriptor,
+    zero_tiles: gl.shared_memory_descriptor,
     weights: Weights,
     inputs: Tiled,
     groups: GroupScales,
+    zeros: tma.tensor_descriptor,
     sizes: Sizes,
     schedule: Schedule,
     tiling: Tiling,
 ) -> None:
     SCALE_BYTES: gl.constexpr = 0 if groups.group is None else groups.source.block_type.nbytes
-    GROUP_BYTES: gl.constexpr = weights.source.descriptor.block_type.nbytes + SCALE_BYTES
+    ZERO_BYTES: gl.constexpr = 0 if zeros is None else zeros.block_type.nbytes
+    GROUP_BYTES: gl.constexpr = (
+        weights.source.descriptor.block_type.nbytes + SCALE_BYTES + ZERO_BYTES
+    )
     STAGE_BYTES: gl.constexpr = tiling.groups * GROUP_BYTES + inputs.descriptor.block_type.nbytes
     # The weights are read as 16-bit words, which run along K unless they are N-major int8.
     ROWS_IN_WORD: gl.constexpr = 2 if weights.bits == 8 and not weights.source.k_major else 1
@@ -110,6 +129,8 @@ def _produce(
                 if groups.group is not None:
                     first_group = step * tiling.block_k // groups.group
                     tma_load(groups.source, [0, first_group, row], full, scale_tiles.index(place))
+                if zeros is not None:
+                    tma_load(zeros, [0, first_group, row], full, zero_tiles.index(place))
             fetch(inputs, 0, left, step * tiling.block_k, full, ring.b[0].index(stage))
             stage, phase = advance(stage, phase, tiling.stages)
 
@@ -119,8 +140,10 @@ def _consume(
     GROUP: gl.constexpr,
     ring: Ring,
     scale_tiles: gl.shared_memory_descriptor,
+    zero_tiles: gl.shared_memory_descriptor,
     weights: Weights,
     groups: GroupScales,
+    zeros: tma.tensor_descriptor,
     sizes: Sizes,
     schedule: Schedule,
     scales: Scales,
@@ -139,7 +162,17 @@ def _consume(
         scale = fetch_vector(scales.a, scales.a.row, rows, sizes.m)
         bias = fetch_vector(epilogue.bias, epilogue.bias.row, rows, sizes.m)
         acc = _multiply(
-            GROUP, acc, ring, scale_tiles, position, last - first, weights, groups, tiling
+            GROUP,
+            acc,
+            ring,
+            scale_tiles,
+            zero_tiles,
+            position,
+            last - first,
+            weights,
+            groups,
+            zeros,
+            tiling,
         )
         position += last - first
 
@@ -166,13 +199,16 @@ def _multiply(
     acc: gl.tensor,
     ring: Ring,
     scale_tiles: gl.shared_memory_descriptor,
+    zero_tiles: gl.shared_memory_descriptor,
     position: gl.tensor,
     steps: gl.tensor,
     weights: Weights,
     groups: GroupScales,
+    zeros: tma.tensor_descriptor,
     tiling: Tiling,
 ) -> gl.tensor:
     """Each run of K is widened while the one before it is being multiplied."""
+    RAISED: gl.constexpr = zeros is not None and weights.bits == 4 and zeros.dtype.is_int()
     like = gl.zeros([tiling.rows, RUN], ring.b[0].dtype, gl.DotOperandLayout(0, acc.type.layout, 2))
     stage, phase = position % tiling.stages, position // tiling.stages % 2
     for _ in range(steps):
@@ -182,13 +218,17 @@ def _multiply(
         inputs = as_matrix(ring.b[0].index(stage), False)
         words = load_words(weights, packed, 0, like)
         if groups.group is not None:
-            factors = load_factors(as_vectors(scale_tiles.index(place)), weights, like)
+            factors = load_by_group(as_vectors(scale_tiles.index(place)), weights, like, False)
+        if zeros is not None:
+            offsets = load_by_group(as_vectors(zero_tiles.index(place)), weights, like, RAISED)
         for index in gl.static_range(tiling.block_k // RUN):
-            run = widen(words, weights, like)
+            run = widen(words, weights, like, RAISED)
             if (index + 1) * RUN < tiling.block_k:
                 words = load_words(weights, packed, index + 1, like)
+            if zeros is not None:
+                run = apply_by_group("sub", run, offsets, index * RUN, groups.span)
             if groups.group is not None:
-                run = scale_run(run, factors, index * RUN, groups.span)
+                run = apply_by_group("mul", run, factors, index * RUN, groups.span)
             x = inputs.slice(index * RUN, RUN, dim=1).permute((1, 0))
             issued = hopper.warpgroup_mma(run, x, acc, is_async=True)
             acc = hopper.warpgroup_mma_wait(1, deps=(issued,))

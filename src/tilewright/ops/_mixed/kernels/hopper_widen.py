@@ -1,7 +1,8 @@
 """Weights go from shared memory to wgmma's left operand, with no value leaving its thread.
 
 A conversion instruction would be the bottleneck. Instead two weights at a time are masked into the
-mantissas of a constant, from which the constant is then subtracted.
+mantissas of a constant, from which the constant is then subtracted. An integer zero point of int4
+weights joins that constant, and so costs no instruction of its own.
 """
 
 from triton.experimental import gluon
@@ -12,8 +13,11 @@ from tilewright.ops._mixed.kernels.pointer import PLANES, RUN
 
 
 @gluon.constexpr_function
-def _widening(is_bf16: bool, bits: int, shift: int | None) -> str:
-    """The PTX widens the signed field at `shift` in both halves of a register, or its low bytes."""
+def _widening(is_bf16: bool, bits: int, shift: int | None, is_raised: bool = False) -> str:
+    """The PTX widens the signed field at `shift` in both halves of a register, or its low bytes.
+
+    If it `is_raised`, the constant is left in.
+    """
 
     def twice(half: int) -> str:
         return hex(half * 0x10001)
@@ -29,19 +33,28 @@ def _widening(is_bf16: bool, bits: int, shift: int | None) -> str:
     else:
         lines.append(f"mov.b32 y, {twice(base + sign)};")
         lines.append(f"lop3.b32 x, x, {twice(field)}, y, 0x6a;")  # (x & field) ^ y
-    return " ".join([*lines, f"sub.{kind} $0, x, y; }}"])
+    return " ".join([*lines, "mov.b32 $0, x; }" if is_raised else f"sub.{kind} $0, x, y; }}"])
 
 
 @gluon.constexpr_function
-def _scaling(is_bf16: bool) -> str:
-    return f"mul.{'bf16x2' if is_bf16 else 'f16x2'} $0, $1, $2;"
+def _int4_constant(is_bf16: bool) -> int:
+    return (128 if is_bf16 else 1024) + 8
+
+
+@gluon.constexpr_function
+def _in_pairs(operation: str, is_bf16: bool) -> str:
+    return f"{operation}.{'bf16x2' if is_bf16 else 'f16x2'} $0, $1, $2;"
 
 
 @gluon.jit
 def _field(
-    words: gl.tensor, TYPE: gl.constexpr, BITS: gl.constexpr, SHIFT: gl.constexpr
+    words: gl.tensor,
+    TYPE: gl.constexpr,
+    BITS: gl.constexpr,
+    SHIFT: gl.constexpr,
+    RAISED: gl.constexpr = False,
 ) -> gl.tensor:
-    ASM: gl.constexpr = _widening(TYPE.is_bf16(), BITS, SHIFT)
+    ASM: gl.constexpr = _widening(TYPE.is_bf16(), BITS, SHIFT, RAISED)
     return gl.inline_asm_elementwise(ASM, "=r,r", [words], TYPE.value, True, 2)
 
 
@@ -64,11 +77,11 @@ def load_words(
 
 
 @gluon.jit
-def widen(words: gl.tensor, weights: Weights, like: gl.tensor) -> gl.tensor:
+def widen(words: gl.tensor, weights: Weights, like: gl.tensor, RAISED: gl.constexpr) -> gl.tensor:
     TYPE: gl.constexpr = like.dtype
     if weights.bits == 4:
-        even = gl.join(_field(words, TYPE, 4, 0), _field(words, TYPE, 4, 8))
-        odd = gl.join(_field(words, TYPE, 4, 4), _field(words, TYPE, 4, 12))
+        even = gl.join(_field(words, TYPE, 4, 0, RAISED), _field(words, TYPE, 4, 8, RAISED))
+        odd = gl.join(_field(words, TYPE, 4, 4, RAISED), _field(words, TYPE, 4, 12, RAISED))
         run = gl.join(even, odd).permute([0, 2, 3, 1]).reshape(like.shape)
     elif weights.source.k_major:
         # A word is the two weights that one register wants. It is passed once for each.
@@ -84,31 +97,37 @@ def widen(words: gl.tensor, weights: Weights, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load_factors(
-    vectors: gl.shared_memory_descriptor, weights: Weights, like: gl.tensor
+def load_by_group(
+    vectors: gl.shared_memory_descriptor, weights: Weights, like: gl.tensor, RAISED: gl.constexpr
 ) -> gl.tuple:
-    """A step's scales are one tile like `like` for each of its groups."""
+    """A step's scales, or its zero points, are one tile like `like` for each of its groups."""
     ordered = in_row_order(like, weights)
     COUNT: gl.constexpr = vectors.shape[0]
-    factors = ()
+    tiles = ()
     for index in gl.static_range(COUNT):
-        vector = vectors.index(index).load(gl.SliceLayout(1, ordered.type.layout)).to(like.dtype)
-        tile = _in_mma_order(gl.broadcast(vector[:, None], ordered)[0], weights)
-        factors += (gl.convert_layout(tile, like.type.layout, assert_trivial=True),)
-    return factors
+        vector = vectors.index(index).load(gl.SliceLayout(1, ordered.type.layout))
+        if RAISED:
+            vector = vector.to(gl.int32) + _int4_constant(like.dtype.is_bf16())
+        tile = _in_mma_order(gl.broadcast(vector.to(like.dtype)[:, None], ordered)[0], weights)
+        tiles += (gl.convert_layout(tile, like.type.layout, assert_trivial=True),)
+    return tiles
 
 
 @gluon.jit
-def scale_run(
-    run: gl.tensor, factors: gl.tuple, START: gl.constexpr, SPAN: gl.constexpr
+def apply_by_group(
+    OPERATION: gl.constexpr,
+    run: gl.tensor,
+    tiles: gl.tuple,
+    START: gl.constexpr,
+    SPAN: gl.constexpr,
 ) -> gl.tensor:
-    """START is the run's place in the step."""
-    factor = factors[START // SPAN]
+    """OPERATION is PTX's name for it, and START is the run's place in the step."""
+    tile = tiles[START // SPAN]
     if SPAN < RUN:
         is_later = gl.arange(0, RUN, gl.SliceLayout(0, run.type.layout))[None, :] >= SPAN
-        factor = gl.where(is_later, factors[START // SPAN + 1], factor)
-    ASM: gl.constexpr = _scaling(run.dtype.is_bf16())
-    return gl.inline_asm_elementwise(ASM, "=r,r,r", [run, factor], run.dtype, True, 2)
+        tile = gl.where(is_later, tiles[START // SPAN + 1], tile)
+    ASM: gl.constexpr = _in_pairs(OPERATION, run.dtype.is_bf16())
+    return gl.inline_asm_elementwise(ASM, "=r,r,r", [run, tile], run.dtype, True, 2)
 
 
 @gluon.jit
