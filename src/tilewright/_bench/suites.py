@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tilewright._bench import (
+    checkpoints,
     convolutions,
     decorator,
     gates,
@@ -52,6 +53,9 @@ def tables_of(suite: str) -> Tables:
             for split in ("by rows", "along K")
             for routing in ("even", "skewed")
         },
+        "block_fp8": {"block fp8": checkpoints.block_fp8},
+        "block_fp8_experts": {"block fp8 experts": checkpoints.block_fp8_experts},
+        "zero_points": {"int4 with zero points": checkpoints.zero_points},
         "conv": {
             "conv2d bf16, channels-last": conv,
             "conv2d bf16, channels-first": partial(conv, layout="nchw"),

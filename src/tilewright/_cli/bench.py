@@ -27,14 +27,17 @@ OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
 LANGUAGE_MODELS = ("prefill", "training", "decode", "serving")
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
-SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, *ENGINES, *LANGUAGE_MODELS, *MODELS)
+# Each of these needs an engine, DeepGEMM or Humming.
+WITH_PEERS = (*ENGINES, "block_fp8", "block_fp8_experts", "zero_points")
+SUITES = (*PRODUCTS, *OTHER_OPS, *TUNING, *WITH_PEERS, *LANGUAGE_MODELS, *MODELS)
 
 
 def bench(
     suites: Annotated[
         list[str] | None,
         typer.Argument(
-            help=f"Any of {', '.join(SUITES)}, or all, bar the engines. Default: dense."
+            help=f"Any of {', '.join(SUITES)}. Default: dense. all leaves out those that need an "
+            "engine, DeepGEMM or Humming."
         ),
     ] = None,
     effort: Effort = None,
@@ -49,7 +52,7 @@ def bench(
     ] = None,
 ) -> None:
     """Measure the published figures beside their peers. Tunes afresh unless --store is given."""
-    every = [name for name in SUITES if name not in ENGINES]  # each of those needs its engine
+    every = [name for name in SUITES if name not in WITH_PEERS]
     names = every if suites == ["all"] else suites or ["dense"]
     for name in names:
         if name not in SUITES:
