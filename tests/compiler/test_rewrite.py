@@ -10,6 +10,8 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as f
 
+import tilewright
+from tilewright import ops
 from tilewright._compiler.rewrite import rewrite
 
 FP32, FP8 = torch.float32, torch.float8_e4m3fn
@@ -190,3 +192,44 @@ def test_the_functional_form_of_the_fp8_product(kind):
         pytest.skip("PyTorch traces block scales only for a GPU")
     calls = rewritten(fp8, a, b, scale_a, scale_b, expected=(left @ right).bfloat16())
     assert calls == ["scaled_mm+scale_a+scale_b"]
+
+
+def in_columns(cuts, has_bias=(True, True), second=lambda x: x, scale_cuts=None):
+    """Two calls of `mixed_mm`, on these columns of 48."""
+    b, zero = (torch.randint(-8, 8, (n, 48), dtype=torch.int8, device=WHERE) for n in (256, 2))
+
+    def function(x, b, scale, zero, bias):
+        results = []
+        for given, cut, of_scale, is_biased in zip(
+            (x, second(x)), cuts, scale_cuts or cuts, has_bias, strict=True
+        ):
+            cut, of_scale = slice(*cut), slice(*of_scale)
+            options = {"zero": zero[:, cut], "bias": bias[cut] * 2 if is_biased else None}
+            rows = given.reshape(-1, 256)
+            results.append(ops.mixed_mm(rows, b[:, cut], scale[:, of_scale], **options))
+        return results
+
+    return rewritten(function, randn(2, 3, 256), b, randn(2, 48, scale=0.02), zero, randn(48))
+
+
+@pytest.mark.parametrize(
+    ("cuts", "options", "launches"),
+    [
+        ([(0, 16), (16, 48)], {}, 1),
+        ([(16, None), (None, 16)], {"has_bias": (False, False)}, 1),
+        ([(0, 16), (32, 48)], {}, 2),
+        ([(0, 32), (16, 48)], {}, 2),
+        ([(0, 16), (16, 32)], {}, 2),
+        ([(0, 16), (16, 48)], {"has_bias": (True, False)}, 2),
+        ([(0, 16), (16, 48)], {"second": lambda x: x.transpose(0, 1)}, 2),
+        ([(0, 24), (24, 48)], {"scale_cuts": [(24, 48), (0, 24)]}, 2),
+    ],
+)
+def test_quantised_weights_that_adjoin_are_multiplied_at_once(cuts, options, launches):
+    assert len(in_columns(cuts, **options)) == launches
+
+
+def test_a_store_that_was_tuned_for_them_apart_keeps_them_apart():
+    cuts = [(0, 16), (16, 48)]
+    with tilewright.settings(mode="serve"):
+        assert len(in_columns(cuts)) == 2

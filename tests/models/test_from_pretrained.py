@@ -3,6 +3,7 @@
 `scripts/quantised_checkpoints.py` made them.
 """
 
+import copy
 import json
 import shutil
 
@@ -12,6 +13,7 @@ from helpers import FIXTURES, WHERE
 
 import tilewright
 from tilewright import ArgumentError
+from tilewright._compiler.listing import tasks_of
 
 transformers = pytest.importorskip("transformers", minversion="5")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -72,6 +74,17 @@ def test_it_is_one_graph(ours, name, new_compiler):
     backend = "tilewright" if WHERE.type == "cuda" or name.startswith("gptq") else "aot_eager"
     compiled = torch.compile(loaded(name), backend=backend, fullgraph=True)
     assert error_of(compiled, name) < tolerance(name)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-activation-order", "gptq-8-bit-v2"])
+def test_layers_that_share_an_input_become_one_launch(ours, name, new_compiler):
+    model, ids = loaded(name), torch.zeros(1, 3, dtype=torch.long, device=WHERE)
+    with torch.no_grad():
+        tasks = tasks_of(model, input_ids=ids, use_cache=False)
+    # Q, K and V; the output; gate and up; down.
+    assert [task.problem.n for task in tasks if task.op == "mixed"] == [128, 64, 256, 64]
+    attention = copy.deepcopy(model).to("meta").model.layers[0].self_attn
+    assert len({id(layer.joined.values) for layer in (attention.q_proj, attention.v_proj)}) == 1
 
 
 @pytest.mark.parametrize("name", ["awq", "w8a8-int8-experts"])

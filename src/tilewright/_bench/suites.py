@@ -16,7 +16,7 @@ from tilewright._bench import (
     serving,
     tuning,
 )
-from tilewright._bench.whole_models import language_models
+from tilewright._bench.whole_models import awq_decode, language_models
 from tilewright._workloads.moe.experts import ENGINES
 
 Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
@@ -71,6 +71,7 @@ def tables_of(suite: str) -> Tables:
             f"decode at batch {n} bf16, compiled": partial(language_models, job="decode", batch=n)
             for n in (1, 16)
         },
+        "awq_decode": {"decode from an AWQ checkpoint at batch 1, compiled": awq_decode},
         "serving": {"a model served from a bundle, bf16": serving.recipe},
         "timer": {"a kernel against itself": kernels.timer_against_itself},
         "tuning": {

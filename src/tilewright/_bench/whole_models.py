@@ -74,6 +74,20 @@ def language_models(where: torch.device, job: str, batch: int | None = None) -> 
             yield {"model": name} | row
 
 
+def awq_decode(where: torch.device) -> Iterator[Row]:
+    """The peer has the same layers in bf16. So has either side's head, if they have one."""
+    require("transformers", "transformers")
+    for part, traits in (("four layers", "headless"), ("with the head", "")):
+        network = f"decode Llama-3-8B 1 {traits}"
+        with (
+            TemporaryDirectory() as empty,
+            _runner(f"{network} awq", "tilewright", Path(empty, "ours")) as ours,
+            _runner(network, "default", Path(empty, "theirs")) as theirs,
+        ):
+            row = _race(False, ours, theirs)
+        yield {"model": f"Llama-3-8B, {part}"} | row
+
+
 def _race(trains: bool, ours: Ask, theirs: Ask, *unmasked: Ask) -> Row:
     for started in [ask("call_s", "eager") for ask in (ours, theirs, *unmasked)]:
         started.result()

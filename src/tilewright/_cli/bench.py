@@ -24,7 +24,7 @@ from tilewright._core.settings import settings
 MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
 PRODUCTS = ("dense", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
-LANGUAGE_MODELS = ("prefill", "training", "decode", "serving")
+LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "serving")
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
 # Each of these needs an engine, DeepGEMM or Humming.

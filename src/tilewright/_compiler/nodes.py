@@ -76,6 +76,20 @@ def erase_with_inputs(nodes: Iterable[Node]) -> None:
             node.graph.erase_node(node)
 
 
+def hoist(nodes: list[Node], results: tuple[Node, ...]) -> bool:
+    """This moves what they are made of ahead of `results`, unless that depends on one of those."""
+    late, place = set[Node](), min(results)
+    for node in (queue := list(nodes)):
+        if node >= place and node not in late:
+            late.add(node)
+            queue += node.all_input_nodes
+    if any(node in results or node.is_impure() for node in late):
+        return False
+    for node in sorted(late):
+        place.prepend(node)
+    return True
+
+
 class Builder:
     """A builder adds nodes ahead of `place`, and can take them back."""
 

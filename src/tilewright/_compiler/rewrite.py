@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright._compiler import products
+from tilewright._compiler.adjoining import join_adjoining
 from tilewright._compiler.convolutions import convolution
 from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
@@ -39,6 +40,7 @@ STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
+    _start_all(join_adjoining(graph))
     _start_all(fuse(graph))
     _start_all(_replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)]))
     for simplify in (sum_by_token, store_angles, store_residuals, share_masks):

@@ -35,7 +35,7 @@ class Quantised(nn.Module):
         for name in BUFFERS:
             self.register_buffer(name, buffers[name])
         if self.zero is not None and not self.zero.is_meta and not self.zero.any():
-            self.zero = None  # the faster kernels take none
+            self.zero = None  # which saves reading them
 
     def extra_repr(self) -> str:
         scheme = self.scheme
@@ -57,9 +57,13 @@ class Quantised(nn.Module):
 
 
 class QuantisedLinear(Quantised):
+    """Its weights are its own, or the columns from `start` on of `joined`, which siblings share."""
+
     def __init__(self, scheme: Scheme, n: int, k: int, has_bias: bool) -> None:
         super().__init__(scheme, k, n)
         self.bias = nn.Parameter(torch.empty(n)) if has_bias else None
+        self.joined: Quantised | None = None
+        self.start = 0
 
     def forward(self, input: Tensor) -> Tensor:
         op, args, kwargs = self.call(input.reshape(-1, self.in_features))
@@ -73,9 +77,13 @@ class QuantisedLinear(Quantised):
             op = ops.scaled_mm if self.scheme.is_float else ops.int8_mm
             others = {"bias": self.bias, "out_dtype": x.dtype}
             return op, (rows, self._matrices(), scale, self.scale), others
-        x = self._sixteen_bit(x if self.order is None else x.index_select(1, self.order))
-        options = {"bias": self.bias, "zero": self.zero, "group_size": self.scheme.group}
-        return ops.mixed_mm, (x, self._matrices(), self.scale), options
+        holder, columns = self.joined or self, slice(self.start, self.start + self.out_features)
+        x = self._sixteen_bit(x if holder.order is None else x.index_select(1, holder.order))
+        weights: list[Any] = [holder._matrices(), holder.scale, holder.zero]
+        if holder is not self:
+            weights = [None if whole is None else whole[:, columns] for whole in weights]
+        options = {"bias": self.bias, "zero": weights[2], "group_size": self.scheme.group}
+        return ops.mixed_mm, (x, *weights[:2]), options
 
 
 def buffers_of(weights: Weights, scheme: Scheme) -> Buffers:

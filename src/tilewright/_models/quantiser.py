@@ -18,6 +18,7 @@ from tilewright._models.checkpoint import Checkpoint, Source
 from tilewright._models.experts import Projection, QuantisedExperts
 from tilewright._models.layers import Quantised, QuantisedLinear, buffers_of
 from tilewright._models.schemes import Scheme, scheme_for, schemes_of
+from tilewright._models.siblings import join_siblings
 from tilewright.ops._framework.call import SIXTEEN_BIT
 
 METHOD = "tilewright"
@@ -70,6 +71,7 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
                 for parameter, (name, parts) in PROJECTIONS.items():
                     own = [source for source in sources if source.parameter.endswith(parameter)]
                     self._fill(getattr(layer, name), own, parts)
+        join_siblings(model)
         # transformers 5.17 leaves a renamed tensor in its saved type. fp32 may be on purpose.
         for name, parameter in model.named_parameters():
             if parameter.dtype in SIXTEEN_BIT:

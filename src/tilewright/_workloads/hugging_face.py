@@ -103,7 +103,10 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     weights, others = _weights(document, fields, options)
     if is_as_built:  # transformers joins only the experts' gate and up projections
         joined, _ = _weights(document, fields, replace(options, is_fused=True))
-        weights = [w for w in weights if not w.experts] + [w for w in joined if w.experts]
+        # Weight-only layers are called apart eagerly, and together under the backend.
+        adjoins = any(each.activations is None for each in schemes)
+        weights = [w for w in weights if not w.experts]
+        weights += [w for w in joined if w.experts or (adjoins and w not in weights)]
     quantised = [w for w in weights if schemes and w.label not in _left_whole(scheme)]
     plain, items = [w for w in weights if w not in quantised], list[Case | Posed]()
     for tokens in counts:

@@ -19,6 +19,7 @@ from tilewright._compiler.nodes import (
     Builder,
     aten,
     erase_with_inputs,
+    hoist,
     is_call,
     is_tensor,
     same_strides,
@@ -61,7 +62,7 @@ def _replace(match: Match) -> Task[Any] | None:
     given = [node for linear in match.linears for node in (linear.x, linear.b, linear.bias)]
     given += [size for views in match.views.values() for size in views[0].all_input_nodes[1:]]
     inputs = [node for node in (*given, *match.arguments.values()) if isinstance(node, Node)]
-    if device is None or not _hoist(inputs, match.results):
+    if device is None or not hoist(inputs, match.results):
         return None
     build = Builder(min(match.results))
     arguments = _arguments(match, build)
@@ -117,20 +118,6 @@ def _row_for_each_token(build: Builder, table: Node, heads: Any) -> Node:
 def _own_rows(build: Builder, node: Node, linear: Linear) -> Node:
     is_whole, end = value(node).shape[0] == linear.width, linear.start + linear.width
     return node if is_whole else build(aten.slice.Tensor, node, 0, linear.start, end)
-
-
-def _hoist(nodes: list[Node], results: tuple[Node, ...]) -> bool:
-    """This moves what they are made of ahead of `results`, unless that depends on one of those."""
-    late, place = set[Node](), min(results)
-    for node in (queue := list(nodes)):
-        if node >= place and node not in late:
-            late.add(node)
-            queue += node.all_input_nodes
-    if any(node in results or node.is_impure() for node in late):
-        return False
-    for node in sorted(late):
-        place.prepend(node)
-    return True
 
 
 def _put_in_place(outputs: list[Node], match: Match) -> bool:
