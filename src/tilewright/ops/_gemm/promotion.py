@@ -17,13 +17,12 @@ UNSPECIALISED_PROMOTION_COST = 2.2
 
 
 def promotion_rules(c: Config, problem: Any, device: Device) -> dict[str, Column]:
-    rules = {}
-    if problem.promotes:
-        rules["two sums fit the registers"] = _holds_two_sums(c, device)
-        rules["the tensor cores have work during a promotion"] = ~c.family.takes_turns
-    if problem.by_block:
-        rules["a piece lies in one block of N"] = c.block_n == power_of_two_in(c.block_n)
-    return rules
+    if not problem.promotes:
+        return {}
+    return {
+        "two sums fit the registers": _holds_two_sums(c, device),
+        "the tensor cores have work during a promotion": ~c.family.takes_turns,
+    }
 
 
 def with_promotions(work: Work, c: Config, problem: Any, device: Device) -> Work:

@@ -12,21 +12,28 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from tilewright.ops._gemm.kernels.arguments import Ring, Scales, Sizes, Tiling
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Ring, Scales, Sizes, Tiling
 from tilewright.ops._gemm.kernels.hopper_ring import advance, as_matrix, first_row
+from tilewright.ops._gemm.kernels.hopper_store import indices
 from tilewright.ops._gemm.kernels.scaling import BLOCK
 from tilewright.ops._gemm.kernels.tiles import addresses
 
 
+@gluon.constexpr_function
+def _strip(block_n: int) -> int:
+    """A tile's columns come in strips this wide, which never cross into another block of N."""
+    return min(block_n & -block_n, SCALE_BLOCK)
+
+
 @gluon.jit
 def allocate_block_scales(scales: Scales, tiling: Tiling) -> gl.tuple:
-    """A stage has a vector for each warpgroup's rows, and one scale for each piece of columns."""
+    """A stage has a vector for each warpgroup's rows, and one scale for each strip."""
     if scales.by_block:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         ROWS: gl.constexpr = [tiling.stages * tiling.groups, tiling.rows]
-        PIECES: gl.constexpr = [tiling.stages * len(tiling.widths), 1]
+        STRIPS: gl.constexpr = [tiling.stages * tiling.block_n // _strip(tiling.block_n), 1]
         of_rows = gl.allocate_shared_memory(gl.float32, ROWS, PLAIN)
-        return of_rows, gl.allocate_shared_memory(gl.float32, PIECES, PLAIN)
+        return of_rows, gl.allocate_shared_memory(gl.float32, STRIPS, PLAIN)
     else:
         return gl.to_tensor(0)  # a partition's arguments need a value
 
@@ -54,11 +61,12 @@ def fetch_block_scales(
         async_copy.async_copy_global_to_shared(
             staged[0].index(stage * tiling.groups + group), places
         )
-    PIECES: gl.constexpr = len(tiling.widths)
-    for piece in gl.static_range(PIECES):
-        column = gl.minimum(left + piece * tiling.widths[0], sizes.n - 1) + gl.arange(0, 1, LANES)
+    STRIP: gl.constexpr = _strip(tiling.block_n)
+    STRIPS: gl.constexpr = tiling.block_n // STRIP
+    for strip in gl.static_range(STRIPS):
+        column = gl.minimum(left + strip * STRIP, sizes.n - 1) + gl.arange(0, 1, LANES)
         places = addresses(scales.b, batch, k // BLOCK, column // BLOCK)
-        async_copy.async_copy_global_to_shared(staged[1].index(stage * PIECES + piece), places)
+        async_copy.async_copy_global_to_shared(staged[1].index(stage * STRIPS + strip), places)
     async_copy.mbarrier_arrive(full)
     tl.debug_barrier()  # every lane must have added its copies before the barrier can complete
 
@@ -117,18 +125,26 @@ def _factors(
     scales: Scales,
     tiling: Tiling,
 ) -> gl.tuple:
-    """Each piece lies within one block of columns, and all have one layout."""
-    LAYOUT: gl.constexpr = accs[0].type.layout
+    """There is one for each piece. Which strip a register is in is known when compiling."""
+    STRIP: gl.constexpr = _strip(tiling.block_n)
     factors = ()
-    if scales.by_block:
-        of_rows = staged[0].index(stage * tiling.groups + GROUP).load(gl.SliceLayout(1, LAYOUT))
     for piece in gl.static_range(len(accs)):
         if scales.by_block:
-            of_piece = staged[1].index(stage * len(accs) + piece).load(gl.SliceLayout(0, LAYOUT))
-            factors += (of_rows[:, None] * of_piece[None, :],)
+            place = stage * (tiling.block_n // STRIP) + piece * tiling.widths[0] // STRIP
+            of_rows = _along(0, staged[0].index(stage * tiling.groups + GROUP), accs[piece])
+            factor = of_rows * _along(1, staged[1].index(place), accs[piece])
+            for strip in gl.static_range(1, tiling.widths[piece] // STRIP):
+                later = of_rows * _along(1, staged[1].index(place + strip), accs[piece])
+                factor = gl.where(indices(accs[piece])[1] >= strip * STRIP, later, factor)
+            factors += (factor,)
         else:
             factors += (1.0,)
     return factors
+
+
+@gluon.jit
+def _along(AXIS: gl.constexpr, vector: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.tensor:
+    return gl.expand_dims(vector.load(gl.SliceLayout(1 - AXIS, acc.type.layout)), 1 - AXIS)
 
 
 @gluon.jit
