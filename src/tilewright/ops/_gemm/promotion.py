@@ -12,7 +12,9 @@ from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 
 # For which a warpgroup leaves the tensor cores after a block: a wait, then an addition a register.
 PROMOTION_CLOCKS = 90
-PROMOTION_COST = 1.2  # even if another warpgroup fills the gap
+PROMOTION_COST = 1.1  # even if another warpgroup fills the gap
+HANDOFF_CLOCKS = 320  # in a step, over the warpgroups that can hide it
+SCALE_LOAD_CLOCKS = 200  # Triton's own kernels wait for each block's scales
 UNSPECIALISED_PROMOTION_COST = 2.2
 
 
@@ -31,8 +33,10 @@ def with_promotions(work: Work, c: Config, problem: Any, device: Device) -> Work
     blocks = np.ceil(c.block_k / SCALE_BLOCK)
     gaps = blocks * (PROMOTION_CLOCKS * np.ceil(c.block_n / SCALE_BLOCK) + c.block_n / 2)
     math = work.step_math_clocks
-    specialised = np.maximum(PROMOTION_COST * math, math / c.groups + gaps)
-    math = np.where(c.family.is_specialised, specialised, UNSPECIALISED_PROMOTION_COST * math)
+    shared = PROMOTION_COST * math + HANDOFF_CLOCKS / np.maximum(c.groups, 2)
+    specialised = np.maximum(shared, math / c.groups + gaps)
+    others = UNSPECIALISED_PROMOTION_COST * math + problem.by_block * SCALE_LOAD_CLOCKS
+    math = np.where(c.family.is_specialised, specialised, others)
     return work._replace(step_math_clocks=math)
 
 

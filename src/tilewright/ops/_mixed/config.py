@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright._core.columns import Column, least, most, nearest_int
+from tilewright._core.columns import Column, least, most, nearest_int, pick
 from tilewright._core.device import Device
 from tilewright.ops._gemm.config import HANDOVER_CLOCKS, PARTIAL_BYTES, SMEM_RESERVE_BYTES, Config
 
@@ -43,7 +43,9 @@ class MixedConfig(Config):
         return nearest_int((HANDOVER_CLOCKS + area * PARTIAL_BYTES / 48) / step_clocks)
 
     def chunk(self, problem: Any) -> Column:
-        return least(4096 // self.group_rows, self.block_n)
+        """The widest tile has room for a third stage only if it stores in small chunks."""
+        is_widest = (self.block_n == 256) & (self.groups > 1)
+        return least(pick(is_widest, 2048, 4096) // self.group_rows, self.block_n)
 
     def pointer_smem_bytes(self, problem: Any, device: Device) -> Column:
         """Triton passes the widened tile through shared memory too."""

@@ -13,6 +13,7 @@ WIDENED_PER_CLOCK = 32
 WIDENED_PER_CLOCK_BY_TRITON = 10.5
 # ... and that one warpgroup does on its own, waiting for each load and each wgmma.
 WIDENED_PER_CLOCK_BY_GROUP = 20
+DRAIN_CLOCKS = 250  # a warpgroup ends each step with nothing in flight; other warpgroups hide that
 
 
 def describe(c: MixedConfig, problem: Mixed, device: Device) -> Work:
@@ -24,9 +25,10 @@ def describe(c: MixedConfig, problem: Mixed, device: Device) -> Work:
     read_share = 1 - saved_bytes / (swapped.dram_bytes - problem.out.distinct_bytes)
     rate = np.minimum(WIDENED_PER_CLOCK, WIDENED_PER_CLOCK_BY_GROUP * c.groups)
     rate = np.where(c.family.by_pointer, WIDENED_PER_CLOCK_BY_TRITON, rate)
+    drain = c.family.is_specialised * DRAIN_CLOCKS / c.groups
     is_k_major = problem.b.strides[1] == 1
     return work._replace(
-        step_math_clocks=np.hypot(work.step_math_clocks, c.block_m * c.block_k / rate),
+        step_math_clocks=np.hypot(work.step_math_clocks, c.block_m * c.block_k / rate) + drain,
         step_smem_bytes=work.step_smem_bytes * share,
         stage_bytes=work.stage_bytes * share,
         step_load_bytes=work.step_load_bytes * share,
