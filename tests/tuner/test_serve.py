@@ -216,6 +216,10 @@ CALLS = {
         | dict.fromkeys(("gate_weight", "up_weight"), empty(8192, 2048))
     ),
     "_fused": lambda m: {"x": empty(m, 2048)} | NORMED,
+    "_fused, gate": lambda m: (
+        {"x": empty(m, 2048), "norm": empty(2048), "kind": "gate", "activation": "silu"}
+        | dict.fromkeys(("b0", "b1"), empty(8192, 2048))
+    ),
     "grouped_mm": lambda m: (
         {"a": empty(m, 2048), "b": empty(32, 1536, 2048).mT}
         | {"offs": empty(32, dtype=torch.int32)}
@@ -231,11 +235,15 @@ CALLS = {
 }
 
 
+def task_for(name, rows):
+    return task_of(name.partition(",")[0], CALLS[name](rows), H100)[0]
+
+
 def store_made_up_results(op, store, sizes=(1, *buckets.SIDES)):
     """On an H100, one of the model's five best wins, as their times are scattered."""
     draw, scope, _ = random.Random(0), Scope(settings.BACKENDS, "default"), ops.gated_linear
     for rows in sizes:
-        task = task_of(op, CALLS[op](rows), H100)[0]
+        task = task_for(op, rows)
         best = task.rank(scope.backends, scope.effort)[:5]
         trials = [Trial(c, samples_us=(us * draw.uniform(0.9, 1.1),)) for c, us, *_ in best]
         winner = min(trials, key=lambda trial: trial.time_us).candidate
@@ -252,9 +260,10 @@ def test_warming_up_compiles_every_kernel_that_any_size_takes(op, store):
     with tilewright.settings(mode="serve", effort="default"):
         warmed = set().union(*map(specs, plans_of([*catalogue.entries(store)], H100)))
         for rows in (*range(1, 66), *random.Random(0).sample(range(66, 4097), 50)):
-            miss = _OpMiss(task := task_of(op, CALLS[op](rows), H100)[0], torch.device("meta"))
+            miss = _OpMiss(task := task_for(op, rows), torch.device("meta"))
             choice = miss.stored(entry := miss.load()) or miss.predictions(entry)[0]
-            assert specs(task.plan(choice.candidate)) <= warmed, rows
+            for candidate in (choice.candidate, *task.vendors(has_rivals=True)):
+                assert specs(task.plan(candidate)) <= warmed, rows
     assert len(warmed) <= 3 * len(buckets.SIDES)
 
 

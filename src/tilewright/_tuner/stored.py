@@ -40,14 +40,18 @@ def _ranking(
     return kind(problem, device).rank(scope.backends, scope.effort)
 
 
-def shipped_codes(bucket: Task[Any], store: Store, scope: Scope) -> set[Hashable]:
-    """The sizes of a bucket keep to these: its winner's, the next smaller one's and PyTorch's.
-
-    So `warm_up` knows every kernel that a server will need, whatever sizes it is asked for.
-    """
+def shipped_winners(bucket: Task[Any], store: Store, scope: Scope) -> list[Estimate]:
+    """These are a bucket's winner, and the next smaller bucket's."""
     tasks = [bucket]
     if (rows := bucket.problem.rows or 0) > buckets.SIDES[0]:
         tasks.append(bucket.with_rows(rows // 2))
-    winners = filter(None, (winner_of(t, store.load(store_key(t)), scope) for t in tasks))
+    return [*filter(None, (winner_of(t, store.load(store_key(t)), scope) for t in tasks))]
+
+
+def shipped_codes(bucket: Task[Any], store: Store, scope: Scope) -> set[Hashable]:
+    """The sizes of a bucket keep to these: its shipped winners' and PyTorch's.
+
+    So `warm_up` knows every kernel that a server will need, whatever sizes it is asked for.
+    """
     vendors = bucket.vendors("triton" in scope.backends) if "torch" in scope.backends else {}
-    return {*map(buckets.code_of, winners), *vendors}
+    return {*map(buckets.code_of, shipped_winners(bucket, store, scope)), *vendors}

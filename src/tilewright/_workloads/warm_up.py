@@ -1,7 +1,7 @@
 """`warm_up` compiles and loads every kernel that a bundle's results will launch on this card."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +19,7 @@ from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import current_gpu, probe
 from tilewright._tuner.keys import platform_key, store_key
-from tilewright._tuner.stored import ranking_of, shipped_codes, winner_of
+from tilewright._tuner.stored import ranking_of, shipped_codes, shipped_winners, winner_of
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.registry import problem_of, task_for_problem
 
@@ -28,6 +28,8 @@ logger = logging.getLogger("tilewright")
 # A config may compile differently for fewer rows than its tile has, and by what divides the rows.
 FEW_ROWS = (8, *range(16, 129, 16))
 STEPS = (0, -1, -2, -4, -8, 1)
+
+IsSeen = Callable[[Plan], bool]
 
 
 def warm_up() -> None:
@@ -47,14 +49,12 @@ def warm_up() -> None:
     if config.bundle and not ours:
         builds = f"Triton {here['triton'].partition('+')[0]} and torch {here['torch']}"
         logger.warning("%s has no result for %s with %s", config.bundle, device.name, builds)
-    distinct = {}
+    plans = []
     with settings.overriding(mode="frozen"):
         for plan in plans_of(ours, device):
-            specs = tuple(launch.spec(device.target) for launch in plan.launches)
-            if specs not in distinct:
-                distinct[specs] = plan
-                program.start_compiling(plan, device)
-    for plan in distinct.values():
+            plans.append(plan)
+            program.start_compiling(plan, device)
+    for plan in plans:
         try:
             program.load(plan, device, where)
         except CandidateError as error:
@@ -62,6 +62,19 @@ def warm_up() -> None:
 
 
 def plans_of(entries: list[Entry], device: Device) -> Iterator[Plan]:
+    """Each has kernels that none before it has."""
+    seen: set[Hashable] = {()}
+    for plan in _all_plans(entries, device, lambda plan: _kernels(plan, device) in seen):
+        if (kernels := _kernels(plan, device)) not in seen:
+            seen.add(kernels)
+            yield plan
+
+
+def _kernels(plan: Plan, device: Device) -> Hashable:
+    return tuple(launch.spec(device.target) for launch in plan.launches)
+
+
+def _all_plans(entries: list[Entry], device: Device, is_seen: IsSeen) -> Iterator[Plan]:
     """The winners come first, so that they compile while the sizes in between are looked at."""
     store, found = open_store(settings.current()), []
     for entry in entries:
@@ -71,7 +84,7 @@ def plans_of(entries: list[Entry], device: Device) -> Iterator[Plan]:
                     found.append((task, scope))
                     yield task.plan(winner.candidate)
     for task, scope in found:
-        yield from _between_buckets(task, store, scope)
+        yield from _between_buckets(task, store, scope, is_seen)
 
 
 def _task(entry: Entry, device: Device) -> Task[Any] | None:
@@ -83,12 +96,20 @@ def _task(entry: Entry, device: Device) -> Task[Any] | None:
     return None
 
 
-def _between_buckets(bucket: Task[Any], store: Store, scope: Scope) -> Iterator[Plan]:
+def _between_buckets(
+    bucket: Task[Any], store: Store, scope: Scope, is_seen: IsSeen
+) -> Iterator[Plan]:
     if (rows := bucket.problem.rows or 0) < 2:
         return
     sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
-    codes = shipped_codes(bucket, store, scope)
-    for task in (bucket.with_rows(size) for size in sorted(sizes) if rows // 8 <= size <= rows + 1):
-        if task.bucket(task.problem.row_axis).problem == bucket.problem:
+    winners, codes = shipped_winners(bucket, store, scope), shipped_codes(bucket, store, scope)
+    least = rows // 2 if rows > buckets.SIDES[0] else 1
+    for task in (bucket.with_rows(size) for size in sorted(sizes) if least < size <= rows + 1):
+        if task.bucket(task.problem.row_axis).problem != bucket.problem:
+            continue
+        # Ranking is the slow part. A size that PyTorch can take runs nothing but these.
+        vendors = [vendor for vendor in task.vendors(has_rivals=True) if vendor in codes]
+        plans = map(task.plan, [*vendors, *(winner.candidate for winner in winners)])
+        if not (vendors and all(map(is_seen, plans))):
             for estimate in buckets.best_with(ranking_of(task, scope), codes):
                 yield task.plan(estimate.candidate)
