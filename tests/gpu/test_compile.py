@@ -37,6 +37,7 @@ def meta(*shape, dtype=torch.float16):
 
 
 FP8, OFFSETS = meta(512, 4096, dtype=torch.float8_e4m3fn), meta(8, dtype=torch.int32)
+LAST = meta(8, 32, 7, 7, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
 CALLS = {
     "fp8": (ops.scaled_mm, FP8, FP8.T, meta(512, 32).float(), meta(32, 4).float()),
     "int8": (ops.int8_mm, FP8.view(torch.int8), FP8.view(torch.int8).T),
@@ -45,6 +46,7 @@ CALLS = {
     "along k": (ops.grouped_mm, meta(2048, 512).T, meta(2048, 1024), OFFSETS),
     "conv": (ops.conv2d, meta(8, 64, 28, 28), meta(64, 64, 3, 3)),
     "depthwise": (ops.conv2d, meta(8, 64, 28, 28), meta(64, 1, 3, 3), None, 1, 1, 1, 64),
+    "wide depthwise": (ops.conv2d, LAST, LAST.new_empty(32, 1, 7, 7), None, 1, 3, 1, 32),
 }
 
 
@@ -74,7 +76,8 @@ def test_the_other_ops_first_picks_compile_and_fit(card):
     device, jobs = DEVICES[card], []
     for name, call in CALLS.items():
         forced = Forced.of(*call, device=device)
-        lacks_type = {"fp8": device.capability < 89, "int8": card == "t4"}.get(name, False)
+        lacks_type = card == "t4" and name in ("int8", "wide depthwise")  # which is in bf16
+        lacks_type |= name == "fp8" and device.capability < 89
         assert bool(forced.configs) != lacks_type
         jobs += forced.start_compiling(forced.leaders[: None if card == "h100" else 1])
     for futures in jobs:

@@ -14,8 +14,9 @@ from tilewright._workloads.conv_cases import ConvCase
 
 
 def layers(suite: str, **others: Any) -> Iterator[ConvCase]:
-    for n, c, size, filters, taps, stride, padding in shapes(suite):
-        sizes, groups = (n, c, size, size, filters, taps, taps), c if suite == "depthwise" else 1
+    for n, c, size, *filters, taps, stride, padding in shapes(suite):
+        sizes = (n, c, size, size, filters[0] if filters else c, taps, taps)
+        groups = c if suite.startswith("depthwise") else 1
         yield ConvCase(sizes, stride, padding, groups=groups, **others)
 
 

@@ -18,9 +18,17 @@ DECODE_CONTEXT = 1024
 
 
 def resnet50() -> Network:
+    return _from_torchvision("resnet50")
+
+
+def convnext() -> Network:
+    return _from_torchvision("convnext_tiny")
+
+
+def _from_torchvision(name: str) -> Network:
     from torchvision import models
 
-    model = models.resnet50().to(memory_format=torch.channels_last).eval()
+    model = models.get_model(name).to(memory_format=torch.channels_last).eval()
     return model, model, (torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last),)
 
 

@@ -28,6 +28,7 @@ def tables_of(suite: str) -> Tables:
     fused_conv = partial(conv, bias=True, activation="relu")
     tables: dict[str, Tables] = {
         "dense": {"dense bf16": dense},
+        "mid": {"mid-sized bf16": partial(kernels.products, suite="mid")},
         "fused": {"linear + bias + GELU bf16": kernels.fused},
         "gated": {"gated_linear with SiLU bf16": gates.gated},
         "inductor": {
@@ -62,6 +63,7 @@ def tables_of(suite: str) -> Tables:
             "conv2d + bias + ReLU bf16": fused_conv,
             "MobileNetV2's depthwise layers bf16": partial(conv, suite="depthwise"),
         },
+        "depthwise_wide": {"5x5 and 7x7 depthwise bf16": partial(conv, suite="depthwise_wide")},
         "conv_inductor": {
             "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
         },

@@ -31,7 +31,7 @@ Ask = Callable[..., Future[Any]]  # takes what `answer` does after the compiler
 def against_inductor(
     where: torch.device, name: str, keep_peer: Path | None, modes: Sequence[str] = (*COLUMNS,)
 ) -> Iterator[Row]:
-    package = "torchvision" if name == "resnet50" else "transformers"
+    package = "torchvision" if name in ("resnet50", "convnext") else "transformers"
     require(package, package)
     with TemporaryDirectory() as empty, _runner(name, "tilewright", Path(empty)) as ours:
         card = torch.cuda.get_device_name(where).replace(" ", "-")

@@ -21,9 +21,9 @@ from tilewright._cli.output import (
 from tilewright._core.errors import ArgumentError
 from tilewright._core.settings import settings
 
-MODELS = ("resnet50", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
-PRODUCTS = ("dense", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
-OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor")
+MODELS = ("resnet50", "convnext", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
+PRODUCTS = ("dense", "mid", "fused", "gated", "inductor", "unaligned", "layouts", "dtypes", "bmm")
+OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor", "depthwise_wide")
 LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "serving")
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")

@@ -56,6 +56,7 @@ KINDS = {
     "strided 1x1": ((3, 48, 7, 6), 24, (1, 1), {"stride": 2}),
     "stem": ((2, 3, 20, 22), 16, (7, 7), {"stride": 2, "padding": 3}),
     "depthwise": ((2, 24, 9, 7), 48, (3, 3), {"padding": 1, "groups": 24}),
+    "wide depthwise": ((2, 24, 6, 19), 24, (5, 7), {"padding": (2, 3), "groups": 24}),
 }
 
 
@@ -65,8 +66,23 @@ def test_each_family(kind, layout):
     *sizes, knobs = KINDS[kind]
     forced, check = case(*sizes, layout, fused=True, **knobs)
     check_configs([(forced, check)])
-    if forced.leaders[0].family.name != "depthwise" and not forced.task.problem.plain_product:
+    if "depthwise" not in kind and not forced.task.problem.plain_product:
         check(forced.run(forced.leaders[0]._replace(pack_a=1)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_strips_that_run_across_read_nothing_outside_the_image(seed):
+    """The image is a window of one whose other pixels are NaN."""
+    draw = random.Random(seed)
+    taps, dilation = (draw.choice([1, 3]), draw.choice([4, 5, 7])), (1, draw.choice([1, 1, 2]))
+    knobs = {"stride": (draw.choice([1, 2]), draw.choice([1, 2])), "dilation": dilation}
+    knobs |= {"padding": (draw.choice([0, 1]), draw.choice([0, 2, 3, 9])), "groups": 6}
+    width = (taps[1] - 1) * dilation[1] + draw.choice([1, 9, 20])
+    x, weight = tensors((2, 6, 4, width), draw.choice([6, 12]), taps, LAST, DTYPES[seed % 3], 6)
+    around = functional.pad(x, (9, 9, 1, 1), value=torch.nan).contiguous(memory_format=LAST)
+    forced = Forced.of(ops.conv2d, around[:, :, 1:-1, 9:-9], weight, **knobs)
+    config = draw.choice([config for config in forced.configs if config.family.runs_across])
+    rounded_once(exact(x, weight, **knobs), x.dtype)(forced.run(config))
 
 
 @pytest.mark.parametrize("kind", ["3x3", "1x1", "depthwise"])
@@ -313,6 +329,9 @@ EVERY_CONFIG = {
     "depthwise": lambda: [
         case((5, 136, 27, 29), 136, (3, 3), layout, stride=stride, padding=1, groups=136)
         for layout, stride in ((LAST, 1), (FIRST, 2))
+    ],
+    "wide depthwise": lambda: [
+        case((5, 136, 27, 29), 136, (7, 7), fused=True, padding=3, groups=136)
     ],
 }
 

@@ -197,10 +197,11 @@ class _DepthwisePlanner(_ConvPlanner):
         return int(cdiv(self._strip_count(), config.block_m) * cdiv(self.problem.n, config.block_n))
 
     def _depthwise_args(self) -> dict[str, Any]:
-        conv, config = self.conv, self.config
+        conv, config, axis = self.conv, self.config, self._strip_axis
+        has_ptx = self.device.capability and not self.device.interpreted
         return {
-            **self._inputs(),
-            "strips": make_divisor(cdiv(conv.out.shape[2], config.block_k)),
+            **(self._transposed_inputs() if axis else self._inputs()),
+            "strips": make_divisor(self._strips),
             "strip_count": Int(self._strip_count()),
             "channel_tiles": make_divisor(cdiv(self.problem.n, config.block_n)),
             "sizes": self._sizes()._replace(k=None),
@@ -208,16 +209,40 @@ class _DepthwisePlanner(_ConvPlanner):
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
             "STRIP": config.block_k,
-            "TAPS": conv.weight.shape[2],
-            "STRIDE": conv.stride[0],
-            "DILATION": conv.dilation[0],
+            "TAPS": conv.weight.shape[2 + axis],
+            "STRIDE": conv.stride[axis],
+            "DILATION": conv.dilation[axis],
             "MULTIPLIER": self.problem.n // conv.channels,
             "CHANNELS_LAST": conv.x.strides[1] == 1,
+            "TRANSPOSED": bool(axis),
+            "FIRST_SURE": conv.padding[1] if axis else 0,
+            "PAST_SURE": self._past_sure() if axis else 0,
+            "IN_PAIRS": bool(axis and conv.x.dtype == "bf16" and has_ptx),
         }
 
+    def _transposed_inputs(self) -> dict[str, Any]:
+        """The strides between pixels are compiled in, as they do not vary with an image's size."""
+        given = self._inputs()
+        for name, images in (("x", self.conv.x), ("weight", self.conv.weight)):
+            given[name] = given[name]._replace(h=images.strides[3], w=given[name].h)
+        return given | {"down": given["across"], "across": given["down"]}
+
+    def _past_sure(self) -> int:
+        conv = self.conv
+        last_start = (self._strips - 1) * self.config.block_k * conv.stride[1] - conv.padding[1]
+        return int(conv.x.shape[3] - last_start)
+
+    @property
+    def _strip_axis(self) -> int:
+        return int(self.config.family.runs_across)
+
+    @property
+    def _strips(self) -> int:
+        return int(cdiv(self.conv.out.shape[2 + self._strip_axis], self.config.block_k))
+
     def _strip_count(self) -> int:
-        n, _, height, width = self.conv.out.shape
-        return int(n * cdiv(height, self.config.block_k) * width)
+        shape = self.conv.out.shape
+        return shape[0] * self._strips * shape[3 - self._strip_axis]
 
     def _run(self, images: Images) -> int:
         return 1

@@ -8,14 +8,16 @@ from typing import Any
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
-from tilewright.ops._conv.config import DEPTHWISE, ConvConfig
+from tilewright.ops._conv.config import DEPTHWISE, DEPTHWISE_ACROSS, ConvConfig
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv
 from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.families import Family
 from tilewright.ops._gemm.tile_shapes import Outline, most_warps, persistent_tiles, shrunk
 
 MAX_ROWS = 2**30 - 1024  # that a Divisor can divide
 MAX_STRIP_LINES = 64  # of the input; the loop over them is unrolled
+WIDE_TAPS = 4  # from here on a depthwise filter is bound by its instructions, not by memory
 # What TMA's im2col mode can encode, and what `_triton/im2col.py` can pack.
 MAX_CORNER = 127
 MAX_TAP_OFFSET = 120
@@ -79,21 +81,34 @@ def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
     problem, is_last = conv.implicit, conv.x.strides[1] == 1
     widths = shrunk((32, 64, 128) if is_last else (1, 4), problem.n, smallest=1)
     areas = (256, 512, 1024, 2048) if wide else (512,) if is_last else (256, 512)
-    height = conv.out.shape[2]
-    # The tallest strips that cover the lines as evenly as those of each size would.
     sizes = (1, 2, 4, 8) if wide else (4, 8) if is_last else (2, 4, 8)
-    strips = sorted({cdiv(height, cdiv(height, lines)) for lines in sizes})
-    warps = {area: min(4, most_warps(4 * area, device.target.warp_size)) for area in areas}
-    tiles = (
-        ConvConfig(DEPTHWISE, area // width, width, lines, warps[area], 1, group_m=1)
-        for area, width, lines in product(areas, widths, strips)
-    )
+    configs = _strips(DEPTHWISE, areas, widths, _lengths(conv.out.shape[2], sizes), device)
     # With the weights copied so that channels are contiguous, they too are loaded by vector.
-    c = (configs := Table.of(ConvConfig, tiles).each("pack_b", (0, int(is_last)))).columns
-    lines = (c.block_k - 1) * conv.stride[0] + (conv.weight.shape[2] - 1) * conv.dilation[0] + 1
+    configs = configs.each("pack_b", (0, int(is_last)))
+    if is_last and conv.weight.shape[3] >= WIDE_TAPS and not conv.needs_wide_index:
+        widths, lengths = shrunk((16, 32, 64), problem.n, 1), _lengths(conv.out.shape[3], (8, 16))
+        across = _strips(DEPTHWISE_ACROSS, (256, 512), widths, lengths, device)
+        configs += across.each("pack_b", (0, 1))
+    c = configs.columns
     rules = {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "a strip reads few lines": lines <= MAX_STRIP_LINES,
+        "a strip reads few lines": c.strip_reach(conv) <= MAX_STRIP_LINES,
         "the grid fits 32 bits": c.tiles(problem) < dense.MAX_TILES,
     }
     return Space(configs, rules)
+
+
+def _lengths(extent: int, sizes: tuple[int, ...]) -> list[int]:
+    """These are the longest strips that cover the outputs as evenly as those of each size would."""
+    return sorted({cdiv(extent, cdiv(extent, size)) for size in sizes})
+
+
+def _strips(
+    family: Family, areas: tuple[int, ...], widths: list[int], lengths: list[int], device: Device
+) -> Table[Any]:
+    warps = {area: min(4, most_warps(4 * area, device.target.warp_size)) for area in areas}
+    tiles = (
+        ConvConfig(family, area // width, width, length, warps[area], 1, group_m=1)
+        for area, width, length in product(areas, widths, lengths)
+    )
+    return Table.of(ConvConfig, tiles)

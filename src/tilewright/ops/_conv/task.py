@@ -29,6 +29,7 @@ from tilewright.ops._gemm.work import VENDOR_START_US
 # cuDNN's time against the roofline, channels-last. Our kernels win a close call.
 VENDOR_SLOWDOWN = 1.6
 STEM_SLOWDOWN = 5
+DEPTHWISE_SLOWDOWN = 4  # against the time of the sums alone
 CONVERSION_PASSES = 3  # over the input and the output, for the other layout
 TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that transforms its inputs
 
@@ -56,6 +57,9 @@ class ConvTask(TiledTask[Conv]):
         time_us = VENDOR_START_US + floor_us * (
             STEM_SLOWDOWN if conv.channels % 8 else VENDOR_SLOWDOWN
         )
+        if conv.is_depthwise:  # which has no use for the tensor cores
+            sums_us = conv.flops / device.peak_flops_per_us("fp32")
+            time_us = max(time_us, VENDOR_START_US + DEPTHWISE_SLOWDOWN * sums_us)
         passes = 2 * sum(map(bool, (conv.bias, conv.activation, conv.residual)))
         time_us += passes * conv.out.distinct_bytes / device.dram_bytes_per_us
         converting_us = CONVERSION_PASSES * conv.dram_bytes / device.dram_bytes_per_us

@@ -14,6 +14,7 @@ from tilewright.ops._gemm.work import describe_work
 WINDOW_CLOCKS_PER_VECTOR = 0.1  # for a pointer kernel to place and mask 16 bytes of the input
 CUT_ROW_BYTES = 100
 DEPTHWISE_CLOCKS_PER_LOAD = 0.07  # of an element, with its conversion
+ACROSS_CLOCKS_PER_LOAD = 0.035  # not fitted: that one's, by the count of their instructions
 DEPTHWISE_REGISTERS = 40  # beside the sums
 
 
@@ -66,12 +67,12 @@ def _padded_share(conv: Conv) -> float:
 
 
 def _depthwise(c: ConvConfig, conv: Conv, device: Device) -> Work:
-    """A step is one column of taps."""
-    (n, channels, height, width), (tall, wide) = conv.out.shape, conv.weight.shape[2:]
+    """A step is one column of taps. For strips that run across, the image is seen transposed."""
+    (n, channels, *sides), taps = conv.out.shape, conv.weight.shape[2:]
+    height, width, tall, wide = map(c.along_strip, (sides, sides[::-1], taps, taps[::-1]))
     area, threads = (c.block_m * c.block_n).astype(float), c.warps * device.target.warp_size
-    lines: Column = np.minimum(
-        (c.block_k - 1) * conv.stride[0] + (tall - 1) * conv.dilation[0] + 1, c.block_k * tall
-    )
+    lines: Column = np.minimum(c.strip_reach(conv), c.block_k * tall)
+    load_clocks = np.where(c.family.runs_across, ACROSS_CLOCKS_PER_LOAD, DEPTHWISE_CLOCKS_PER_LOAD)
     items = np.ceil(n * np.ceil(height / c.block_k) * width / c.block_m) * np.ceil(
         channels / c.block_n
     )
@@ -87,7 +88,7 @@ def _depthwise(c: ConvConfig, conv: Conv, device: Device) -> Work:
         steps=zeros + wide,
         last_steps=zeros + wide,
         step_math_clocks=area
-        * (lines * DEPTHWISE_CLOCKS_PER_LOAD + 2 * c.block_k * tall / device.fma_flops_per_clock),
+        * (lines * load_clocks + 2 * c.block_k * tall / device.fma_flops_per_clock),
         step_load_bytes=load_bytes / wide,
         step_l2_bytes=load_bytes / wide,
         row_bytes=zeros + 128,
