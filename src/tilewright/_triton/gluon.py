@@ -5,10 +5,11 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 _shared = gl.shared_memory_descriptor
 _reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
 

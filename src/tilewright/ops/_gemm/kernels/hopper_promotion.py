@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from tilewright._triton.gluon import async_load
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Ring, Scales, Sizes, Tiling
 from tilewright.ops._gemm.kernels.hopper_ring import advance, as_matrix, first_row
 from tilewright.ops._gemm.kernels.hopper_store import indices
@@ -54,19 +55,16 @@ def fetch_block_scales(
     """They go by cp.async, which unlike TMA takes any strides. Call it before `expect`."""
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     for group in gl.static_range(tiling.groups):
-        rows = first_row(top + group * tiling.rows, sizes, tiling) + gl.arange(
-            0, tiling.rows, LANES
-        )
-        places = addresses(scales.a, 0, gl.minimum(rows, sizes.m - 1), k // BLOCK)
-        async_copy.async_copy_global_to_shared(
-            staged[0].index(stage * tiling.groups + group), places
-        )
+        start = first_row(top + group * tiling.rows, sizes, tiling)
+        rows = gl.minimum(start + gl.arange(0, tiling.rows, LANES), sizes.m - 1)
+        places = addresses(scales.a, 0, rows, k // BLOCK)
+        async_load(staged[0].index(stage * tiling.groups + group), places)
     STRIP: gl.constexpr = _strip(tiling.block_n)
     STRIPS: gl.constexpr = tiling.block_n // STRIP
     for strip in gl.static_range(STRIPS):
         column = gl.minimum(left + strip * STRIP, sizes.n - 1) + gl.arange(0, 1, LANES)
         places = addresses(scales.b, batch, k // BLOCK, column // BLOCK)
-        async_copy.async_copy_global_to_shared(staged[1].index(stage * STRIPS + strip), places)
+        async_load(staged[1].index(stage * STRIPS + strip), places)
     async_copy.mbarrier_arrive(full)
     tl.debug_barrier()  # every lane must have added its copies before the barrier can complete
 
