@@ -27,7 +27,7 @@ from tilewright._torch.machinery import unobserved
 from tilewright._tuner.keys import store_key
 from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.policy import Miss, resolve
-from tilewright._tuner.stored import ranking_of, shipped_codes, winner_of
+from tilewright._tuner.stored import ranking_of, shipped_codes, shipped_winners, winner_of
 from tilewright._tuner.task import Task
 
 MAX_HEAD_STARTS = 2  # other cards' winners that a search also tries
@@ -259,8 +259,8 @@ class _OpMiss(Miss[Choice]):
             times_us = others_us | times_us
         ranking = self.ranking
         if self._settings.is_pinned:
-            codes = shipped_codes(self.bucket, self.store, self.scope)
-            ranking = buckets.best_with(ranking, codes)
+            winners = shipped_winners(self.bucket, self.store, self.scope)
+            ranking = buckets.best_with(ranking, shipped_codes(self.bucket, winners, self.scope))
         return buckets.fill_in(ranking, rank(self.bucket, self.scope), times_us)
 
     def _winners_elsewhere(self, only_alike: bool = False) -> list[Candidate]:

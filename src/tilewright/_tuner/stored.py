@@ -48,10 +48,10 @@ def shipped_winners(bucket: Task[Any], store: Store, scope: Scope) -> list[Estim
     return [*filter(None, (winner_of(t, store.load(store_key(t)), scope) for t in tasks))]
 
 
-def shipped_codes(bucket: Task[Any], store: Store, scope: Scope) -> set[Hashable]:
+def shipped_codes(bucket: Task[Any], winners: list[Estimate], scope: Scope) -> set[Hashable]:
     """The sizes of a bucket keep to these: its shipped winners' and PyTorch's.
 
     So `warm_up` knows every kernel that a server will need, whatever sizes it is asked for.
     """
     vendors = bucket.vendors("triton" in scope.backends) if "torch" in scope.backends else {}
-    return {*map(buckets.code_of, shipped_winners(bucket, store, scope)), *vendors}
+    return {*map(buckets.code_of, winners), *vendors}

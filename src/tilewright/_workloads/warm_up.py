@@ -102,7 +102,8 @@ def _between_buckets(
     if (rows := bucket.problem.rows or 0) < 2:
         return
     sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
-    winners, codes = shipped_winners(bucket, store, scope), shipped_codes(bucket, store, scope)
+    winners = shipped_winners(bucket, store, scope)
+    codes = shipped_codes(bucket, winners, scope)
     least = rows // 2 if rows > buckets.SIDES[0] else 1
     for task in (bucket.with_rows(size) for size in sorted(sizes) if least < size <= rows + 1):
         if task.bucket(task.problem.row_axis).problem != bucket.problem:

@@ -166,10 +166,12 @@ class Planner:
         problem: Any = self.problem
         if problem.promotes and tiling.block_n == 2 * SCALE_BLOCK:
             tiling = tiling._replace(widths=(SCALE_BLOCK, SCALE_BLOCK))
+        if not problem.by_block:
+            return tiling
         strips = tiling.block_n // gcd(tiling.block_n, SCALE_BLOCK)
         scale_bytes = tiling.stages * (tiling.block_m + strips) * SCALE_BYTES
         spare_bytes = self.device.smem_bytes - self.config.tma_smem_bytes(problem)
-        if problem.by_block and scale_bytes > spare_bytes:  # better than giving up a stage
+        if scale_bytes > spare_bytes:  # better than giving up a stage
             tiling = tiling._replace(chunk=tiling.chunk // 2, buffers=2)
         return tiling
 
