@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import WHERE, randn
+from helpers import WHERE, dense_problem, randn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -12,7 +12,10 @@ from torch.nn import functional as f
 
 import tilewright
 from tilewright import ops
+from tilewright._compiler.problems import pays
 from tilewright._compiler.rewrite import rewrite
+from tilewright._core.device import DEVICES
+from tilewright.ops._matmul.task import MatmulTask
 
 FP32, FP8 = torch.float32, torch.float8_e4m3fn
 pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
@@ -20,6 +23,8 @@ pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
 
 def rewritten(function, *args, expected=None, atol=2e-2):
     """Our calls, each with what was folded into it. The graph must still give eager's result."""
+    for name in dir(ops):  # the backend defines the operators before it rewrites
+        getattr(ops, name)
     module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*args)
     view_to_reshape(module)
     rewrite(module.graph)
@@ -94,6 +99,13 @@ def test_other_types_and_empty_tensors_are_left_alone():
 
 def test_an_outer_product_is_left_to_be_fused():
     assert rewritten(lambda a, b: (a @ b).cos(), randn(2, 5, 1), randn(2, 1, 7)) == []
+
+
+def test_a_vector_by_experts_that_are_picked_by_index_is_left_to_be_fused():
+    experts, picks = randn(4, 24, 16, scale=0.25), torch.tensor([3, 0, 3], device=WHERE)
+    assert rewritten(lambda w, i, x: torch.bmm(w[i], x), experts, picks, randn(3, 16, 1)) == []
+    assert rewritten(lambda w, i, x: torch.bmm(x, w[i].mT), experts, picks, randn(3, 1, 16)) == []
+    assert rewritten(lambda w, i, x: torch.bmm(w[i], x), experts, picks, randn(3, 16, 2)) == ["bmm"]
 
 
 def test_without_triton_among_the_backends_nothing_changes(monkeypatch):
@@ -233,3 +245,13 @@ def test_a_store_that_was_tuned_for_them_apart_keeps_them_apart():
     cuts = [(0, 16), (16, 48)]
     with tilewright.settings(mode="serve"):
         assert len(in_columns(cuts)) == 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "races"), [("tune", True), ("background", True), ("predict", False)]
+)
+def test_a_form_that_is_predicted_to_lose_still_races(mode, races):
+    task = MatmulTask(dense_problem(4096, 4096, 4096, "fp16", activation="relu"), DEVICES["t4"])
+    assert task.rank(("triton", "torch"), "default")[0].candidate.backend == "torch"
+    with tilewright.settings(mode=mode, backends="triton,torch"):
+        assert pays(task) is races

@@ -98,6 +98,9 @@ def test_a_mixture_of_experts_is_listed_with_all_that_it_then_asks_for(tmp_path,
     with tilewright.settings(mode="predict", buckets=True), torch.no_grad():
         compiled = torch.compile(tilewright.convert(model), backend="tilewright", fullgraph=True)
         compiled(torch.randint(64, (1, 7), device=WHERE))
+        model.set_experts_implementation("batched_mm")  # as `generate` may, to decode
+        word = torch.randint(64, (1, 1), device=WHERE)
+        torch.testing.assert_close(compiled(word).logits, model(word).logits, rtol=0.02, atol=0.01)
     asked = {item.posed for item, *_ in files.read_recording(tmp_path / "work.jsonl")}
     assert len(asked) >= 8 and asked <= {item.posed for item in listed}
 

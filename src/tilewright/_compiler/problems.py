@@ -30,12 +30,17 @@ def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[A
 
 
 def pays(task: Task[Any], needs_lead: bool = True) -> bool:
-    """Some kernel of ours can run it. If it `needs_lead`, the model ranks one ahead of PyTorch."""
+    """Some kernel of ours can run it, and will then race PyTorch's form.
+
+    Only where nothing is ever timed does the model decide: if it `needs_lead`, ours must lead.
+    """
     config = settings.current()
     ranking = task.rank(config.backends, config.effort)
     if not any(estimate.candidate.backend == "triton" for estimate in ranking):
         return False
-    return not needs_lead or task.device.interpreted or ranking[0].candidate.backend == "triton"
+    races = config.mode != "predict" and not task.must_repeat()
+    leads = task.device.interpreted or ranking[0].candidate.backend == "triton"
+    return races or leads or not needs_lead
 
 
 def is_stored(task: Task[Any], axes: str) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from tilewright._compiler import products
 from tilewright._compiler.adjoining import join_adjoining
 from tilewright._compiler.convolutions import convolution
+from tilewright._compiler.elementwise import becomes_elementwise
 from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
@@ -28,7 +29,6 @@ from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._torch.machinery import parameters_of
-from tilewright._torch.symbolic import same
 from tilewright._torch.tensors import memory_format_of
 from tilewright._tuner.choose import start_early
 from tilewright._tuner.task import Task
@@ -79,7 +79,7 @@ def _start_all(tasks: Iterable[Task[Any]]) -> None:
 def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
     for node in nodes:
         device = probe(value(node).device)
-        if device is None or _becomes_pointwise(node):
+        if device is None or becomes_elementwise(node):
             continue
         for epilogue, if_stored in _attempts(epilogues(node)):
             if task := _replace(node, epilogue, device, if_stored):
@@ -93,20 +93,6 @@ def _attempts(found: list[Epilogue]) -> list[tuple[Epilogue, bool]]:
     stored = [(epilogue, True) for epilogue in found if config.is_pinned]
     others = found[-1:] if config.mode == "serve" else found
     return stored + [(epilogue, False) for epilogue in others if not epilogue.is_needless]
-
-
-def _becomes_pointwise(product: Node) -> bool:
-    """An outer product, such as a rotary embedding's angles, is left for Inductor to fuse."""
-    if not is_call(product, aten.mm.default, aten.bmm.default):
-        return False
-    if not same(value(product.args[0]).shape[-1:], [1]):
-        return False
-    build = Builder(product)
-    outer = build(aten.mul.Tensor, *product.args)
-    if not same_strides(value(outer), value(product)):
-        outer = build(aten.clone.default, outer, memory_format=torch.contiguous_format)
-    product.replace_all_uses_with(outer)
-    return True
 
 
 def _replace(
