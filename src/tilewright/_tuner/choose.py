@@ -14,7 +14,7 @@ from tilewright._core.model.calibration import constants_for
 from tilewright._core.search import buckets
 from tilewright._core.search.model_guide import BUDGETS, ModelGuide
 from tilewright._core.search.ranking import Estimate
-from tilewright._core.search.search import FINALS, Trials, search, working
+from tilewright._core.search.search import FINALS, Trials, search
 from tilewright._core.store.bundle import open_store
 from tilewright._core.store.difference import not_tuned
 from tilewright._core.store.entry import Entry, Scope
@@ -27,7 +27,14 @@ from tilewright._torch.machinery import unobserved
 from tilewright._tuner.keys import store_key
 from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.policy import Miss, resolve
-from tilewright._tuner.stored import ranking_of, shipped_codes, shipped_winners, winner_of
+from tilewright._tuner.stored import (
+    Shipped,
+    ranking_of,
+    shipped,
+    shipped_ranking,
+    times_beside,
+    winner_of,
+)
 from tilewright._tuner.task import Task
 
 MAX_HEAD_STARTS = 2  # other cards' winners that a search also tries
@@ -161,7 +168,7 @@ class _OpMiss(Miss[Choice]):
         return Choice(trial, "stored", trial.time_us, entry.torch_us)
 
     def is_covered(self) -> bool:
-        if not self._is_here:
+        if not self._is_here or self._shipped:
             return True
         if self.bucket is not self._task:
             with _exactly():
@@ -191,9 +198,10 @@ class _OpMiss(Miss[Choice]):
             return NotTunedError(f"{error}{advice}") if is_settled(self._task) else error
 
     def predictions(self, entry: Entry) -> Sequence[Estimate]:
-        ranking, task = self.ranking, self._task
-        if self.bucket is not task and (task.times_sole_candidate or len(ranking) > 1):
+        task = self._task
+        if self.bucket is not task and (task.times_sole_candidate or len(self.ranking) > 1):
             return self._from_bucket()
+        ranking = self.ranking
         if self.may_search and (preferred := self._winners_elsewhere(only_alike=True)):
             ranking = sorted(ranking, key=lambda estimate: estimate.candidate not in preferred)
         if capturing(self.where):  # cuBLAS cannot start up during a capture
@@ -208,7 +216,8 @@ class _OpMiss(Miss[Choice]):
         """What is wrong for a bucket is not trusted for its sizes either."""
         if self.bucket is self._task:
             return super().known_trials(entry)
-        return self.store.load(store_key(self.bucket)).trials | super().known_trials(entry)
+        at_bucket = self._shipped or self.store.load(store_key(self.bucket))
+        return at_bucket.trials | super().known_trials(entry)
 
     def compile(self, estimate: Estimate) -> Choice:
         device, plan = self._task.device, self._task.plan(estimate.candidate)
@@ -240,7 +249,7 @@ class _OpMiss(Miss[Choice]):
         first = guide.first_candidates
         first += [c for c in self._winners_elsewhere() if c in self.candidates and c not in first]
         bench = LiveBench(self._task, self.where, [c for c in first if c not in trials], journal)
-        return search(guide, bench, FINALS[effort], trials), False
+        return search(guide, bench, FINALS[effort], trials, guide.handicaps), False
 
     def measured(self, entry: Entry, trials: Trials, took_s: float) -> Choice:
         trial = entry.trials[entry.winners[self.scope]]
@@ -248,20 +257,21 @@ class _OpMiss(Miss[Choice]):
 
     def _from_bucket(self) -> Sequence[Estimate]:
         """One search serves a bucket. Its times correct the model, which ranks for each size."""
+        if found := self._shipped:
+            ranking = shipped_ranking(self._task, found.winners, self.scope)
+            return buckets.fill_in(ranking, rank(self.bucket, self.scope), found.times_us)
         with _exactly():
             chosen = choose(self.bucket, self.where)
         times_us, self._is_due = {chosen.candidate: chosen.time_us}, chosen.is_due
         if chosen.source != "predicted":
-            trials = self.store.load(store_key(self.bucket)).trials
-            # The winner beat the others in a longer race than the one that gave their times.
-            floor_us = chosen.time_us * buckets.WINNERS_LEAD
-            others_us = {c: max(trials[c].time_us, floor_us) for c in working(trials, trials)}
-            times_us = others_us | times_us
-        ranking = self.ranking
-        if self._settings.is_pinned:
-            winners = shipped_winners(self.bucket, self.store, self.scope)
-            ranking = buckets.best_with(ranking, shipped_codes(self.bucket, winners, self.scope))
+            times_us = times_beside(chosen.trial, self.store.load(store_key(self.bucket)).trials)
+        ranking = [*self.ranking, *self._task.kernels_like(times_us)]
         return buckets.fill_in(ranking, rank(self.bucket, self.scope), times_us)
+
+    @cached_property
+    def _shipped(self) -> Shipped | None:
+        is_wanted = self._settings.is_pinned and self.bucket is not self._task
+        return shipped(self.bucket, self.store, self.scope) if is_wanted else None
 
     def _winners_elsewhere(self, only_alike: bool = False) -> list[Candidate]:
         """They won on other cards or builds. An alike card has the same architecture and SMs."""

@@ -1,17 +1,19 @@
 """These read what the store has for an op's problem, and for the buckets around it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.model.calibration import constants_for
 from tilewright._core.problem import Problem
 from tilewright._core.search import buckets
-from tilewright._core.search.ranking import Estimate
+from tilewright._core.search.ranking import Estimate, Ranking
+from tilewright._core.search.search import Trials, working
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.store.folder import Store
+from tilewright._core.trial import Candidate, Trial
 from tilewright._tuner.keys import store_key
 from tilewright._tuner.task import Task
 
@@ -40,6 +42,42 @@ def _ranking(
     return kind(problem, device).rank(scope.backends, scope.effort)
 
 
+def times_beside(winner: Trial, trials: Trials) -> dict[Candidate, float]:
+    """The winner beat the others in a longer race than the one that gave their times."""
+    floor_us = winner.time_us * buckets.WINNERS_LEAD
+    others_us = {c: max(trials[c].time_us, floor_us) for c in working(trials, trials)}
+    return others_us | {winner.candidate: winner.time_us}
+
+
+class Shipped(NamedTuple):
+    """This is all that the sizes of a bucket need of its results."""
+
+    winners: list[Estimate]
+    trials: Trials
+    times_us: dict[Candidate, float]
+
+
+def shipped(bucket: Task[Any], store: Store, scope: Scope) -> Shipped | None:
+    """A server asks for each new size, so what a bundle holds is kept. A folder may change."""
+    identity = (type(bucket), bucket.problem, bucket.device, store, scope)
+    return _from_bundle(*identity) or _read(bucket, store, scope)
+
+
+@lru_cache(maxsize=1024)
+def _from_bundle(
+    kind: type[Task[Any]], problem: Problem, device: Device, store: Store, scope: Scope
+) -> Shipped | None:
+    bucket = kind(problem, device)
+    return _read(bucket, store, scope) if store.ships(store_key(bucket)) else None
+
+
+def _read(bucket: Task[Any], store: Store, scope: Scope) -> Shipped | None:
+    if not (winner := winner_of(bucket, entry := store.load(store_key(bucket)), scope)):
+        return None
+    times_us = times_beside(entry.trials[winner.candidate], entry.trials)
+    return Shipped(shipped_winners(bucket, store, scope), entry.trials, times_us)
+
+
 def shipped_winners(bucket: Task[Any], store: Store, scope: Scope) -> list[Estimate]:
     """These are a bucket's winner, and the next smaller bucket's."""
     tasks = [bucket]
@@ -48,10 +86,18 @@ def shipped_winners(bucket: Task[Any], store: Store, scope: Scope) -> list[Estim
     return [*filter(None, (winner_of(t, store.load(store_key(t)), scope) for t in tasks))]
 
 
-def shipped_codes(bucket: Task[Any], winners: list[Estimate], scope: Scope) -> set[Hashable]:
-    """The sizes of a bucket keep to these: its shipped winners' and PyTorch's.
+def vendors_of(task: Task[Any], scope: Scope) -> dict[Candidate, float]:
+    return task.vendors("triton" in scope.backends) if "torch" in scope.backends else {}
+
+
+def shipped_ranking(task: Task[Any], winners: list[Estimate], scope: Scope) -> list[Estimate]:
+    """A size keeps to the kernels of its bucket's shipped `winners`, and to PyTorch's own.
 
     So `warm_up` knows every kernel that a server will need, whatever sizes it is asked for.
     """
-    vendors = bucket.vendors("triton" in scope.backends) if "torch" in scope.backends else {}
-    return {*map(buckets.code_of, winners), *vendors}
+    vendors = vendors_of(task, scope)
+    ranking = Ranking.of(vendors)
+    if ours := [winner.candidate for winner in winners if winner.candidate.backend == "triton"]:
+        ranking += task.kernels_like(ours) or task.kernels(scope.effort)
+    codes = {*map(buckets.code_of, winners), *vendors}
+    return buckets.best_with(ranking, codes) or [*ranking_of(task, scope)[:1]]

@@ -1,7 +1,7 @@
 """A `Task` is an op's problem on one device, with all that tuning it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import nan
 from typing import Any, ClassVar, Generic, TypeVar
@@ -76,6 +76,13 @@ class Task(ABC, Generic[P]):
     def rank(self, backends: tuple[str, ...], effort: str) -> Ranking:
         ours = self.kernels(effort) if "triton" in backends else Ranking.of({})
         return ours + Ranking.of(self.vendors(bool(ours)) if "torch" in backends else {})
+
+    def kernels_like(self, candidates: Iterable[Candidate]) -> Ranking:
+        """These run the binaries of another size's candidates, which the space may not offer.
+
+        An op need give none if all its sizes have much the same space.
+        """
+        return Ranking.of({})
 
     def plan(self, candidate: Candidate) -> Plan:
         return Plan(()) if candidate.backend == "torch" else self.plan_for(self.problem, candidate)

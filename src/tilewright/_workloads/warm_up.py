@@ -19,7 +19,7 @@ from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import current_gpu, probe
 from tilewright._tuner.keys import platform_key, store_key
-from tilewright._tuner.stored import ranking_of, shipped_codes, shipped_winners, winner_of
+from tilewright._tuner.stored import shipped_ranking, shipped_winners, vendors_of, winner_of
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.registry import problem_of, task_for_problem
 
@@ -103,14 +103,13 @@ def _between_buckets(
         return
     sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
     winners = shipped_winners(bucket, store, scope)
-    codes = shipped_codes(bucket, winners, scope)
     least = rows // 2 if rows > buckets.SIDES[0] else 1
     for task in (bucket.with_rows(size) for size in sorted(sizes) if least < size <= rows + 1):
         if task.bucket(task.problem.row_axis).problem != bucket.problem:
             continue
         # Ranking is the slow part. A size that PyTorch can take runs nothing but these.
-        vendors = [vendor for vendor in task.vendors(has_rivals=True) if vendor in codes]
+        vendors = vendors_of(task, scope)
         plans = map(task.plan, [*vendors, *(winner.candidate for winner in winners)])
         if not (vendors and all(map(is_seen, plans))):
-            for estimate in buckets.best_with(ranking_of(task, scope), codes):
+            for estimate in shipped_ranking(task, winners, scope):
                 yield task.plan(estimate.candidate)

@@ -50,7 +50,8 @@ class ScriptedBench:
     def search(self, known=(), ranking=None):
         ranking = ranking or ranked([100 + n / 10 for n in range(len(self.times_us))])
         trials = dict(known)
-        return search(ModelGuide(ranking, DEFAULT), self, FINALS["default"], trials), trials
+        guide = ModelGuide(ranking, DEFAULT)
+        return search(guide, self, FINALS["default"], trials, guide.handicaps), trials
 
 
 def test_the_fastest_wins_through_noise_and_the_hopeless_run_once():
@@ -58,6 +59,15 @@ def test_the_fastest_wins_through_noise_and_the_hopeless_run_once():
     winner, trials = bench.search()
     assert winner.candidate == kernel(1) and len(trials) == 4
     assert bench.launches[3] == 1 and bench.launches[1] > 20
+
+
+@pytest.mark.parametrize(("handicap", "winner"), [(1.005, 0), (1.02, 1)])
+def test_a_handicap_counts_in_the_race_but_not_in_the_stored_times(handicap, winner):
+    first, second = ranked([100, 101])
+    found, trials = ScriptedBench([100, 101]).search(
+        (), [first._replace(handicap=handicap), second]
+    )
+    assert found.candidate == kernel(winner) and trials[kernel(0)].time_us == 100
 
 
 def test_one_lucky_sample_does_not_win():

@@ -39,14 +39,14 @@ def fill_in(
 
 
 def best_with(ranking: Sequence[Estimate], codes: Collection[Hashable]) -> list[Estimate]:
-    """Each of `codes` gets its first place. If none has one, the ranking's first is taken."""
+    """Each of `codes` gets its first place, if it has one."""
     found: dict[Hashable, Estimate] = {}
     for estimate in ranking:
         if (code := code_of(estimate)) in codes:
             found.setdefault(code, estimate)
             if len(found) == len(codes):
                 break  # so that the rest of the ranking is never made
-    return [*found.values()] or [ranking[0]]
+    return [*found.values()]
 
 
 def code_of(estimate: Estimate) -> Hashable:

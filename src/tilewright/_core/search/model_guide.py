@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from tilewright._core.search.ranking import Estimate
-from tilewright._core.search.search import working
+from tilewright._core.search.search import scores, working
 from tilewright._core.search.uncertainty import Draws, UncertainTimes, best_picks, expected_gain
 from tilewright._core.trial import Candidate, Status, Trial
 
@@ -49,6 +49,7 @@ class ModelGuide:
     ) -> None:
         """With no budget, it proposes everything. `uncertainty` is as for UncertainTimes."""
         self.order = [estimate.candidate for estimate in ranking]
+        self.handicaps = {e.candidate: e.handicap for e in ranking if e.handicap != 1}
         if budget and ranking:
             budget = budget.for_kernel_of(ranking[0].time_us)
         self._ranking, self._budget = ranking, budget and budget.widened(uncertainty)
@@ -58,7 +59,7 @@ class ModelGuide:
     def propose(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
         if untried := [c for c in self.first_candidates if c not in trials]:
             return untried
-        timed_us = {c: trials[c].time_us for c in working(self.order, trials)}
+        timed_us = scores(working(self.order, trials), trials, self.handicaps)
         if not timed_us:  # all have failed, so the budget starts again
             return self._start(trials)
         return self._field.follow_up(trials, timed_us) if self._field else []

@@ -15,6 +15,7 @@ class Estimate(NamedTuple):
     time_us: float
     binary: Hashable = None  # equal for candidates that differ only in run-time arguments
     tile: Hashable = None  # equal for those of which the model is wrong in much the same way
+    handicap: float = 1.0  # the search multiplies its times by this, for a cost that they miss
 
 
 class Ranking(Sequence[Estimate]):

@@ -1,7 +1,8 @@
 """The search screens what a guide proposes, races the finalists and checks the winner."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from tilewright._core.errors import NoKernelError
@@ -22,6 +23,8 @@ SAMPLE_OVERHEAD_US = 60
 MIN_ROUNDS = 4
 
 Trials = dict[Candidate, Trial]
+Handicaps = Mapping[Candidate, float]  # factors on the times of some candidates
+Scores = dict[Candidate, float]
 
 
 @dataclass(frozen=True)
@@ -61,17 +64,20 @@ class Bench(Protocol):
         """This says what is wrong with a prepared candidate's result, if anything."""
 
 
-def search(guide: Guide, bench: Bench, final: Final, trials: Trials) -> Trial:
+def search(
+    guide: Guide, bench: Bench, final: Final, trials: Trials, handicaps: Handicaps | None = None
+) -> Trial:
     """This returns the winner, and adds to `trials`. What is in there is not screened again."""
+    score = partial(scores, trials=trials, handicaps=handicaps or {})
     while True:
         while batch := guide.propose(trials):
             _screen(batch, bench, trials)
-        close = _within(CONTENDER, working(guide.order, trials), trials, SCATTER_US)
-        ranked = sorted(close, key=lambda c: trials[c].time_us)
+        close = _within(CONTENDER, score(working(guide.order, trials)), SCATTER_US)
+        ranked = _ranked(score(close))
         fastest = {*ranked[: final.finalists], *_best_of_each_backend(ranked)}
         if not fastest:
             raise all_failed(trials[c] for c in guide.order if c in trials)
-        if winner := _race([c for c in close if c in fastest], bench, final, trials):
+        if winner := _race([c for c in close if c in fastest], bench, final, trials, score):
             return winner
 
 
@@ -88,6 +94,12 @@ def working(candidates: Iterable[Candidate], trials: Mapping[Candidate, Trial]) 
     return [c for c in candidates if c in trials and trials[c].status is Status.OK]
 
 
+def scores(
+    candidates: Iterable[Candidate], trials: Mapping[Candidate, Trial], handicaps: Handicaps
+) -> Scores:
+    return {c: trials[c].time_us * handicaps.get(c, 1.0) for c in candidates}
+
+
 def all_failed(trials: Iterable[Trial]) -> NoKernelError:
     causes = {(trial.status.value, trial.reason): trial.candidate for trial in trials}
     lines = [f"\n  {c}: {status}: {reason}" for (status, reason), c in list(causes.items())[:8]]
@@ -97,23 +109,29 @@ def all_failed(trials: Iterable[Trial]) -> NoKernelError:
 def _screen(candidates: list[Candidate], bench: Bench, trials: Trials) -> None:
     running = _prepare(candidates, bench, trials)
     _sample([c for c in running if not trials[c].samples_us], 1, bench, trials)
-    hopeful = _within(HOPELESS, working(trials, trials), trials, SCATTER_US)
+    hopeful = _within(HOPELESS, scores(working(trials, trials), trials, {}), SCATTER_US)
     is_short = any(trials[c].time_us < SHORT_US for c in hopeful)
     samples = SHORT_SCREENING_SAMPLES if is_short else SCREENING_SAMPLES
     _sample([c for c in running if c in hopeful], samples - 1, bench, trials)
 
 
-def _race(finalists: list[Candidate], bench: Bench, final: Final, trials: Trials) -> Trial | None:
+def _race(
+    finalists: list[Candidate],
+    bench: Bench,
+    final: Final,
+    trials: Trials,
+    score: Callable[[list[Candidate]], Scores],
+) -> Trial | None:
     """Fresh samples decide: the screening ones favour whoever was lucky in them."""
     running = _prepare(finalists, bench, trials)
     if len(running) > 1:
         _sample(running, _rounds(running, final, trials), bench, trials, keep_earlier=False)
     if len(running) > 2 and trials[running[0]].time_us < final.duel_below_us:
         # A 9 us kernel that beats cuBLAS by 5% head to head can lose by as much among five.
-        ranked = sorted(running, key=lambda c: trials[c].time_us)
+        ranked = _ranked(score(running))
         running = [c for c in running if c in (*ranked[:2], *_best_of_each_backend(ranked))]
         _sample(running, _rounds(running, final, trials), bench, trials, keep_earlier=False)
-    return _first_to_pass(_within(final.tie, running, trials), bench, trials)
+    return _first_to_pass(_within(final.tie, score(running)), bench, trials)
 
 
 def _first_to_pass(leaders: list[Candidate], bench: Bench, trials: Trials) -> Trial | None:
@@ -150,8 +168,10 @@ def _prepare(candidates: list[Candidate], bench: Bench, trials: Trials) -> list[
     return working(candidates, trials)
 
 
-def _within(
-    factor: float, candidates: list[Candidate], trials: Trials, slack_us: float = 0
-) -> list[Candidate]:
-    best_us = min((trials[c].time_us for c in candidates), default=0.0)
-    return [c for c in candidates if trials[c].time_us <= max(factor * best_us, best_us + slack_us)]
+def _ranked(times_us: Scores) -> list[Candidate]:
+    return sorted(times_us, key=times_us.__getitem__)
+
+
+def _within(factor: float, times_us: Scores, slack_us: float = 0) -> list[Candidate]:
+    best_us = min(times_us.values(), default=0.0)
+    return [c for c, us in times_us.items() if us <= max(factor * best_us, best_us + slack_us)]

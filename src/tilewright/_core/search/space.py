@@ -67,8 +67,9 @@ class Table(Generic[T]):
         return Table(self.kind, self.data.compress(keep, axis=1))
 
     def distinct(self) -> "Table[T]":
-        _, firsts = np.unique(self.data, axis=1, return_index=True)
-        return Table(self.kind, self.data.take(np.sort(firsts), axis=1))
+        order = np.lexsort(self.data)  # which is stable, and much quicker than `unique` by axis
+        is_first = np.diff(self.data[:, order], prepend=-1).any(axis=0)
+        return Table(self.kind, self.data.take(np.sort(order[is_first]), axis=1))
 
     def having(self, family: object = None, **knobs: Column) -> "Table[T]":
         data = self.data.copy()

@@ -37,7 +37,7 @@ class UncertainTimes:
         ]
         random = np.random.default_rng(0)
         self._traits = [(error, _numbered(values)) for error, values in traits]
-        self._predicted = np.log([[estimate.time_us] for estimate in estimates])
+        self._predicted = np.log([[e.time_us * e.handicap] for e in estimates])
         spreads = np.sqrt(FREEDOM / random.chisquare(FREEDOM, DRAWS))
         self._noise = spreads * SCREENING_NOISE * random.standard_normal((len(estimates), DRAWS))
         self._errors = spreads * sum(
