@@ -24,8 +24,9 @@ from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
-# The weight of each problem. The H200's sweeps cover only the default space.
-FITTED = {"h100_fit": 0.6, "h200_fit": 0.3, "h100_plain_gemm": 0.8, "h200_plain_gemm": 0.8}
+# The weight of each problem. The H200's sweeps cover only the default space, or its leaders.
+FITTED = {"h100_fit": 0.6, "h200_fit": 0.3, "h200_leaders": 1.5}
+FITTED |= {"h100_plain_gemm": 0.8, "h200_plain_gemm": 0.8}
 FOLDS = 3
 
 
@@ -76,7 +77,8 @@ def cross_validate():
             ]
     for name in FITTED:
         report(name, pairs[name])
-    report("h100_held_out", [(predict_us(s), s.times_us()) for s in load("h100_held_out")])
+    for name in ("h100_held_out", "h200_held_out"):
+        report(name, [(predict_us(s), s.times_us()) for s in load(name)])
 
 
 def plot():

@@ -12,9 +12,9 @@ import torch
 import tilewright
 from tilewright._gpu import program
 from tilewright._gpu.probe import probe
-from tilewright.ops._gemm.plan import Planner
 from tilewright.ops._gemm.problem import Matmul, Operand
 from tilewright.ops._gemm.tensors import describe
+from tilewright.ops._matmul.plan import DensePlanner
 
 TESTS = Path(__file__).parent
 FIXTURES = TESTS / "fixtures"
@@ -92,10 +92,10 @@ class Product:
 
     def start_compiling(self, configs):
         for config in configs:
-            program.start_compiling(Planner(self.problem, config, DEVICE).plan(), DEVICE)
+            program.start_compiling(DensePlanner(self.problem, config, DEVICE).plan(), DEVICE)
 
     def load(self, config):
-        return program.load(Planner(self.problem, config, DEVICE).plan(), DEVICE, WHERE)
+        return program.load(DensePlanner(self.problem, config, DEVICE).plan(), DEVICE, WHERE)
 
     def run(self, config):
         self.out.fill_(math.nan)

@@ -39,6 +39,7 @@ FILE = FIXTURES / "pinned.json"
 SOURCE = Path(tilewright.__file__).parent
 H100 = DEVICES["h100"]
 TRITON = "3.6.0"  # which the machine code is that of
+GLUON_HELPERS = ("gluon", "ptx", "im2col", "clusters", "narrow")
 
 
 def meta(*shape, dtype=torch.float16):
@@ -65,6 +66,9 @@ SAMPLES = {
     "silu": linear(16, 16, 16, "silu"),
     "relu": linear(16, 16, 16, "relu"),
     "addmm": (ops.addmm, (meta(16), meta(16, 16), meta(16, 16)), {"alpha": 2, "beta": 3}),
+    "swapped": (ops.mm, (meta(900, 4096), meta(4096, 4096).T), {}),
+    "paired": (ops.mm, (meta(4096, 4096), meta(4096, 4096).T), {}),
+    "sliding": (ops.conv2d, (last(8, 64, 28, 28), meta(64, 1, 5, 5), None, 1, 2, 1, 64), {}),
     "unaligned": (ops.bmm, (meta(3, 1005, 1001).mT, meta(3, 1005, 1003)), {}),
     "fp8": (ops.scaled_mm, (FP8, FP8.T, meta(512, 32).float(), meta(32, 4).float()), {}),
     "int8": (ops.int8_mm, (INT8, INT8.T, ONE, ONE), {"bias": meta(512)}),
@@ -162,9 +166,9 @@ def leaders(task):
 
 def definitions(source=SOURCE):
     """Gives a digest of each definition that a kernel may use, without comments or docstrings."""
-    files = [*source.glob("ops/*/kernels/*.py"), *source.glob("_triton/gluon.py")]
+    files = [source / "_triton" / f"{name}.py" for name in GLUON_HELPERS]
     found = {}
-    for file in sorted([*files, source / "_triton" / "im2col.py"]):
+    for file in sorted([*files, *source.glob("ops/*/kernels/*.py")]):
         text, digests = file.read_text(), {}
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):

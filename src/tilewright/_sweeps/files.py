@@ -58,7 +58,7 @@ class Sweep:
         return MatmulTask(self.problem, self.device)
 
     def work(self) -> Work:
-        if isinstance(self.problem, Conv):
+        if isinstance(self.problem, Conv) or not self.is_plain:
             return self.task.work(self.timed)
         configs = Table.of(Config, map(Config.of, self.timed))
         return describe_work(configs.columns, self.problem, self.device, self.is_plain)

@@ -52,7 +52,7 @@ def compile_kernel(spec: KernelSpec) -> Any:
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
 
-        from tilewright._triton.im2col import install_rewriting
+        from tilewright._triton.rewriting import install_rewriting
 
         install_rewriting()
         source_type = GluonASTSource

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.language.core import base_value
 
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
@@ -38,12 +39,29 @@ def start_roles(
     )
 
 
+@builtin
+def keep_constants(argument: Any, _semantic: Any = None) -> None:
+    """A function calls this on a tuple of tuples, ahead of a loop that uses it."""
+    whole = _retyped(argument)
+    argument.values, argument.type = whole.values, whole.type
+
+
 def _retyped(value: Any) -> Any:
     """Triton 3.6 leaves the constants of inner tuples out of a tuple's type, and so loses them."""
     if not isinstance(value, gl.tuple):
-        return value if hasattr(value, "type") else gl.constexpr(value)
+        return value if isinstance(value, base_value) else gl.constexpr(value)
     members = [_retyped(member) for member in value]
     return gl.tuple(members, gl.tuple_type([m.type for m in members], value.type.fields))
+
+
+@gluon.jit
+def as_matrix(
+    tile: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    matrix = tile.reshape([tile.shape[1], tile.shape[2]])
+    if TRANSPOSE:
+        matrix = matrix.permute((1, 0))
+    return matrix
 
 
 @gluon.jit

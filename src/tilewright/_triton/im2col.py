@@ -1,26 +1,24 @@
 """Triton 3.6 cannot emit TMA's im2col mode, so this writes it into the PTX.
 
-The kernel issues an ordinary 3-D load between two markers, with the six coordinates packed into
-its three. The PTX is then rewritten on its way to the assembler.
+The kernel issues an ordinary 3-D load between two marks, with the six coordinates packed into
+its three.
 """
 
 import re
-from functools import cache
-from typing import Any
 
-from triton.backends.nvidia.compiler import CUDABackend
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright._triton.gluon import tma_load
+from tilewright._triton.ptx import Instruction, emit, replace_marked
 
-BEGIN = gl.constexpr("/* im2col begins */ mov.b32 $0, 0;")
-END = gl.constexpr("/* im2col ends */ mov.b32 $0, 0;")
-MARKED = re.compile(r"/\* im2col begins \*/.*?/\* im2col ends \*/", re.DOTALL)
-TILED_LOAD = re.compile(
-    r"(?P<guard>@!?%\w+\s+)?cp\.async\.bulk\.tensor\.3d\.(?P<to>shared::\w+)\.global\S*\s+"
-    r"(?P<tile>\[[^\]]+\]),\s*\[(?P<map>[^,]+),\s*\{(?P<x>[^,]+),(?P<y>[^,]+),(?P<z>[^}]+)\}\],"
-    r"\s*(?P<barrier>\[[^\]]+\]);"
+TILED_LOAD = Instruction(
+    "cp.async.bulk.tensor",
+    re.compile(
+        r"(?P<guard>@!?%\w+\s+)?cp\.async\.bulk\.tensor\.3d\.(?P<to>shared::\w+)\.global\S*\s+"
+        r"(?P<tile>\[[^\]]+\]),\s*\[(?P<map>[^,]+),\s*\{(?P<x>[^,]+),(?P<y>[^,]+),(?P<z>[^}]+)\}\],"
+        r"\s*(?P<barrier>\[[^\]]+\]);"
+    ),
 )
 IM2COL_LOAD = """{{
     .reg .b32 c, w, h, n, taps; .reg .b16 dw, dh;
@@ -52,24 +50,10 @@ def im2col_load(
     tile: gl.shared_memory_descriptor,
 ) -> None:
     """This loads a row of channels for each output pixel, from the window at `pixel`."""
-    gl.inline_asm_elementwise(BEGIN, "=r", [], gl.int32, False, 1)
+    emit("/* im2col begins */")
     tma_load(descriptor, [image, pixel, tap], barrier, tile)
-    gl.inline_asm_elementwise(END, "=r", [], gl.int32, False, 1)
+    emit("/* im2col ends */")
 
 
-@cache
-def install_rewriting() -> None:
-    """PTX without the markers passes unchanged."""
-    stock = CUDABackend.make_ptx
-
-    def make_ptx(*args: Any, **kwargs: Any) -> str:
-        return MARKED.sub(_rewritten, stock(*args, **kwargs))
-
-    CUDABackend.make_ptx = make_ptx
-
-
-def _rewritten(marked: re.Match[str]) -> str:
-    ptx, count = TILED_LOAD.subn(lambda load: IM2COL_LOAD.format(**load.groupdict("")), marked[0])
-    if not count or ".tensor.3d" in ptx:
-        raise RuntimeError("this Triton emits TMA loads in a new way")
-    return ptx
+def rewrite(ptx: str) -> str:
+    return replace_marked(ptx, "im2col", TILED_LOAD, IM2COL_LOAD)

@@ -18,8 +18,8 @@ from tilewright._sweeps import files as sweep_files
 from tilewright._sweeps.replay import replay
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import COOPERATIVE, POINTER, TMA
-from tilewright.ops._gemm.space import space
 from tilewright.ops._gemm.work import describe_work
+from tilewright.ops._matmul.space import space
 from tilewright.ops._matmul.task import MatmulTask
 
 RECORDINGS = FIXTURES / "sweeps"
@@ -31,7 +31,7 @@ def price(config, *sizes, device=H100):
     return Price(work, device, device.constants)
 
 
-@pytest.mark.parametrize("name", ["h100_held_out", "h100_fit", "h200_fit"])
+@pytest.mark.parametrize("name", ["h100_held_out", "h200_held_out", "h100_fit", "h200_fit"])
 def test_replayed_picks_come_close_to_the_best(name):
     scores = [replay(sweep) for sweep in sweep_files.read(RECORDINGS / f"{name}.jsonl.gz")]
     first_picks = [score.first_pick_speed for score in scores]

@@ -1,6 +1,7 @@
 """The convolutions against PyTorch's own, in fp64."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,11 @@ from torch.nn import functional
 
 import tilewright
 from tilewright import ArgumentError, NoKernelError, ops
+from tilewright._core import settings
+from tilewright._core.store import catalogue
+from tilewright._core.store.entry import Entry, Scope
+from tilewright._core.trial import Trial
+from tilewright._tuner.keys import store_key
 
 BF16, FP16 = torch.bfloat16, torch.float16
 FIRST, LAST = torch.contiguous_format, torch.channels_last
@@ -71,17 +77,18 @@ def test_each_family(kind, layout):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_strips_that_run_across_read_nothing_outside_the_image(seed):
+def test_sliding_strips_read_nothing_outside_the_image(seed):
     """The image is a window of one whose other pixels are NaN."""
     draw = random.Random(seed)
-    taps, dilation = (draw.choice([1, 3]), draw.choice([4, 5, 7])), (1, draw.choice([1, 1, 2]))
-    knobs = {"stride": (draw.choice([1, 2]), draw.choice([1, 2])), "dilation": dilation}
-    knobs |= {"padding": (draw.choice([0, 1]), draw.choice([0, 2, 3, 9])), "groups": 6}
-    width = (taps[1] - 1) * dilation[1] + draw.choice([1, 9, 20])
-    x, weight = tensors((2, 6, 4, width), draw.choice([6, 12]), taps, LAST, DTYPES[seed % 3], 6)
+    taps = (draw.choice([3, 4, 5]), draw.choice([2, 3, 5]))
+    knobs = {"stride": (draw.choice([1, 2]), draw.choice([1, 2, 3])), "groups": 6}
+    knobs |= {"padding": (draw.choice([0, 1, 2, 7]), draw.choice([0, 2, 9]))}
+    sides = (taps[0] + draw.choice([0, 4]), taps[1] + draw.choice([0, 8, 19]))
+    x, weight = tensors((2, 6, *sides), draw.choice([6, 12]), taps, LAST, DTYPES[seed % 3], 6)
     around = functional.pad(x, (9, 9, 1, 1), value=torch.nan).contiguous(memory_format=LAST)
     forced = Forced.of(ops.conv2d, around[:, :, 1:-1, 9:-9], weight, **knobs)
-    config = draw.choice([config for config in forced.configs if config.family.runs_across])
+    config = draw.choice([c for c in forced.configs if c.family.slides and c.block_k <= 7])
+    config = config._replace(split=1 + seed % 3)
     rounded_once(exact(x, weight, **knobs), x.dtype)(forced.run(config))
 
 
@@ -349,3 +356,18 @@ def test_tf32_follows_cudnns_setting():
     forced, check = case((37, 72, 27, 29), 136, (3, 3), dtype=torch.float32, atol=3e-3, padding=1)
     assert forced.task.problem.tf32
     check_configs([(forced, check)])
+
+
+def test_a_stored_result_of_a_removed_family_opens_and_is_tuned_again(store, command):
+    x, weight = tensors((1, 8, 5, 5), 8, (3, 3), groups=8)
+    task = Forced.of(ops.conv2d, x, weight, groups=8).task
+    removed = replace(task.rank(("triton",), "default")[0].candidate, family="depthwise_across")
+    scope = Scope(settings.BACKENDS, settings.current().effort)
+    trials = {removed: Trial(removed, samples_us=(0.001,))}
+    catalogue.merge(store, [Entry(store_key(task), trials, {scope: removed})])
+    for line in ("cache list", f"report -o {store}/report.html"):
+        assert command(line)[0] == 0
+    assert "depthwise_across" in command("cache list")[1]
+    assert "depthwise_across" not in tilewright.explain(ops.conv2d, x, weight, groups=8).choice.name
+    rounded_once(exact(x, weight, groups=8), BF16)(ops.conv2d(x, weight, groups=8))
+    assert next(catalogue.entries(store)).winners[scope] != removed

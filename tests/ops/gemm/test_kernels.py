@@ -18,7 +18,7 @@ from helpers import (
 )
 
 from tilewright import ops
-from tilewright.ops._gemm.space import space
+from tilewright.ops._matmul.space import space
 from tilewright.ops._matmul.task import MatmulTask
 
 

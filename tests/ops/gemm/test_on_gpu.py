@@ -14,7 +14,7 @@ from tilewright._triton import launcher
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import POINTER
 from tilewright.ops._gemm.plan import Planner
-from tilewright.ops._gemm.space import space
+from tilewright.ops._matmul.space import space
 
 pytestmark = pytest.mark.gpu
 

@@ -11,33 +11,38 @@ from helpers import DEVICE, WHERE, dense_problem
 
 from tilewright._core.device import DEVICES
 from tilewright._core.launch import Int, Launch, Plan, Pointer
+from tilewright._core.search.space import Table
 from tilewright._gpu import program
 from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
-from tilewright.ops._gemm.kernels.tiles import locate
-from tilewright.ops._gemm.plan import Planner, make_divisor
-from tilewright.ops._gemm.space import space
+from tilewright.ops._gemm.kernels.tiles import locate_in_cluster
+from tilewright.ops._gemm.plan import make_divisor
+from tilewright.ops._gemm.space import stream_k
+from tilewright.ops._matmul.config import DenseConfig
+from tilewright.ops._matmul.plan import DensePlanner
+from tilewright.ops._matmul.space import space
 
 H100 = DEVICES["h100"]
 MOST_JOBS = 140
 
 
 @triton.jit
-def list_jobs(table, sizes, schedule, steps, MOST_JOBS: tl.constexpr):
+def list_jobs(table, sizes, schedule, steps, tiling, MOST_JOBS: tl.constexpr):
     for job in range(count_jobs(schedule)):
         tile, first, last, slot, others = find_job(job, steps, schedule)
-        batch, row, col = locate(tile, sizes, 1, 1)
+        batch, row, col = locate_in_cluster(tile, sizes, tiling)
         fields = (batch, row, col, first, last, slot, others)
         for index in tl.static_range(7):
             tl.store(table + (tl.program_id(0) * MOST_JOBS + job) * 7 + index, fields[index])
 
 
 def jobs_of(problem, config):
-    launch = Planner(problem, config, H100).plan().launches[-1]
+    launch = DensePlanner(problem, config, H100).plan().launches[-1]
     args = {
         "table": Pointer(0, "i32"),
         "sizes": launch.args["sizes"],
         "schedule": launch.args["schedule"],
         "steps": Int(config.steps(problem)),
+        "tiling": launch.args["tiling"]._replace(block_m=1, block_n=1),
         "MOST_JOBS": MOST_JOBS,
     }
     table = torch.full((launch.grid, MOST_JOBS, 7), -1, dtype=torch.int32, device=WHERE)
@@ -54,10 +59,15 @@ def test_every_step_is_done_once_and_no_program_waits_for_a_later_one(seed):
     family = "stream_k" if seed % 4 else "cooperative"
     configs = [c for c in space(problem, H100, "default").members if c.family.name == family]
     config = rng.choice([c for c in configs if bool(c.tail) == bool(seed % 2)])
+    if seed % 3 == 0:
+        paired = Table.of(DenseConfig, [config._replace(cluster=2, split=1, tail=0)])
+        config = (stream_k(paired, problem, H100) if seed % 4 else paired).rows()[-1]
     jobs = jobs_of(problem, config)
 
     done = Counter(((b, r, c), s) for _, b, r, c, lo, hi, _, _ in jobs for s in range(lo, hi))
+    m, n = (n, m) if config.swap else (m, n)
     rows, cols = -(-m // config.block_m), -(-n // config.block_n)
+    rows += rows % config.cluster
     tiles = [(b, r, c) for b in range(problem.batch) for r in range(rows) for c in range(cols)]
     assert done == Counter((tile, s) for tile in tiles for s in range(-(-k // config.block_k)))
     assert all(last > first for *_, first, last, _, _ in jobs)
@@ -70,6 +80,17 @@ def test_every_step_is_done_once_and_no_program_waits_for_a_later_one(seed):
         for peer, peer_tile in (published.pop(slot + offset) for offset in range(others)):
             assert peer < pid and peer_tile == tile
     assert not published
+
+    if config.cluster == 2:  # a pair shares its tiles of b, so it must take the same steps
+        evens, odds = (
+            [
+                (pid // 2, b, r // 2, *rest[:3])
+                for pid, b, r, *rest in jobs
+                if pid % 2 == r % 2 == rank
+            ]
+            for rank in (0, 1)
+        )
+        assert evens == odds and 2 * len(evens) == len(jobs)
 
 
 def test_multiplying_divides_exactly():

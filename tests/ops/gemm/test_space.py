@@ -10,7 +10,7 @@ from tilewright._core.device import DEVICES, closest
 from tilewright._core.launch import Target
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.problem import Operand
-from tilewright.ops._gemm.space import space
+from tilewright.ops._matmul.space import space
 from tilewright.ops._matmul.task import MatmulTask
 
 LARGE = dense_problem(4096, 4096, 4096, "fp16")
@@ -31,7 +31,8 @@ def test_every_space_obeys_the_rules(card):
         assert set(configs) <= set(members(problem, card, "exhaustive"))
         for c in configs:
             assert Config.of(c.candidate()) == c
-            assert min(c.block_m, c.block_n, c.block_k) >= 16
+            assert min(c.block_m, c.block_n * (1 + c.swap), c.block_k) >= 16
+            m, n = c.sides(problem)
             assert c.block_n <= max(2 * n, 32) and c.block_k <= max(2 * k, 16)
             assert c.block_m <= max(2 * m, 16 if c.family.name in ("pointer", "split_k") else 64)
             assert c.warps * 256 <= c.block_m * c.block_n

@@ -89,7 +89,7 @@ class Price:
         self._depth = np.maximum(w.stages - 1, UNPIPELINED_DEPTH)
         filling = self._depth * w.stage_bytes / (w.warps * c.prologue_bytes_per_clock)
         self._prologue = by_pointer * filling + w.peeled_steps * c.latency_clocks
-        store_cost = np.where(w.stores_by_pointer, c.pointer_store_cost, 1)
+        store_cost = np.where(w.stores_slowly, c.pointer_store_cost, 1)
         self._store = w.tile_bytes / c.store_bytes_per_clock * store_cost
         self._epilogue = self._store + w.tile_activations / c.activations_per_clock
         self._signal = (w.partials > 0) * np.where(by_pointer, c.split_clocks, c.stream_clocks)

@@ -51,7 +51,7 @@ class Work(NamedTuple):
 
     tile_bytes: Column  # of the output
     tile_activations: Column
-    stores_by_pointer: Column
+    stores_slowly: Column  # by pointer, or through one buffer
     hides_epilogue: Column
     partial_bytes: Column  # of one partial sum
     partials: Column  # that the program that finishes a shared tile reads

@@ -1,6 +1,5 @@
 """A convolution's configs replace the dense formulas that do not hold for it."""
 
-from dataclasses import replace
 from typing import Any
 
 from tilewright._core.columns import Column, cdiv, pick
@@ -9,18 +8,19 @@ from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import FAMILIES, Family
 
 DEPTHWISE = Family("depthwise", "depthwise", by_pointer=True)
-DEPTHWISE_ACROSS = replace(DEPTHWISE, name="depthwise_across", runs_across=True)
+SLIDING = Family("sliding", "sliding", by_pointer=True, slides=True)
 
 
 class ConvConfig(Config):
     """Each `problem` is an Implicit. `pack_a` stands for all the copies that the problem needs.
 
-    A depthwise tile is `block_m` strips of `block_k` outputs, by `block_n` channels.
+    A depthwise tile is `block_m` strips of `block_k` lines, by `block_n` channels. A sliding one
+    is `block_n` threads, each with a strip `block_k` outputs wide and 1 / `split` of the lines.
     """
 
     @staticmethod
     def families() -> tuple[Family, ...]:
-        return (*FAMILIES, DEPTHWISE, DEPTHWISE_ACROSS)
+        return (*FAMILIES, DEPTHWISE, SLIDING)
 
     def steps(self, problem: Any) -> Column:
         """TMA reads one tap at a time, and fills the last step of each up with zeros."""
@@ -29,16 +29,19 @@ class ConvConfig(Config):
         by_tap = packed.taps * cdiv(packed.channels, self.block_k)
         return pick(self.family.by_pointer, cdiv(depth, self.block_k), by_tap)
 
-    def along_strip(self, pair: Any) -> Column:
-        """`pair` has a value for down the image, and one for across it."""
-        return pick(self.family.runs_across, pair[1], pair[0])
+    def strips(self, conv: Any) -> Column:
+        """So many sliding threads cover all the images' widths and channels."""
+        n, filters, _, width = conv.out.shape
+        return n * cdiv(width, self.block_k) * filters
 
-    def strip_reach(self, conv: Any) -> Column:
-        """A depthwise strip's inputs span so many places."""
-        taps, stride, dilation = map(
-            self.along_strip, (conv.weight.shape[2:], conv.stride, conv.dilation)
-        )
-        return (self.block_k - 1) * stride + (taps - 1) * dilation + 1
+    def reach(self, conv: Any) -> Column:
+        """A sliding strip reads so many inputs of a line."""
+        return (self.block_k - 1) * conv.stride[1] + conv.weight.shape[3]
+
+    def sliding_registers(self, conv: Any) -> Column:
+        """They hold the filter, the sums under way, and the inputs of this turn and the next."""
+        sums = cdiv(conv.weight.shape[2], conv.stride[0]) * self.block_k
+        return conv.taps + sums + 2 * conv.stride[0] * self.reach(conv)
 
     def loaded_rows(self, problem: Any) -> Column:
         return self.group_rows

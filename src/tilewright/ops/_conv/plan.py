@@ -1,18 +1,15 @@
 """The planners turn a convolution and a config into launches."""
 
-from dataclasses import replace
 from math import gcd, prod
 from typing import Any
 
 from tilewright._core.columns import cdiv
-from tilewright._core.device import Device
 from tilewright._core.launch import Descriptor, Im2col, Int, Launch, Pointer
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright._core.search.buckets import power_of_two
-from tilewright.ops._conv.config import ConvConfig
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4
 from tilewright.ops._conv.packing import packing
-from tilewright.ops._conv.problem import Conv, Images, Implicit
+from tilewright.ops._conv.problem import Images, Implicit
 from tilewright.ops._gemm.kernels.arguments import Matrix, Sizes, Tiled, Tiling
 from tilewright.ops._gemm.plan import OUT, RESIDUAL, A, B, Planner, make_divisor
 from tilewright.ops._gemm.problem import Operand
@@ -21,24 +18,15 @@ KERNELS = f"{__package__}.kernels"
 PACKED_TILE = 4096
 
 
-def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
-    if conv.plain_product is None:
-        return (_DepthwisePlanner if conv.is_depthwise else _ConvPlanner)(
-            conv.implicit, config, device
-        )
-    product, is_swapped = conv.plain_product
-    return (_SwappedPlanner if is_swapped else _PlainPlanner)(product, config, device)
-
-
-class _PlainPlanner(Planner):
+class PlainPlanner(Planner):
     first_scratch = OUT + 1
 
 
-class _SwappedPlanner(_PlainPlanner):
+class SwappedPlanner(PlainPlanner):
     input_slots = (B, A)
 
 
-class _ConvPlanner(_PlainPlanner):
+class ConvPlanner(PlainPlanner):
     """`conv`, and the slots of its input and weights, are those after any copies."""
 
     problem: Implicit
@@ -178,74 +166,6 @@ class _ConvPlanner(_PlainPlanner):
         grid = n * height * cdiv(packed_width, block_w) * cdiv(packed_channels, block_c)
         self.launches.append(Launch(f"{KERNELS}.pack:conv_pack", grid, args, {"num_warps": 4}))
         return packed_slot
-
-
-class _DepthwisePlanner(_ConvPlanner):
-    def _place_inputs(self) -> None:
-        """`pack_b` copies the weights as one channels-last image."""
-        super()._place_inputs()
-        if not self.config.pack_b:
-            return
-        weight = self.conv.weight
-        source = weight.transposed
-        copy = Images.dense(weight.dtype, source.shape, channels_last=True)
-        self.weight_slot = self._copy(B, source, copy, 0)
-        self.conv = replace(self.conv, weight=copy.transposed)
-
-    def programs(self) -> int:
-        config = self.config
-        return int(cdiv(self._strip_count(), config.block_m) * cdiv(self.problem.n, config.block_n))
-
-    def _depthwise_args(self) -> dict[str, Any]:
-        conv, config, axis = self.conv, self.config, self._strip_axis
-        has_ptx = self.device.capability and not self.device.interpreted
-        return {
-            **(self._transposed_inputs() if axis else self._inputs()),
-            "strips": make_divisor(self._strips),
-            "strip_count": Int(self._strip_count()),
-            "channel_tiles": make_divisor(cdiv(self.problem.n, config.block_n)),
-            "sizes": self._sizes()._replace(k=None),
-            "epilogue": self._epilogue(),
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            "STRIP": config.block_k,
-            "TAPS": conv.weight.shape[2 + axis],
-            "STRIDE": conv.stride[axis],
-            "DILATION": conv.dilation[axis],
-            "MULTIPLIER": self.problem.n // conv.channels,
-            "CHANNELS_LAST": conv.x.strides[1] == 1,
-            "TRANSPOSED": bool(axis),
-            "FIRST_SURE": conv.padding[1] if axis else 0,
-            "PAST_SURE": self._past_sure() if axis else 0,
-            "IN_PAIRS": bool(axis and conv.x.dtype == "bf16" and has_ptx),
-        }
-
-    def _transposed_inputs(self) -> dict[str, Any]:
-        """The strides between pixels are compiled in, as they do not vary with an image's size."""
-        given = self._inputs()
-        for name, images in (("x", self.conv.x), ("weight", self.conv.weight)):
-            given[name] = given[name]._replace(h=images.strides[3], w=given[name].h)
-        return given | {"down": given["across"], "across": given["down"]}
-
-    def _past_sure(self) -> int:
-        conv = self.conv
-        last_start = (self._strips - 1) * self.config.block_k * conv.stride[1] - conv.padding[1]
-        return int(conv.x.shape[3] - last_start)
-
-    @property
-    def _strip_axis(self) -> int:
-        return int(self.config.family.runs_across)
-
-    @property
-    def _strips(self) -> int:
-        return int(cdiv(self.conv.out.shape[2 + self._strip_axis], self.config.block_k))
-
-    def _strip_count(self) -> int:
-        shape = self.conv.out.shape
-        return shape[0] * self._strips * shape[3 - self._strip_axis]
-
-    def _run(self, images: Images) -> int:
-        return 1
 
 
 def _as_one_line(view: Operand) -> Images:

@@ -8,16 +8,16 @@ from typing import Any
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
-from tilewright.ops._conv.config import DEPTHWISE, DEPTHWISE_ACROSS, ConvConfig
+from tilewright.ops._conv.config import DEPTHWISE, SLIDING, ConvConfig
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv
 from tilewright.ops._gemm import space as dense
-from tilewright.ops._gemm.families import Family
 from tilewright.ops._gemm.tile_shapes import Outline, most_warps, persistent_tiles, shrunk
 
 MAX_ROWS = 2**30 - 1024  # that a Divisor can divide
 MAX_STRIP_LINES = 64  # of the input; the loop over them is unrolled
-WIDE_TAPS = 4  # from here on a depthwise filter is bound by its instructions, not by memory
+MAX_SLIDING_REGISTERS = 160  # addresses take the rest
+THREADS_PER_SM = (256, 512, 1024, 2048)
 # What TMA's im2col mode can encode, and what `_triton/im2col.py` can pack.
 MAX_CORNER = 127
 MAX_TAP_OFFSET = 120
@@ -82,33 +82,46 @@ def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
     widths = shrunk((32, 64, 128) if is_last else (1, 4), problem.n, smallest=1)
     areas = (256, 512, 1024, 2048) if wide else (512,) if is_last else (256, 512)
     sizes = (1, 2, 4, 8) if wide else (4, 8) if is_last else (2, 4, 8)
-    configs = _strips(DEPTHWISE, areas, widths, _lengths(conv.out.shape[2], sizes), device)
+    warps = {area: min(4, most_warps(4 * area, device.target.warp_size)) for area in areas}
+    tiles = (
+        ConvConfig(DEPTHWISE, area // width, width, lines, warps[area], 1, group_m=1)
+        for area, width, lines in product(areas, widths, _lengths(conv.out.shape[2], sizes))
+    )
     # With the weights copied so that channels are contiguous, they too are loaded by vector.
-    configs = configs.each("pack_b", (0, int(is_last)))
-    if is_last and conv.weight.shape[3] >= WIDE_TAPS and not conv.needs_wide_index:
-        widths, lengths = shrunk((16, 32, 64), problem.n, 1), _lengths(conv.out.shape[3], (8, 16))
-        across = _strips(DEPTHWISE_ACROSS, (256, 512), widths, lengths, device)
-        configs += across.each("pack_b", (0, 1))
+    configs = Table.of(ConvConfig, tiles).each("pack_b", (0, int(is_last)))
+    if is_last and _can_slide(conv):
+        configs += _sliding(conv, device, wide)
     c = configs.columns
+    lines = (c.block_k - 1) * conv.stride[0] + (conv.weight.shape[2] - 1) * conv.dilation[0] + 1
     rules = {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "a strip reads few lines": c.strip_reach(conv) <= MAX_STRIP_LINES,
+        "a strip reads few lines": c.family.slides | (lines <= MAX_STRIP_LINES),
         "the grid fits 32 bits": c.tiles(problem) < dense.MAX_TILES,
     }
     return Space(configs, rules)
 
 
+def _can_slide(conv: Conv) -> bool:
+    """Its windows must overlap downwards, and its filter's taps be evenly spaced in memory."""
+    (*_, tall, wide), (*_, line, pixel) = conv.weight.shape, conv.weight.strides
+    overlaps = conv.dilation == (1, 1) and tall > conv.stride[0]
+    return overlaps and wide > 1 and line == wide * pixel and not conv.needs_wide_index
+
+
+def _sliding(conv: Conv, device: Device, wide: bool) -> Table[Any]:
+    """The image is cut into bands only as far as it takes to fill the card."""
+    _, _, height, width = conv.out.shape
+    strips, size = _lengths(width, (4, 7, 14)), device.target.warp_size
+    tiles = product((2, 4, 8) if wide else (4,), strips)
+    configs = Table.of(ConvConfig, (ConvConfig(SLIDING, 1, w * size, n, w, 1, 1) for w, n in tiles))
+    c = configs.columns
+    configs = configs.where(
+        (c.sliding_registers(conv) <= MAX_SLIDING_REGISTERS) & (c.strips(conv) <= MAX_ROWS)
+    )
+    filling = (cdiv(n * device.sm_count, configs.columns.strips(conv)) for n in THREADS_PER_SM)
+    return configs.each("split", [1, *(cdiv(height, cdiv(height, bands)) for bands in filling)])
+
+
 def _lengths(extent: int, sizes: tuple[int, ...]) -> list[int]:
     """These are the longest strips that cover the outputs as evenly as those of each size would."""
     return sorted({cdiv(extent, cdiv(extent, size)) for size in sizes})
-
-
-def _strips(
-    family: Family, areas: tuple[int, ...], widths: list[int], lengths: list[int], device: Device
-) -> Table[Any]:
-    warps = {area: min(4, most_warps(4 * area, device.target.warp_size)) for area in areas}
-    tiles = (
-        ConvConfig(family, area // width, width, length, warps[area], 1, group_m=1)
-        for area, width, length in product(areas, widths, lengths)
-    )
-    return Table.of(ConvConfig, tiles)

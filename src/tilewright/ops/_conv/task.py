@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright._core import settings
+from tilewright._core.device import Device
 from tilewright._core.model.price import roofline_us
 from tilewright._core.trial import Candidate
 from tilewright._gpu.probe import capturing
@@ -15,13 +16,15 @@ from tilewright._torch.switches import are_convolutions_deterministic
 from tilewright._tuner.task import Route
 from tilewright.ops._conv import SPEC, reference, vendor
 from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.depthwise_plan import DepthwisePlanner, SlidingPlanner
 from tilewright.ops._conv.packing import packing
-from tilewright.ops._conv.plan import planner_for
+from tilewright.ops._conv.plan import ConvPlanner, PlainPlanner, SwappedPlanner
 from tilewright.ops._conv.problem import Conv, Images, dense_strides
 from tilewright.ops._conv.space import space
 from tilewright.ops._conv.work import describe
 from tilewright.ops._framework.tensors import memory_of, random_like
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.plan import Planner
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.work import VENDOR_START_US
@@ -32,6 +35,14 @@ STEM_SLOWDOWN = 5
 DEPTHWISE_SLOWDOWN = 4  # against the time of the sums alone
 CONVERSION_PASSES = 3  # over the input and the output, for the other layout
 TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that transforms its inputs
+
+
+def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
+    if conv.plain_product is None:
+        kind = DepthwisePlanner if conv.is_depthwise else ConvPlanner
+        return (SlidingPlanner if config.family.slides else kind)(conv.implicit, config, device)
+    product, is_swapped = conv.plain_product
+    return (SwappedPlanner if is_swapped else PlainPlanner)(product, config, device)
 
 
 class ConvTask(TiledTask[Conv]):

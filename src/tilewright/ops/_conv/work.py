@@ -14,8 +14,10 @@ from tilewright.ops._gemm.work import describe_work
 WINDOW_CLOCKS_PER_VECTOR = 0.1  # for a pointer kernel to place and mask 16 bytes of the input
 CUT_ROW_BYTES = 100
 DEPTHWISE_CLOCKS_PER_LOAD = 0.07  # of an element, with its conversion
-ACROSS_CLOCKS_PER_LOAD = 0.035  # not fitted: that one's, by the count of their instructions
 DEPTHWISE_REGISTERS = 40  # beside the sums
+# A sliding thread's instructions beside its multiply-adds: to move a value, and to fetch a tap.
+VALUE_INSTRUCTIONS, TAP_INSTRUCTIONS = 5, 26
+INSTRUCTIONS_PER_CLOCK = 3.2  # of an SM's four
 
 
 def describe(c: ConvConfig, conv: Conv, device: Device, is_plain: bool = False) -> Work:
@@ -23,7 +25,8 @@ def describe(c: ConvConfig, conv: Conv, device: Device, is_plain: bool = False) 
     if conv.plain_product and not is_plain:
         return describe_work(c, conv.plain_product[0], device)
     if conv.is_depthwise:
-        return _depthwise(c, conv, device)
+        pairs = zip(_sliding(c, conv, device), _depthwise(c, conv, device), strict=True)
+        return Work(*(np.where(c.family.slides, *pair) for pair in pairs))
     work, copies = describe_work(c, conv.implicit, device, is_plain), packing(conv)
     by_pointer, item_bytes = c.family.by_pointer, conv.x.item_bytes
     a_bytes = c.block_m * c.block_k * float(item_bytes)
@@ -67,32 +70,57 @@ def _padded_share(conv: Conv) -> float:
 
 
 def _depthwise(c: ConvConfig, conv: Conv, device: Device) -> Work:
-    """A step is one column of taps. For strips that run across, the image is seen transposed."""
-    (n, channels, *sides), taps = conv.out.shape, conv.weight.shape[2:]
-    height, width, tall, wide = map(c.along_strip, (sides, sides[::-1], taps, taps[::-1]))
+    """A step is one column of taps."""
+    (n, channels, height, width), (tall, wide) = conv.out.shape, conv.weight.shape[2:]
     area, threads = (c.block_m * c.block_n).astype(float), c.warps * device.target.warp_size
-    lines: Column = np.minimum(c.strip_reach(conv), c.block_k * tall)
-    load_clocks = np.where(c.family.runs_across, ACROSS_CLOCKS_PER_LOAD, DEPTHWISE_CLOCKS_PER_LOAD)
+    lines: Column = np.minimum(
+        (c.block_k - 1) * conv.stride[0] + (tall - 1) * conv.dilation[0] + 1, c.block_k * tall
+    )
     items = np.ceil(n * np.ceil(height / c.block_k) * width / c.block_m) * np.ceil(
         channels / c.block_n
     )
-    load_bytes, zeros = lines * area * conv.x.item_bytes, np.zeros(len(area))
+    load_bytes = lines * area * conv.x.item_bytes
     registers = DEPTHWISE_REGISTERS + (c.block_k + lines / 2) * area / threads
-    input_bytes = float(conv.dram_bytes - conv.out.distinct_bytes)
-    return Work(*[zeros] * len(Work._fields))._replace(
-        engine=zeros + Engine.GROUP_MMA,
-        warps=c.warps,
-        stages=zeros + 2,
-        resident=resident_programs(c.warps, 0, registers, device),
+    return _without_products(c, conv, registers, device)._replace(
+        stages=2,
         items=items,
-        steps=zeros + wide,
-        last_steps=zeros + wide,
+        steps=wide,
+        last_steps=wide,
         step_math_clocks=area
-        * (lines * load_clocks + 2 * c.block_k * tall / device.fma_flops_per_clock),
+        * (lines * DEPTHWISE_CLOCKS_PER_LOAD + 2 * c.block_k * tall / device.fma_flops_per_clock),
         step_load_bytes=load_bytes / wide,
         step_l2_bytes=load_bytes / wide,
-        row_bytes=zeros + 128,
         tile_bytes=area * c.block_k * conv.out.item_bytes / 4,
+    )
+
+
+def _sliding(c: ConvConfig, conv: Conv, device: Device) -> Work:
+    """A step is one turn. Fetching the filter counts as some more."""
+    tall, stride = conv.weight.shape[2], conv.stride[0]
+    inputs = stride * c.reach(conv)
+    instructions = c.block_k * conv.taps + VALUE_INSTRUCTIONS * (inputs + c.block_k)
+    turns = cdiv(conv.out.shape[2], c.split) + (tall - 1) // stride * (c.split - 1) / c.split
+    steps = turns + TAP_INSTRUCTIONS * conv.taps / instructions
+    load_bytes = c.block_n * inputs * float(conv.x.item_bytes)
+    registers = DEPTHWISE_REGISTERS + c.sliding_registers(conv)
+    return _without_products(c, conv, registers, device)._replace(
+        stages=3,
+        items=cdiv(c.strips(conv), c.block_n) * c.split,
+        steps=steps,
+        last_steps=steps,
+        step_math_clocks=c.warps * instructions / INSTRUCTIONS_PER_CLOCK,
+        step_load_bytes=load_bytes,
+        step_l2_bytes=load_bytes,
+    )
+
+
+def _without_products(c: ConvConfig, conv: Conv, registers: Column, device: Device) -> Work:
+    input_bytes = float(conv.dram_bytes - conv.out.distinct_bytes)
+    return Work(*[0.0] * len(Work._fields))._replace(
+        engine=Engine.GROUP_MMA,
+        warps=c.warps,
+        resident=resident_programs(c.warps, 0, registers, device),
+        row_bytes=128.0,
         wave_input_bytes=input_bytes,
         dram_input_bytes=input_bytes,
         output_bytes=float(conv.out.distinct_bytes),

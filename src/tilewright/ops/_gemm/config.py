@@ -12,6 +12,8 @@ PARTIAL_BYTES = 4
 HANDOVER_CLOCKS = 1200  # a fence and a flag, each a round trip to L2
 # Barriers, and the scratch that Triton uses to broadcast a scalar.
 SMEM_RESERVE_BYTES = 1024
+CHUNK_BYTES = 8192
+SWAPPED_CHUNK = 32  # a wider one would add more unused columns to stream-K's partial sums
 
 
 class Config(NamedTuple):
@@ -31,6 +33,9 @@ class Config(NamedTuple):
     pack_b: Column = 0
     matrix_instr_nonkdim: Column = 0
     kpack: Column = 0
+    swap: Column = 0  # the kernel computes the transposed product, so `block_n` covers the rows
+    cluster: Column = 1  # programs that share their tile of b by multicast
+    staging: Column = 2  # CHUNK_BYTES for each warpgroup's stores; 1 may make room for a stage
 
     @staticmethod
     def families() -> tuple[Family, ...]:
@@ -60,8 +65,22 @@ class Config(NamedTuple):
         first = power_of_two_in(self.block_n)
         return (first,) if first == self.block_n else (first, self.block_n - first)
 
+    def sides(self, problem: Matmul) -> tuple[Column, Column]:
+        """`block_m` and `block_n` tile these."""
+        return problem.m, problem.n
+
+    def pieces(self, problem: Matmul) -> Column:
+        """It takes so many wgmmas to cover `block_n`."""
+        return 1 + (self.block_n & (self.block_n - 1) > 0)
+
+    def grid(self, problem: Matmul) -> tuple[Column, Column]:
+        """These are the rows and columns of tiles, made up to whole clusters."""
+        m, n = self.sides(problem)
+        return cdiv(m, self.block_m * self.cluster) * self.cluster, cdiv(n, self.block_n)
+
     def tiles(self, problem: Matmul) -> Column:
-        return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
+        rows, cols = self.grid(problem)
+        return problem.batch * rows * cols
 
     def steps(self, problem: Matmul) -> Column:
         return cdiv(problem.k, self.block_k)
@@ -84,7 +103,7 @@ class Config(NamedTuple):
 
     def helpers(self, problem: Matmul, device: Device) -> Column:
         needed = cdiv(self.last_wave(problem, device), self.tails_per_helper(problem, device))
-        return (self.tail > 0) * needed
+        return (self.tail > 0) * (needed + needed % self.cluster)
 
     def handover_steps(self, problem: Matmul) -> Column:
         """One program could do this many steps while another publishes its partial sums."""
@@ -107,21 +126,27 @@ class Config(NamedTuple):
 
     def loaded_rows(self, problem: Matmul) -> Column:
         """TMA is slow at filling rows past the end, so the Hopper kernel skips most of them."""
-        rows, covering = self.group_rows, 8 if problem.m <= 8 else cdiv(problem.m, 16) * 16
-        skips = (problem.m < rows) & (self.block_m == rows) & self.reads_a_along_k(problem)
-        return pick(skips, covering, rows)
+        rows, (m, _) = self.group_rows, self.sides(problem)
+        skips = (m < rows) & (self.block_m == rows) & self.reads_a_along_k(problem)
+        return pick(skips, pick(m <= 8, 8, cdiv(m, 16) * 16), rows)
 
     def stores_by_tma(self, problem: Matmul) -> Column:
         # A TMA store runs on to the next 16 bytes, so rows must also end on such a boundary.
-        return (self.slide == 0) & problem.out.has_whole_vectors
+        return (self.slide == 0) & (problem.out.has_whole_vectors | (self.swap > 0))
 
     def chunk(self, problem: Matmul) -> Column:
-        """A warpgroup of the Hopper kernel stores so many columns at a time: 8 KiB at most."""
-        narrowest = self.block_n & -self.block_n
-        return least(8192 // problem.out.item_bytes // self.group_rows, narrowest)
+        """A warpgroup of the Hopper kernel stores so many columns at a time.
+
+        TMA can cut a last chunk short only if the operands are swapped.
+        """
+        covering = least(power_of_two_in(2 * self.block_n - 1), SWAPPED_CHUNK)
+        widest = pick(self.swap > 0, covering, self.block_n & -self.block_n)
+        return least(CHUNK_BYTES // problem.out.item_bytes // self.group_rows, widest)
 
     def store_buffers(self, problem: Matmul) -> Column:
-        return least(self.block_n // self.chunk(problem), 2)
+        chunk = self.chunk(problem)
+        fitting = self.staging * CHUNK_BYTES // (chunk * self.group_rows * problem.out.item_bytes)
+        return least(cdiv(self.block_n, chunk), pick(self.swap > 0, fitting, self.staging))
 
     def smem_bytes(self, problem: Matmul, device: Device) -> Column:
         """This is an estimate; the compiler has the last word."""
@@ -137,7 +162,7 @@ class Config(NamedTuple):
         # The tma family passes a whole tile of an addend through shared memory too.
         addend = any(o and o.strides[1] and o.strides[2] for o in (problem.bias, problem.residual))
         chunk = self.chunk(problem)
-        columns = pick(self.stores_by_tma(problem), least(self.block_n, 2 * chunk), chunk)
+        columns = chunk * pick(self.stores_by_tma(problem), self.store_buffers(problem), 1)
         columns = pick(self.family.takes_turns, 2 * columns, columns)  # it has two tiles under way
         columns = pick(self.family.is_plain_tma, self.block_n // (1 if addend else 2), columns)
         staging_bytes = self.block_m * columns * problem.out.item_bytes

@@ -12,7 +12,7 @@ class Family:
     takes_turns: bool = False  # each warpgroup has whole tiles of its own
     splits_k: bool = False  # every tile is shared out along K
     streams_k: bool = False  # only the last wave's tiles are
-    runs_across: bool = False  # a depthwise strip lies along a line of the image
+    slides: bool = False  # a thread holds a depthwise filter, and moves down the image
 
     @property
     def is_plain_tma(self) -> bool:

@@ -107,8 +107,9 @@ class Planner:
         config, tiling = self.config, self._tiling()
         return {
             "a": self._hopper_input(tiling),
-            "bs": tuple(self._tiled(*self.b, width) for width in tiling.widths),
+            "bs": tuple(map(self._hopper_b, tiling.widths)),
             "out": self._out_descriptor(config.group_rows, tiling.chunk),
+            "rest": None,
             "sizes": self._sizes(),
             "schedule": self._schedule(),
             "scales": self._scales(),
@@ -122,6 +123,9 @@ class Planner:
         if tiling.loaded_rows < tiling.rows:
             a = a._replace(descriptor=replace(a.descriptor, rows=tiling.loaded_rows))
         return a
+
+    def _hopper_b(self, width: int) -> Tiled:
+        return self._tiled(*self.b, width)
 
     def _tiling(self) -> Tiling:
         problem, config = self.problem, self.config
@@ -189,8 +193,9 @@ class Planner:
 
     def _sizes(self) -> Sizes:
         problem, config = self.problem, self.config
-        rows, cols = cdiv(problem.m, config.block_m), cdiv(problem.n, config.block_n)
-        group_m = min(config.group_m, rows)
+        rows, cols = config.grid(problem)
+        rows //= config.cluster
+        group_m = min(cdiv(config.group_m, config.cluster), rows)
         # What M is a multiple of matters only to vectors along M; hiding it saves compilations.
         m_is_inner = any(o.strides[1] == 1 for o in (self.a[1], problem.out))
         return Sizes(
@@ -242,10 +247,13 @@ class Planner:
         config = self.config
         if not config.family.shares_tiles:
             return Exchange()
-        elements = config.programs(self.problem, self.device) * config.block_m * config.block_n
+        elements = config.programs(self.problem, self.device) * self._partial_elements()
         sums = "i32" if self.problem.a.dtype == "i8" else "fp32"
         slot = self._allocate(sums, elements)
         return Exchange(Pointer(slot, sums), Pointer(slot + 1, "i32"))
+
+    def _partial_elements(self) -> int:
+        return int(self.config.block_m * self.config.block_n)
 
     def _allocate(self, dtype: str, elements: int) -> int:
         self.scratch.append(Scratch(dtype, elements))

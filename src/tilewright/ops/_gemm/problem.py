@@ -94,6 +94,7 @@ class TiledProblem(Problem):
         ]
         marks = {"split": f"/{knobs.get('split')}", "tail": "+tail", "slide": "slid"}
         marks |= {"pack_a": "packed", "pack_b": "packed"}
+        marks |= {"swap": "swapped", "staging": "lean", "cluster": "paired"}
         return " ".join([*words, *{mark: None for knob, mark in marks.items() if knob in knobs}])
 
 
@@ -131,6 +132,12 @@ class Matmul(TiledProblem):
     @cached_property
     def k(self) -> int:
         return self.a.shape[2]
+
+    @cached_property
+    def transposed(self) -> "Matmul":
+        """This writes the same memory, as `out.T = b.T @ a.T`."""
+        turned: dict[str, Any] = {name: view.transposed for name, view in self.operands.items()}
+        return replace(self, **turned | {"a": turned["b"], "b": turned["a"]})
 
     @property
     def row_axis(self) -> str:

@@ -41,9 +41,10 @@ def propose(problem: Matmul, device: Device, effort: str) -> Configs:
     if not is_addressable(problem):
         return Table.of(Config, ())
     wide = effort == "exhaustive"
-    proposals = _pointer(problem, device, wide)
+    proposals = pointer(problem, device, wide)
     if device.has_tma and problem.precision != "fp32":
-        proposals += _persistent(problem, device, wide)
+        tiles = persistent_tiles(Outline.of(problem, device, wide), device.runs_hopper_kernel)
+        proposals += persistent(tiles, problem, device, wide)
     return tile_orders(proposals, problem, device, wide)
 
 
@@ -81,7 +82,8 @@ def rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
         "the device has this type": problem.a.dtype != "bf16" or device.has_bf16,
         "the grid fits 32 bits": tiles < MAX_TILES,
         "the tile feeds every warp": c.warps <= most_warps(area, device.target.warp_size),
-        "stages within the device's limit": (c.stages >= 2) & (c.stages <= device.max_stages),
+        "stages within the device's limit": (c.stages >= 2)
+        & ((c.stages <= device.max_stages) | c.family.is_specialised),
         "fits shared memory": c.smem_bytes(problem, device) <= device.smem_bytes,
         "partial sums fit the workspace": can_split | ~c.family.splits_k,
         "a slice of K outlasts its handover": (c.slice_steps(problem) > 0) | ~c.family.streams_k,
@@ -116,7 +118,7 @@ def _packing(problem: Matmul, by_tma: bool) -> dict[str, Any]:
     }
 
 
-def _pointer(problem: Matmul, device: Device, wide: bool) -> Configs:
+def pointer(problem: Matmul, device: Device, wide: bool) -> Configs:
     whole, packing = plain_configs(problem, device, wide), _packing(problem, by_tma=False)
     if any(packing.values()) and problem.flops >= MIN_FLOPS_TO_PACK:
         whole += whole.having(**packing)
@@ -133,10 +135,9 @@ def split_k(whole: Configs, problem: Matmul, device: Device, residents: int) -> 
     return sliced.where(sliced.columns.split > 1).having(SPLIT_K)
 
 
-def _persistent(problem: Matmul, device: Device, wide: bool) -> Configs:
-    tiles = persistent_tiles(Outline.of(problem, device, wide), device.runs_hopper_kernel)
+def persistent(tiles: Configs, problem: Matmul, device: Device, wide: bool) -> Configs:
     c = (tiles := tiles.having(**_packing(problem, by_tma=True))).columns
-    is_ragged = (problem.m % c.block_m > 0) & (problem.m > c.group_rows)
+    is_ragged = (problem.m % c.block_m > 0) & (problem.m > c.group_rows) & (c.swap == 0)
     tiles = tiles.each(
         "slide", [0, is_ragged & c.reads_a_along_k(problem) & ~c.family.is_plain_tma]
     )
@@ -170,12 +171,14 @@ def stream_k(whole: Configs, problem: Matmul, device: Device) -> Configs:
 def tile_orders(configs: Configs, problem: Matmul, device: Device, wide: bool) -> Configs:
     """Order matters once there is more than one wave."""
     c = configs.columns
-    rows, is_persistent = cdiv(problem.m, c.block_m), ~c.family.by_pointer
-    matters = (c.tiles(problem) > device.sm_count) & (problem.n > c.block_n)
+    (rows, cols), is_persistent = c.grid(problem), ~c.family.by_pointer
+    matters = (c.tiles(problem) > device.sm_count) & (cols > 1)
     offered = {16: is_persistent | (c.block_m * c.block_n >= 128 * 128), 4: is_persistent}
     # Walking along rows pays if neighbouring programs then cover whole rows.
-    offered[1] = is_persistent & (wide | (problem.n <= NEIGHBOURS * c.block_n))
+    offered[1] = is_persistent & (wide | (cols <= NEIGHBOURS))
     if wide:
         offered[32] = is_persistent
     heights = [8, *(pick(matters & allowed, group_m, 8) for group_m, allowed in offered.items())]
-    return configs.each("group_m", [least(group_m, rows) for group_m in heights])
+    # Programs that share weights must be neighbours, or each takes its own from DRAM.
+    heights = [pick(c.swap > 0, 1, height) for height in heights]
+    return configs.each("group_m", [most(least(height, rows), c.cluster) for height in heights])

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from tilewright._core.columns import Column
 from tilewright._core.device import Device
 from tilewright._core.launch import Plan
 from tilewright._core.model.calibration import constants_for
@@ -31,11 +34,20 @@ class TiledTask(Task[P]):
         return self.planner(problem, config, self.device).plan()
 
     def kernels(self, effort: str) -> Ranking:
-        if not (configs := self.space(effort).table):
+        return self.priced(self.space(effort).table)
+
+    def priced(self, configs: Table[Any]) -> Ranking:
+        if not configs:
             return Ranking.of({})
         work = self.work_of(configs.columns, self.problem, self.device)
         times_us = Price(work, self.device, constants_for(self.device)).time_us
-        return Ranking(times_us, lambda i: estimate_of(configs[i], float(times_us[i])))
+        handicaps = np.broadcast_to(self.handicaps(work), len(configs))
+        return Ranking(
+            times_us, lambda i: estimate_of(configs[i], float(times_us[i]), float(handicaps[i]))
+        )
+
+    def handicaps(self, work: Work) -> Column:
+        return 1.0
 
     def plan_for(self, problem: P, candidate: Candidate) -> Plan:
         return self.make_plan(problem, self.config_type.of(candidate))
@@ -57,7 +69,7 @@ class TiledTask(Task[P]):
         return [name for name in ("a", "b") if getattr(offered, f"pack_{name}").any()]
 
 
-def estimate_of(c: Config, time_us: float) -> Estimate:
+def estimate_of(c: Config, time_us: float, handicap: float = 1.0) -> Estimate:
     binary = c._replace(group_m=0, split=0, tail=0)
-    tile = (c.family.by_pointer, c.block_m, c.block_n)
-    return Estimate(c.candidate(), time_us, binary, tile)
+    tile = (c.family.by_pointer, c.block_m, c.block_n, c.swap)
+    return Estimate(c.candidate(), time_us, binary, tile, handicap)

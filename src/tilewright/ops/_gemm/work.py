@@ -57,7 +57,8 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
     height, width, warps = (knob.astype(float) for knob in (c.block_m, c.block_n, c.warps))
     row_bytes = c.block_k * float(problem.a.item_bytes)
     area, stage_bytes = height * width, (height + width) * row_bytes
-    real_height, threads = np.minimum(height, problem.m), warps * device.target.warp_size
+    m, n = c.sides(problem)
+    real_height, threads = np.minimum(height, m), warps * device.target.warp_size
 
     registers = BASE_REGISTERS + (area + REGISTERS_PER_LOAD / VECTOR_BYTES * stage_bytes) / threads
     resident = resident_programs(warps, c.pointer_smem_bytes(problem, device), registers, device)
@@ -77,7 +78,7 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
     # Every thread loads a vector of each operand, even of a tile that has fewer.
     fewest = by_pointer * threads * VECTOR_BYTES / row_bytes
     a_rows = np.maximum(height, fewest) if is_plain else real_height
-    b_rows = np.maximum(np.minimum(width, problem.n), fewest)
+    b_rows = np.maximum(np.minimum(width, n), fewest)
     a_load, b_load = _load_bytes(problem.a, c.pack_a), _load_bytes(problem.b.transposed, c.pack_b)
     a_rows = a_rows * np.where(by_pointer, VECTOR_BYTES / a_load, 1)
     b_rows = b_rows * np.where(by_pointer, VECTOR_BYTES / b_load, 1)
@@ -99,7 +100,7 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
         step_is_wide=by_pointer & ~by_warp & (width == 256) & (warps == 8) & has_groups,
         step_smem_bytes=_smem_rows(c, problem, device, by_warp) * row_bytes + written,
         stage_bytes=stage_bytes,
-        step_load_bytes=(a_rows + b_rows) * row_bytes,
+        step_load_bytes=(a_rows + b_rows / c.cluster) * row_bytes,
         step_l2_bytes=grid.neighbourly_bytes() * c.block_k / problem.k,
         step_hot_bytes=(height / real_height - 1) * row_bytes if is_plain else 0.0,
         step_fill_bytes=(below + beside) * fill_row_bytes,
@@ -109,7 +110,7 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
         row_bytes=row_bytes,
         tile_bytes=real_height * width * problem.out.item_bytes,
         tile_activations=area if activation and activation.is_smooth else 0.0,
-        stores_by_pointer=by_pointer | ~c.stores_by_tma(problem),
+        stores_slowly=by_pointer | ~c.stores_by_tma(problem) | (c.staging < 2),
         hides_epilogue=c.family.takes_turns,
         partial_bytes=np.where(by_pointer, real_height, height) * width * PARTIAL_BYTES,
         partials=partials,
@@ -123,9 +124,9 @@ def describe_work(c: Config, problem: Matmul, device: Device, is_plain: bool = F
 
 
 def _grid(c: Config, problem: Matmul, slices: Column) -> Grid:
-    rows, cols = np.ceil(problem.m / c.block_m), np.ceil(problem.n / c.block_n)
+    rows, cols = (count.astype(float) for count in c.grid(problem))
     depth_bytes = float(problem.k * problem.a.item_bytes)
-    a_bytes, b_bytes = problem.m * depth_bytes, problem.n * depth_bytes
+    a_bytes, b_bytes = (side * depth_bytes for side in c.sides(problem))
     return Grid(rows, cols, c.group_m, a_bytes / rows, b_bytes / cols, slices)
 
 
@@ -144,8 +145,7 @@ def _smem_rows(c: Config, problem: Matmul, device: Device, by_warp: Column) -> C
     for_warps = c.block_m * c.warps / down + np.maximum(c.block_n * down, 8 * c.warps)
     # A wgmma reads 64 rows of a and its piece of b. Warpgroups that have no rows share out b.
     slabs = (c.block_m + 63) >> 6
-    pieces = 1 + (c.block_n & (c.block_n - 1) > 0)
-    pieces = np.where(c.family.by_pointer, np.maximum(c.groups / slabs, 1), pieces)
+    pieces = np.where(c.family.by_pointer, np.maximum(c.groups / slabs, 1), c.pieces(problem))
     return np.where(by_warp, for_warps, slabs * (64 * pieces + c.block_n))
 
 
@@ -161,7 +161,8 @@ def _overhang(
     c: Config, problem: Matmul, grid: Grid, is_specialised: Column
 ) -> tuple[Column, Column]:
     """TMA fills these rows of a and of b with zeros in the last tile."""
-    below = (grid.rows * c.block_m - problem.m) * (c.slide == 0)
-    if problem.m < 128:  # or else it fills a warpgroup's rows, and none is skipped
+    m, n = c.sides(problem)
+    below = (grid.rows * c.block_m - m) * (c.slide == 0)
+    if np.min(m) < 128:  # or else it fills a warpgroup's rows, and none is skipped
         below -= is_specialised * (c.group_rows - c.loaded_rows(problem))
-    return below, grid.cols * c.block_n - problem.n
+    return below, grid.cols * c.block_n - n

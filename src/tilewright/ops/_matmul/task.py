@@ -1,6 +1,6 @@
 """A `MatmulTask` tunes a dense product."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -8,19 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._core.columns import Column
 from tilewright._core.device import MIB, Device
+from tilewright._core.model.work import Work
+from tilewright._core.search.ranking import Ranking
 from tilewright._core.trial import Candidate
 from tilewright._gpu.program import ELEMENT_TYPES
 from tilewright._tuner.task import Harness, Route
 from tilewright.ops._framework.tensors import memory_of
-from tilewright.ops._gemm.plan import OUT, Planner
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.plan import OUT
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare, exact_product
-from tilewright.ops._gemm.space import space
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import describe, sample_input
 from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
-from tilewright.ops._matmul import SPEC, vendor
+from tilewright.ops._matmul import SPEC, power, vendor
+from tilewright.ops._matmul.config import DenseConfig
+from tilewright.ops._matmul.plan import DensePlanner
+from tilewright.ops._matmul.space import lies_as_a_layer, space, variants
 
 # An operand above this size is borrowed, not sampled, if a candidate will copy it too.
 SMALL_OPERAND_BYTES = 16 * MIB
@@ -30,7 +36,7 @@ TENSORS = ("a", "b", "bias", "residual", "out")
 class MatmulTask(TiledTask[Matmul]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe_work)
-    planner = Planner
+    planner, config_type = DensePlanner, DenseConfig
     times_sole_candidate = True
 
     def __init__(
@@ -39,6 +45,15 @@ class MatmulTask(TiledTask[Matmul]):
         """`inputs` are the caller's operands, for when there is no room for sample inputs."""
         super().__init__(problem, device)
         self._inputs, self._borrowed = inputs or {}, dict[str, Tensor]()
+
+    def kernels_like(self, candidates: Iterable[Candidate]) -> Ranking:
+        others = [Config.of(c) for c in candidates if c.backend == "triton"]
+        if not (others and lies_as_a_layer(self.problem)):
+            return Ranking.of({})
+        return self.priced(variants(others, self.problem, self.device))
+
+    def handicaps(self, work: Work) -> Column:
+        return power.handicaps(work, self.problem) if power.is_bound_by_power(self.problem) else 1.0
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         candidates = vendor.candidates(self.problem, self.device)

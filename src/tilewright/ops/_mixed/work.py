@@ -34,7 +34,7 @@ def describe(c: MixedConfig, problem: Mixed, device: Device) -> Work:
         step_load_bytes=work.step_load_bytes * share,
         step_l2_bytes=work.step_l2_bytes * read_share,
         row_bytes=(c.block_k if is_k_major else c.block_m) * float(problem.b.item_bytes),
-        stores_by_pointer=True,
+        stores_slowly=True,
         wave_input_bytes=work.wave_input_bytes * read_share,
         dram_input_bytes=work.dram_input_bytes * read_share,
     )

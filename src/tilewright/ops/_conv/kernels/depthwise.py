@@ -1,9 +1,6 @@
 """Each channel has its own filter, so there is no product for the tensor cores.
 
 A thread makes a strip of outputs, one under another, and reads each input of theirs only once.
-
-For a wide filter, the addresses and masks cost as much as the sums. So the kernel may be given a
-channels-last image transposed: a strip then runs along a line, and its inputs lie a constant apart.
 """
 
 import triton
@@ -35,15 +32,8 @@ def conv_depthwise(
     DILATION: tl.constexpr,
     MULTIPLIER: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    FIRST_SURE: tl.constexpr,
-    PAST_SURE: tl.constexpr,
-    IN_PAIRS: tl.constexpr,
 ) -> None:
-    """`strips` are those down one image. TAPS, STRIDE and DILATION are of that axis too.
-
-    The lines from FIRST_SURE up to PAST_SURE of every strip lie in the image.
-    """
+    """`strips` are those down one image. TAPS, STRIDE and DILATION are of that axis too."""
     tile, channel_tile = divide(tl.program_id(0), channel_tiles)
     places = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     cols = channel_tile * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -65,33 +55,18 @@ def conv_depthwise(
         factors = ()
         for tap_y in tl.static_range(TAPS):
             place = cols * weight.n + tap_y * weight.h + tap_x * weight.w
-            factors += (_widen(tl.load(weight.ptr + place, mask=cols < sizes.n), IN_PAIRS),)
+            factors += (tl.load(weight.ptr + place, mask=cols < sizes.n).to(tl.float32),)
         for dy in tl.static_range((STRIP - 1) * STRIDE + (TAPS - 1) * DILATION + 1):
-            inside = is_real & is_inside(in_x, across)
-            if dy < FIRST_SURE or dy >= PAST_SURE:
-                inside &= is_inside(top + dy, down)
-            values = tl.load(planes + in_x * x.w + dy * x.h, mask=inside, other=0.0)
-            sums = _add_line(sums, _widen(values, IN_PAIRS), factors, dy, STRIDE, DILATION)
+            inside = is_real & is_inside(in_x, across) & is_inside(top + dy, down)
+            values = tl.load(planes + in_x * x.w + dy * x.h, mask=inside, other=0.0).to(tl.float32)
+            sums = _add_line(sums, values, factors, dy, STRIDE, DILATION)
 
     for index in tl.static_range(STRIP):
         out_y = strip * STRIP + index
-        if TRANSPOSED:
-            rows = (image * across.outputs.value + out_x) * down.outputs.value + out_y
-        else:
-            rows = (image * down.outputs.value + out_y) * across.outputs.value + out_x
+        rows = (image * down.outputs.value + out_y) * across.outputs.value + out_x
         result = finish(sums[index], epilogue, sizes, 0, rows, cols)
         inside = is_real & (out_y < down.outputs.value)
         tl.store(addresses(epilogue.out, 0, rows, cols), result, mask=inside)
-
-
-@triton.jit
-def _widen(values: tl.tensor, IN_PAIRS: tl.constexpr) -> tl.tensor:
-    """A pair of bf16 takes two instructions this way, and three in Triton's."""
-    if IN_PAIRS:
-        ASM: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-        return tl.inline_asm_elementwise(ASM, "=r,=r,r", [values], tl.float32, True, 2)
-    else:
-        return values.to(tl.float32)
 
 
 @triton.jit

@@ -46,7 +46,7 @@ def conv_hopper(
         prefetch_descriptor("conv_hopper", index)
     ring = open_ring(a, bs, out, tiling)
     start_roles(
-        (consume, ring, 0, a, bs, out, sizes, schedule, scales, epilogue, exchange, tiling),
+        (consume, ring, 0, a, bs, out, None, sizes, schedule, scales, epilogue, exchange, tiling),
         (_produce, ring, a, bs, sizes, schedule, tiling, down, across, tap_steps),
         tiling.groups,
     )

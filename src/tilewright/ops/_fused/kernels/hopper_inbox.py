@@ -6,10 +6,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tilewright._triton.gluon import tma_load
+from tilewright._triton.gluon import as_matrix, tma_load
 from tilewright.ops._fused.kernels.arguments import Finish, Inbox
 from tilewright.ops._gemm.kernels.arguments import Tiling
-from tilewright.ops._gemm.kernels.hopper_ring import allocate_tiles, as_matrix
+from tilewright.ops._gemm.kernels.hopper_ring import allocate_tiles
 
 
 @gluon.jit

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tilewright._core.launch import Function
 
 SCALE_BLOCK = 128  # the side of a block of fp8 values that share a scale
+COLUMN_UNIT = 8  # wgmma's width is a multiple of this
 
 
 class Divisor(NamedTuple):
@@ -118,15 +119,17 @@ class Tiling(NamedTuple):
     block_k: int
     rows: int  # of one warpgroup; all of block_m in ping-pong
     loaded_rows: int  # fewer than `rows` if the whole problem has fewer
-    widths: tuple[int, ...]  # powers of two that add up to block_n
+    widths: tuple[int, ...]  # powers of two that add up to block_n, or one above it if narrowed
     groups: int
     stages: int
     chunk: int  # columns stored at a time
     buffers: int  # of one chunk each, for each warpgroup's TMA stores
     vector: int  # elements in one store, when stores do not go by TMA
-    column_major: bool  # those stores then go down the columns
+    column_major: bool  # the output's columns are contiguous
     slide: bool
     bias_first: bool
+    narrowed: bool = False  # one wgmma covers block_n, which is no power of two
+    cluster: int = 1  # if 2, a pair of programs has tiles one above the other, and shares b's
 
 
 class Ring(NamedTuple):

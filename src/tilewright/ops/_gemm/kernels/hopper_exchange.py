@@ -26,7 +26,9 @@ def _in_tile_order(flat: gl.tensor, acc: gl.tensor) -> gl.tensor:
 def _partial_sums(
     flat: gl.tensor, PIECE: gl.constexpr, index: gl.tensor, exchange: Exchange, tiling: Tiling
 ) -> gl.tensor:
-    start = (index * tiling.block_n + PIECE * tiling.widths[0]) * tiling.rows
+    PITCH: gl.constexpr = tiling.chunk if tiling.narrowed else tiling.widths[0]
+    WIDTH: gl.constexpr = tiling.block_n + (-tiling.block_n & tiling.chunk - 1)  # in whole chunks
+    start = (index * WIDTH + PIECE * PITCH) * tiling.rows
     return exchange.partials + start + gl.arange(0, flat.shape[0], flat.type.layout)
 
 

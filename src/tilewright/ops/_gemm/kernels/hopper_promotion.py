@@ -12,9 +12,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from tilewright._triton.gluon import async_load
+from tilewright._triton.gluon import as_matrix, async_load
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Ring, Scales, Sizes, Tiling
-from tilewright.ops._gemm.kernels.hopper_ring import advance, as_matrix, first_row
+from tilewright.ops._gemm.kernels.hopper_ring import advance, first_row
 from tilewright.ops._gemm.kernels.hopper_store import indices
 from tilewright.ops._gemm.kernels.scaling import BLOCK
 from tilewright.ops._gemm.kernels.tiles import addresses
@@ -53,7 +53,7 @@ def fetch_block_scales(
     tiling: Tiling,
 ) -> None:
     """They go by cp.async, which unlike TMA takes any strides. Call it before `expect`."""
-    LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    LANES: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     for group in gl.static_range(tiling.groups):
         start = first_row(top + group * tiling.rows, sizes, tiling)
         rows = gl.minimum(start + gl.arange(0, tiling.rows, LANES), sizes.m - 1)

@@ -5,31 +5,38 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilewright._triton.gluon import tma_load
-from tilewright.ops._gemm.kernels.arguments import Ring, Sizes, Tiled, Tiling
-from tilewright.ops._gemm.kernels.hopper_store import allocate_staging
+from tilewright._triton.clusters import announce_barriers, arrive_in_both, multicast
+from tilewright._triton.gluon import as_matrix, reshaped_tiles, tma_load
+from tilewright._triton.narrow import narrow_to
+from tilewright.ops._gemm.kernels.arguments import COLUMN_UNIT, Ring, Sizes, Tiled, Tiling
+
+UNIT = gl.constexpr(COLUMN_UNIT)  # narrowed tiles of b are allocated as runs of so many rows
 
 
 @gluon.jit
 def open_ring(a: Tiled, bs: gl.tuple, out: tma.tensor_descriptor, tiling: Tiling) -> Ring:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    UNITS: gl.constexpr = tiling.block_n // UNIT if tiling.narrowed else 1
     b_tiles = ()
     for piece in gl.static_range(len(bs)):
-        b_tiles += (allocate_tiles(bs[piece].descriptor, tiling.stages),)
+        b_tiles += (allocate_tiles(bs[piece].descriptor, tiling.stages * UNITS),)
     ring = Ring(
         allocate_tiles(a.descriptor, tiling.stages * SHARERS),
         b_tiles,
         _allocate_barriers(tiling.stages),
         _allocate_barriers(tiling.stages),
         _allocate_barriers(2),
-        allocate_staging(out, tiling),
+        # A partition's arguments need a value.
+        gl.to_tensor(0) if out is None else allocate_tiles(out, tiling.groups * tiling.buffers),
     )
     for stage in gl.static_range(tiling.stages):
         mbarrier.init(ring.full.index(stage), count=1)
-        mbarrier.init(ring.empty.index(stage), count=SHARERS)
+        mbarrier.init(ring.empty.index(stage), count=SHARERS * tiling.cluster)
         if stage < 2 and tiling.groups > SHARERS:
             mbarrier.init(ring.turns.index(stage), count=1)
     hopper.fence_async_shared()
+    if tiling.cluster > 1:
+        announce_barriers()
     return ring
 
 
@@ -68,13 +75,16 @@ def fetch(
     k: gl.tensor,
     barrier: gl.shared_memory_descriptor,
     tile: gl.shared_memory_descriptor,
+    turn: gl.tensor = None,
 ) -> None:
+    """With a `turn`, a cluster shares the tile, and the program whose turn it is loads it."""
     if not operand.batched:
         batch = 0
-    if operand.k_major:
-        tma_load(operand.descriptor, [batch, start, k], barrier, tile)
+    place = (batch, start, k) if operand.k_major else (batch, k, start)
+    if turn is None:
+        tma_load(operand.descriptor, place, barrier, tile)
     else:
-        tma_load(operand.descriptor, [batch, k, start], barrier, tile)
+        multicast(operand.descriptor, place, barrier, tile, turn)
 
 
 @gluon.jit
@@ -97,28 +107,39 @@ def multiply(
         a_tile = as_matrix(ring.a.index(stage * SHARERS + GROUP % SHARERS), not a.k_major)
         issued = ()
         for piece in gl.static_range(len(bs)):
-            b_tile = as_matrix(ring.b[piece].index(stage), bs[piece].k_major)
+            b_tile = as_matrix(_b_tile(ring.b[piece], stage, tiling), bs[piece].k_major)
             issued += (hopper.warpgroup_mma(a_tile, b_tile, accs[piece], is_async=True),)
         # This step stays in flight; the one before it is done, so its stage can be refilled.
         accs = _wait(issued, len(bs))
-        mbarrier.arrive(ring.empty.index(previous), pred=step > 0)
+        _release(ring.empty.index(previous), step > 0, tiling)
         previous = stage
         stage, phase = advance(stage, phase, tiling.stages)
     if tiling.groups > SHARERS:
         mbarrier.arrive(ring.turns.index(1 - GROUP))
     accs = _wait(accs, 0)
-    mbarrier.arrive(ring.empty.index(previous))
+    _release(ring.empty.index(previous), True, tiling)
     return accs
 
 
 @gluon.jit
-def as_matrix(
-    tile: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr
+def _b_tile(
+    tiles: gl.shared_memory_descriptor, stage: gl.tensor, tiling: Tiling
 ) -> gl.shared_memory_descriptor:
-    matrix = tile.reshape([tile.shape[1], tile.shape[2]])
-    if TRANSPOSE:
-        matrix = matrix.permute((1, 0))
-    return matrix
+    if tiling.narrowed:
+        ROW_BYTES: gl.constexpr = tiling.block_k * tiles.dtype.primitive_bitwidth // 8
+        narrow_to(tiling.block_n, stage * (tiling.block_n * ROW_BYTES))
+        return reshaped_tiles(tiles, 1, tiling.widths[0], tiling.block_k).index(0)
+    else:
+        return tiles.index(stage)
+
+
+@gluon.jit
+def _release(empty: gl.shared_memory_descriptor, pred: gl.tensor, tiling: Tiling) -> None:
+    """A multicast writes to both programs, so each must know that both are done with a stage."""
+    if tiling.cluster > 1:
+        arrive_in_both(empty, pred)
+    else:
+        mbarrier.arrive(empty, pred=pred)
 
 
 @gluon.jit

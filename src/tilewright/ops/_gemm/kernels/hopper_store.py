@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tilewright._triton.gluon import tma_store
+from tilewright._triton.gluon import as_matrix, tma_store
 from tilewright.ops._gemm.kernels.arguments import Epilogue, Sizes, Tiled, Tiling
 from tilewright.ops._gemm.kernels.epilogue import finish
 from tilewright.ops._gemm.kernels.tiles import addresses, load_addend
@@ -51,14 +51,15 @@ def zero_accumulator(INPUT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexp
 
 
 @gluon.jit
-def allocate_staging(out: tma.tensor_descriptor, tiling: Tiling) -> gl.shared_memory_descriptor:
-    if out is None:
-        return gl.to_tensor(0)  # a partition's arguments need a value
+def trimmed(accs: gl.tuple, tiling: Tiling) -> gl.tuple:
+    """Of a narrowed accumulator, only the chunks with real columns are kept."""
+    if tiling.narrowed:
+        chunks, kept = cut(accs[0], tiling.chunk), ()
+        for index in gl.static_range((tiling.block_n - 1) // tiling.chunk + 1):
+            kept += (chunks[index],)
+        return kept
     else:
-        COUNT: gl.constexpr = tiling.groups * tiling.buffers
-        return gl.allocate_shared_memory(
-            out.dtype, [COUNT, 1, tiling.rows, tiling.chunk], out.layout
-        )
+        return accs
 
 
 @gluon.jit
@@ -74,6 +75,7 @@ def store_accumulator(
     first_row: gl.tensor,
     left: gl.tensor,
     tiling: Tiling,
+    rest: tma.tensor_descriptor = None,
 ) -> None:
     """`accs` begin at `first_row`; rows above `top` belong to another tile."""
     chunks = ()
@@ -93,10 +95,11 @@ def store_accumulator(
             elif index >= tiling.buffers:
                 tma.store_wait(tiling.buffers - 1)
             tl.debug_barrier()
-            buffer.reshape([tiling.rows, tiling.chunk]).store(result)
+            as_matrix(buffer, tiling.column_major).store(result)
             hopper.fence_async_shared()
             tl.debug_barrier()
-            tma_store(out, [batch, top, start], buffer)
+            place = (batch, start, top) if tiling.column_major else (batch, top, start)
+            tma_store(rest if rest is not None and index == len(chunks) - 1 else out, place, buffer)
 
 
 @gluon.jit

@@ -5,7 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilewright._triton.gluon import as_vectors, prefetch_descriptor, start_roles, tma_load
+from tilewright._triton.gluon import (
+    as_matrix,
+    as_vectors,
+    prefetch_descriptor,
+    start_roles,
+    tma_load,
+)
 from tilewright.ops._gemm.kernels.arguments import (
     Epilogue,
     Exchange,
@@ -17,10 +23,10 @@ from tilewright.ops._gemm.kernels.arguments import (
     Tiling,
 )
 from tilewright.ops._gemm.kernels.hopper_exchange import collect, publish
+from tilewright.ops._gemm.kernels.hopper_load import load_early, produce
 from tilewright.ops._gemm.kernels.hopper_ring import (
     advance,
     allocate_tiles,
-    as_matrix,
     fetch,
     open_ring,
 )
@@ -58,6 +64,13 @@ def mixed_hopper(
     PLACES: gl.constexpr = tiling.stages * tiling.groups
     scale_tiles = gl.to_tensor(0) if groups.group is None else allocate_tiles(groups.source, PLACES)
     zero_tiles = gl.to_tensor(0) if zeros is None else allocate_tiles(zeros, PLACES)
+    early = load_early(
+        _load,
+        (ring, scale_tiles, zero_tiles, weights, inputs, groups, zeros, tiling),
+        sizes,
+        schedule,
+        tiling,
+    )
     start_roles(
         (
             _consume,
@@ -75,14 +88,11 @@ def mixed_hopper(
             tiling,
         ),
         (
-            _produce,
+            produce,
+            _load,
+            (ring, scale_tiles, zero_tiles, weights, inputs, groups, zeros, tiling),
+            early,
             ring,
-            scale_tiles,
-            zero_tiles,
-            weights,
-            inputs,
-            groups,
-            zeros,
             sizes,
             schedule,
             tiling,
@@ -92,7 +102,10 @@ def mixed_hopper(
 
 
 @gluon.jit
-def _produce(
+def _load(
+    stage: gl.tensor,
+    corner: gl.tuple,
+    step: gl.tensor,
     ring: Ring,
     scale_tiles: gl.shared_memory_descriptor,
     zero_tiles: gl.shared_memory_descriptor,
@@ -100,8 +113,6 @@ def _produce(
     inputs: Tiled,
     groups: GroupScales,
     zeros: tma.tensor_descriptor,
-    sizes: Sizes,
-    schedule: Schedule,
     tiling: Tiling,
 ) -> None:
     SCALE_BYTES: gl.constexpr = 0 if groups.group is None else groups.source.block_type.nbytes
@@ -113,26 +124,18 @@ def _produce(
     # The weights are read as 16-bit words, which run along K unless they are N-major int8.
     ROWS_IN_WORD: gl.constexpr = 2 if weights.bits == 8 and not weights.source.k_major else 1
     WORDS: gl.constexpr = tiling.block_k * weights.bits * ROWS_IN_WORD // 16
-    stage, phase = 0, 1
-    for job in range(count_jobs(schedule)):
-        tile, first, last, _, _ = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
-        _, top, left = locate(tile, sizes, tiling.block_m, tiling.block_n)
-        for step in range(first, last):
-            full = ring.full.index(stage)
-            mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(full, STAGE_BYTES)
-            for group in gl.static_range(tiling.groups):
-                row, place = top + group * tiling.rows, stage * tiling.groups + group
-                fetch(
-                    weights.source, 0, row // ROWS_IN_WORD, step * WORDS, full, ring.a.index(place)
-                )
-                if groups.group is not None:
-                    first_group = step * tiling.block_k // groups.group
-                    tma_load(groups.source, [0, first_group, row], full, scale_tiles.index(place))
-                if zeros is not None:
-                    tma_load(zeros, [0, first_group, row], full, zero_tiles.index(place))
-            fetch(inputs, 0, left, step * tiling.block_k, full, ring.b[0].index(stage))
-            stage, phase = advance(stage, phase, tiling.stages)
+    _, top, left = corner
+    full = ring.full.index(stage)
+    mbarrier.expect(full, STAGE_BYTES)
+    for group in gl.static_range(tiling.groups):
+        row, place = top + group * tiling.rows, stage * tiling.groups + group
+        fetch(weights.source, 0, row // ROWS_IN_WORD, step * WORDS, full, ring.a.index(place))
+        if groups.group is not None:
+            first_group = step * tiling.block_k // groups.group
+            tma_load(groups.source, [0, first_group, row], full, scale_tiles.index(place))
+        if zeros is not None:
+            tma_load(zeros, [0, first_group, row], full, zero_tiles.index(place))
+    fetch(inputs, 0, left, step * tiling.block_k, full, ring.b[0].index(stage))
 
 
 @gluon.jit
