@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright._bench.fresh import wall_s
 from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
@@ -22,6 +23,7 @@ Row = dict[str, Any]
 
 # Inductor is at its best on Hopper only with its TMA templates on.
 INDUCTOR_ENVIRONMENT = {"ENABLE_PERSISTENT_TMA_MATMUL": "1", "ENABLE_TEMPLATE_TMA_STORE": "1"}
+LARGE_FLOPS, TURN_S = 3e10, 1.0
 
 
 def shapes(suite: str) -> list[tuple[int, ...]]:
@@ -59,6 +61,20 @@ def products(
         yield compare(case, where)
 
 
+def sustained(where: torch.device) -> Iterator[Row]:
+    """Each side runs back to back for TURN_S, twice, after the other and after itself."""
+    cases = [Case("mm", sizes) for sizes in shapes("dense")]
+    for case in (c for c in cases if min(c.sizes) >= 1024 and c.problem().flops >= LARGE_FLOPS):
+        args = case.arguments(where)
+        theirs, ours = partial(case.eager(), *args), partial(case.ours(), *args)
+        with settings(backends="triton"):
+            calls = int(TURN_S * 1e6 / race({"theirs": theirs, "ours": ours}, where)["theirs"])
+            turns = (theirs, theirs, ours, ours, theirs)  # the first brings the card to its limit
+            _, a, b, c, d = (wall_s(run, (), calls) for run in turns)
+        row: Row = {"shape": case.shape, "torch_us": 1e6 * (a + d) / 2 / calls}
+        yield row | {"triton_speed": (a + d) / (b + c), "kernel": _our_kernel(case, where)}
+
+
 def fused(where: torch.device, with_inductor: bool = False) -> Iterator[Row]:
     for sizes in shapes("fused"):
         yield compare(Case("linear", sizes, activation="gelu"), where, with_inductor)
@@ -88,8 +104,9 @@ def compare(case: AnyCase, where: torch.device, with_inductor: bool = False) -> 
     speeds = against_torch(
         partial(case.eager(), *args), partial(case.ours(), *args), where, **others
     )
-    row: Row = {"shape": case.shape, **speeds}
+    return {"shape": case.shape, **speeds, "kernel": _our_kernel(case, where)}
+
+
+def _our_kernel(case: AnyCase, where: torch.device) -> str:
     with settings(backends="triton"):
-        return row | {
-            "kernel": case.problem().summary(choose(task_here(case, where), where).candidate)
-        }
+        return case.problem().summary(choose(task_here(case, where), where).candidate)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import geometric_mean, median
@@ -17,10 +18,12 @@ import torch
 import tilewright
 from tilewright._bench import language_models
 from tilewright._bench.fresh import in_new_process, require, wall_s
-from tilewright._bench.kernels import Row
+from tilewright._bench.kernels import Row, task_here
 from tilewright._core.store import catalogue
 from tilewright._gpu.probe import current_gpu
 from tilewright._gpu.race import race
+from tilewright._tuner.choose import start_early
+from tilewright._workloads.cases import Case
 
 MAX_TOKENS = 4096
 REQUESTS = 200
@@ -87,19 +90,24 @@ def _against_plain(plain: Any, name: str) -> Row:
         order = (plain, converted)[:: -1 if turn % 2 else 1]
         times_s = {model: wall_s(_generate, (model, words, NEW_TOKENS)) for model in order}
         speeds.append(times_s[plain] / times_s[converted])
-    return {f"{name}_speed": median(speeds[1:])}
+    # Going second may be an advantage, so each order has a half in every figure.
+    pairs = zip(speeds[1::2], speeds[2::2], strict=True)
+    return {f"{name}_speed": median(map(geometric_mean, pairs))}
 
 
 def _against_each_length(model: Any) -> Row:
     layers = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
     weights, speeds = {layer.weight.shape: layer.weight for layer in layers}, []
-    for words in _requests(model, TUNED_LENGTHS, seed=0):
-        for weight in weights.values():
-            x = torch.randn_like(weight[:1].expand(words.numel(), -1)).contiguous()
-            with TemporaryDirectory() as store:
-                tuned = partial(_linear, x, weight, mode="tune", store=store)
-                times_us = race({"bucket": partial(_linear, x, weight), "own": tuned}, x.device)
-            speeds.append(times_us["own"] / times_us["bucket"])
+    lengths = [words.numel() for words in _requests(model, TUNED_LENGTHS, seed=0)]
+    with tilewright.settings(mode="tune"):
+        for length, shape in product(lengths, weights):
+            start_early(task_here(Case("mm", (length, *shape)), model.device), reuses=True)
+    for length, weight in product(lengths, weights.values()):
+        x = torch.randn_like(weight[:1].expand(length, -1)).contiguous()
+        with TemporaryDirectory() as store:
+            tuned = partial(_linear, x, weight, mode="tune", store=store)
+            times_us = race({"bucket": partial(_linear, x, weight), "own": tuned}, x.device)
+        speeds.append(times_us["own"] / times_us["bucket"])
     return {"bucketed_speed": geometric_mean(speeds)}
 
 
@@ -120,6 +128,8 @@ STEPS: dict[str, Any] = {
 def _main(step: str, folder: str) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    # cuDNN's attention builds a graph for each new length, which would hide our own host time.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with current_gpu() or torch.device("cpu"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     with torch.no_grad():

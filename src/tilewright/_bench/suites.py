@@ -29,6 +29,7 @@ def tables_of(suite: str) -> Tables:
     tables: dict[str, Tables] = {
         "dense": {"dense bf16": dense},
         "mid": {"mid-sized bf16": partial(kernels.products, suite="mid")},
+        "sustained": {"large bf16, back to back": kernels.sustained},
         "fused": {"linear + bias + GELU bf16": kernels.fused},
         "gated": {"gated_linear with SiLU bf16": gates.gated},
         "inductor": {
