@@ -84,6 +84,12 @@ def test_only_a_large_product_is_handicapped_and_a_cluster_least():
     assert DenseConfig.of(thriftiest.candidate).cluster == 2 and thriftiest.handicap == 1
 
 
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_clusters_are_offered_for_weights_along_k_alone(layout):
+    space = MatmulTask(dense_problem(4096, 4096, 4096, layout=layout), H100).space("default")
+    assert (space.table.columns.cluster == 2).any() == layout.endswith("t")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["plain", "fused", "batched", "weights along n", "to fp32"])
 def test_each_variant_on_ragged_shapes(kind):

@@ -115,6 +115,7 @@ def _each_tile() -> Iterator[DenseConfig]:
 def _clustered(tiles: common.Configs, problem: Matmul, device: Device) -> common.Configs:
     """L2 merges the requests of neighbouring programs by itself, so multicast saves only energy."""
     c, pays = tiles.columns, is_bound_by_power(problem) and device.sm_count % 2 == 0
+    pays &= problem.b.transposed.has_aligned_rows  # other layouts are unchecked on a GPU
     is_large = (c.block_m * c.block_n >= CLUSTERED_AREA) & (c.block_m < problem.m) & (c.swap == 0)
     return tiles.where(pays & is_large & c.family.is_specialised).having(cluster=2)
 
