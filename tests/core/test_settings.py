@@ -20,6 +20,19 @@ def test_a_block_beats_the_environment_which_beats_the_default(monkeypatch):
     assert (current().mode, current().store) == ("tune", Path("/caches/tilewright"))
 
 
+def test_paths_follow_the_home_and_the_working_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_BUNDLE", "tuned.jsonl")
+    for name in ("TILEWRIGHT_STORE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for folder in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(folder)
+        assert current().bundle == folder / "tuned.jsonl"
+        monkeypatch.setenv("HOME", str(folder))
+        assert current().store == folder / ".cache" / "tilewright"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert current().store == tmp_path / "tilewright"
+
+
 def test_a_block_belongs_to_its_thread_or_task():
     async def mode_after_a_switch(mode):
         with tilewright.settings(mode=mode):

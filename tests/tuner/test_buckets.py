@@ -11,11 +11,12 @@ from torch.nn import functional
 
 from tilewright import ops
 from tilewright._core.device import DEVICES
-from tilewright._core.search.buckets import fill_in, of_side
+from tilewright._core.search.buckets import correction_of, fill_in, of_side
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.trial import Candidate
 from tilewright._tuner.choose import guide_for
 from tilewright.ops._matmul.task import MatmulTask
+from tilewright.ops._matmul.variants import variants, with_typical_rows
 
 H100 = DEVICES["h100"]
 
@@ -74,7 +75,7 @@ def test_times_correct_the_model_and_compiled_kernels_come_first():
 
     times_us = {Candidate("triton", "hoped"): 30, Candidate("triton", "proven"): 22}
     for untried_us, order in ((5.5, "proven untried hoped"), (5, "untried proven hoped")):
-        filled = fill_in(ranking(8, 12, untried_us), ranking(10, 22, 25), times_us)
+        filled = fill_in(ranking(8, 12, untried_us), correction_of(ranking(10, 22, 25), times_us))
         assert [estimate.binary for estimate in filled] == order.split()
         assert sorted(estimate.time_us for estimate in filled) == [2 * untried_us, 12, 24]
 
@@ -95,7 +96,24 @@ def test_sizes_in_between_lose_little_and_compile_little():
             compiled |= {bucket.plan(c).launches[0].spec(H100.target) for c in first_candidates}
         ranking = task.rank(("triton",), "default")
         at_bucket, times_us = searched[bucket.problem]
-        pick = fill_in(ranking + task.kernels_like(times_us), at_bucket, times_us)[0]
+        pick = fill_in(ranking + task.kernels_like(times_us), correction_of(at_bucket, times_us))[0]
         speeds.append(ranking[0].time_us / pick.time_us)
         fresh |= {task.plan(pick.candidate).launches[0].spec(H100.target)} - compiled
     assert geometric_mean(speeds) >= 0.98 and min(speeds) >= 0.87 and len(fresh) <= 6
+
+
+def test_row_counts_that_are_priced_as_one_have_the_same_schedules():
+    """Another size's schedule could leave tiles out, or wait for a program that never starts."""
+    draw, errors = random.Random(0), []
+    for _ in range(60):
+        m, tuned_m = (int(2 ** draw.uniform(5, 12.5)) for _ in range(2))
+        n, k = (8 * int(2 ** draw.uniform(5, 10.5)) for _ in range(2))
+        task = MatmulTask(dense_problem(m, n, k, layout=draw.choice(["nt", "nn"])), H100)
+        tuned = task.with_rows(tuned_m).space("default").members
+        for config in draw.sample(tuned, 5):
+            own = task.priced(variants([config], task.problem, H100))
+            shared = {e.candidate: e.time_us for e in task.kernels_like([config.candidate()])}
+            assert shared.keys() == {estimate.candidate for estimate in own}
+            if own and with_typical_rows(task.problem, [config]) != task.problem:
+                errors.append(abs(shared[own[0].candidate] / own[0].time_us - 1))
+    assert len(errors) > 50 and 0 < sum(errors) / len(errors) < 0.02

@@ -25,6 +25,7 @@ from tilewright._tuner.keys import store_key
 from tilewright._workloads.warm_up import plans_of
 from tilewright.ops._framework import watching
 from tilewright.ops._framework.inspection import task_of
+from tilewright.ops._matmul.task import _priced_variants
 
 H100 = DEVICES["h100"]
 
@@ -245,7 +246,8 @@ def store_made_up_results(op, store, sizes=(1, *buckets.SIDES)):
     for rows in sizes:
         task = task_for(op, rows)
         best = task.rank(scope.backends, scope.effort)[:5]
-        trials = [Trial(c, samples_us=(us * draw.uniform(0.9, 1.1),)) for c, us, *_ in best]
+        times_us = {c: us * draw.uniform(0.9, 1.1) for c, us, *_ in best}
+        trials = [Trial(c, samples_us=(us,), compile_s=rows % 7) for c, us in times_us.items()]
         winner = min(trials, key=lambda trial: trial.time_us).candidate
         entry = Entry(store_key(task), {t.candidate: t for t in trials}, {scope: winner})
         catalogue.merge(store, [entry])
@@ -265,6 +267,27 @@ def test_warming_up_compiles_every_kernel_that_any_size_takes(op, store):
             for candidate in (choice.candidate, *task.vendors(has_rivals=True)):
                 assert specs(task.plan(candidate)) <= warmed, rows
     assert len(warmed) <= 3 * len(buckets.SIDES)
+
+
+def test_warming_up_starts_with_the_kernel_that_took_longest_to_compile(store):
+    store_made_up_results("linear", store, sizes=(64, 2048, 128))  # in 1, 4 and 2 s
+    entries = [*catalogue.entries(store)]
+    (slowest,) = (entry.best for entry in entries if entry.best.compile_s == 4)
+    with tilewright.settings(mode="serve", effort="default"):
+        for order in (entries, entries[::-1]):
+            assert next(plans_of(order, H100)) == task_for("linear", 2048).plan(slowest.candidate)
+
+
+def test_after_warming_up_a_new_length_prices_nothing(store):
+    store_made_up_results("linear", store, sizes=(256, 512))
+    _priced_variants.cache_clear()
+    with tilewright.settings(mode="serve", effort="default"):
+        list(plans_of([*catalogue.entries(store)], H100))
+        priced = _priced_variants.cache_info().misses
+        for rows in (129, 255, 257, 300, 383, 447, 511):
+            miss = _OpMiss(task_for("linear", rows), torch.device("meta"))
+            assert miss.predictions(miss.load())
+    assert _priced_variants.cache_info().misses == priced > 0
 
 
 @pytest.mark.gpu

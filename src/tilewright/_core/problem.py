@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import MISSING, dataclass, fields
+from functools import cache, cached_property
 from math import prod
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from tilewright._core.device import Device
 from tilewright._core.dtypes import ITEM_BYTES
@@ -110,8 +110,8 @@ class Problem(ABC):
 
     @property
     def operands(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, View)}
+        names = _unkeyed_values(type(self))
+        return {name: value for name in names if isinstance(value := getattr(self, name), View)}
 
     @cached_property
     def dram_bytes(self) -> int:
@@ -157,11 +157,17 @@ class Problem(ABC):
         return problem
 
 
-def _keyed(value: Any) -> Any:
-    if not isinstance(value, View | Problem):
-        return list(value) if isinstance(value, tuple) else value
-    always = {name for kind in type(value).__mro__ for name in vars(kind).get("always_keyed", ())}
-    members = ((field, getattr(value, field.name)) for field in fields(value))
-    return {
-        f.name: _keyed(member) for f, member in members if member != f.default or f.name in always
-    }
+def _keyed(described: View | Problem) -> dict[str, Any]:
+    key, kind = {}, cast(type, type(described))
+    for name, unkeyed in _unkeyed_values(kind).items():
+        if (value := getattr(described, name)) != unkeyed:
+            nests = hasattr(value, "always_keyed")
+            key[name] = _keyed(value) if nests else [*value] if isinstance(value, tuple) else value
+    return key
+
+
+@cache
+def _unkeyed_values(kind: Any) -> dict[str, Any]:
+    """A key leaves each field out if it has this value."""
+    always = {name for base in kind.__mro__ for name in vars(base).get("always_keyed", ())}
+    return {f.name: MISSING if f.name in always else f.default for f in fields(kind)}

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,15 @@ def repeatable(is_asked: bool) -> AbstractContextManager[None]:
 
 
 def current() -> Settings:
+    try:
+        folder = os.getcwd()  # which a relative path starts from
+    except OSError:
+        folder = ""
+    return _read((fingerprint(), raw_variable(b"XDG_CACHE_HOME"), raw_variable(b"HOME"), folder))
+
+
+@lru_cache(maxsize=64)  # one miss asks many times
+def _read(circumstances: Hashable) -> Settings:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     values: dict[str, Any] = {
         "mode": "tune",

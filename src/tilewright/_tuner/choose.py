@@ -74,7 +74,11 @@ def bucket_of(task: Task[Any]) -> Task[Any]:
 
 
 def workload_entry(task: Task[Any]) -> dict[str, Any]:
-    key = (bucket := bucket_of(task)).key()
+    return _entry_of_bucket(bucket_of(task))
+
+
+def _entry_of_bucket(bucket: Task[Any]) -> dict[str, Any]:
+    key = bucket.key()
     described = {name: key[name] for name in ("op", "problem")}
     return described | {"times_sole_candidate": bucket.times_sole_candidate}
 
@@ -170,16 +174,16 @@ class _OpMiss(Miss[Choice]):
     def is_covered(self) -> bool:
         if not self._is_here or self._shipped:
             return True
-        if self.bucket is not self._task:
+        if self.bucket is not self._task and not self._settings.is_pinned:
             with _exactly():
                 return is_settled(self.bucket)
-        return not self._task.times_sole_candidate and len(self.ranking) == 1
+        return not self.bucket.times_sole_candidate and len(rank(self.bucket, self.scope)) == 1
 
     def stand_in(self, entry: Entry) -> Choice:
         return pytorchs_own(self._task)
 
     def workload_entry(self) -> dict[str, Any]:
-        return workload_entry(self._task)
+        return _entry_of_bucket(self.bucket)
 
     def not_tuned(self, entry: Entry) -> NotTunedError:
         """The settings that a winner holds for count as fields of its key."""
@@ -259,14 +263,15 @@ class _OpMiss(Miss[Choice]):
         """One search serves a bucket. Its times correct the model, which ranks for each size."""
         if found := self._shipped:
             ranking = shipped_ranking(self._task, found.winners, self.scope)
-            return buckets.fill_in(ranking, rank(self.bucket, self.scope), found.times_us)
+            return buckets.fill_in(ranking, found.correction)
         with _exactly():
             chosen = choose(self.bucket, self.where)
         times_us, self._is_due = {chosen.candidate: chosen.time_us}, chosen.is_due
         if chosen.source != "predicted":
             times_us = times_beside(chosen.trial, self.store.load(store_key(self.bucket)).trials)
         ranking = [*self.ranking, *self._task.kernels_like(times_us)]
-        return buckets.fill_in(ranking, rank(self.bucket, self.scope), times_us)
+        correction = buckets.correction_of(rank(self.bucket, self.scope), times_us)
+        return buckets.fill_in(ranking, correction)
 
     @cached_property
     def _shipped(self) -> Shipped | None:

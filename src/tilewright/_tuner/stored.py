@@ -52,9 +52,9 @@ def times_beside(winner: Trial, trials: Trials) -> dict[Candidate, float]:
 class Shipped(NamedTuple):
     """This is all that the sizes of a bucket need of its results."""
 
-    winners: list[Estimate]
+    winners: list[Estimate]  # its own, and the next smaller bucket's
     trials: Trials
-    times_us: dict[Candidate, float]
+    correction: buckets.Correction
 
 
 def shipped(bucket: Task[Any], store: Store, scope: Scope) -> Shipped | None:
@@ -75,15 +75,12 @@ def _read(bucket: Task[Any], store: Store, scope: Scope) -> Shipped | None:
     if not (winner := winner_of(bucket, entry := store.load(store_key(bucket)), scope)):
         return None
     times_us = times_beside(entry.trials[winner.candidate], entry.trials)
-    return Shipped(shipped_winners(bucket, store, scope), entry.trials, times_us)
-
-
-def shipped_winners(bucket: Task[Any], store: Store, scope: Scope) -> list[Estimate]:
-    """These are a bucket's winner, and the next smaller bucket's."""
-    tasks = [bucket]
+    correction = buckets.correction_of(ranking_of(bucket, scope), times_us)
+    winners = [winner]
     if (rows := bucket.problem.rows or 0) > buckets.SIDES[0]:
-        tasks.append(bucket.with_rows(rows // 2))
-    return [*filter(None, (winner_of(t, store.load(store_key(t)), scope) for t in tasks))]
+        smaller = bucket.with_rows(rows // 2)
+        winners += filter(None, [winner_of(smaller, store.load(store_key(smaller)), scope)])
+    return Shipped(winners, entry.trials, correction)
 
 
 def vendors_of(task: Task[Any], scope: Scope) -> dict[Candidate, float]:

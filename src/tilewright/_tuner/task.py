@@ -84,6 +84,9 @@ class Task(ABC, Generic[P]):
         """
         return Ranking.of({})
 
+    def price_ahead(self, candidates: Sequence[Candidate]) -> None:
+        """Afterwards `kernels_like` is quick for these candidates, at the sizes of this bucket."""
+
     def plan(self, candidate: Candidate) -> Plan:
         return Plan(()) if candidate.backend == "torch" else self.plan_for(self.problem, candidate)
 

@@ -19,7 +19,7 @@ from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import current_gpu, probe
 from tilewright._tuner.keys import platform_key, store_key
-from tilewright._tuner.stored import shipped_ranking, shipped_winners, vendors_of, winner_of
+from tilewright._tuner.stored import shipped, shipped_ranking, vendors_of, winner_of
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.registry import problem_of, task_for_problem
 
@@ -75,9 +75,12 @@ def _kernels(plan: Plan, device: Device) -> Hashable:
 
 
 def _all_plans(entries: list[Entry], device: Device, is_seen: IsSeen) -> Iterator[Plan]:
-    """The winners come first, so that they compile while the sizes in between are looked at."""
+    """The winners come first, so that they compile while the sizes in between are looked at.
+
+    The slowest to compile lead, or the other cores would end up waiting for them.
+    """
     store, found = open_store(settings.current()), []
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: -entry.best.compile_s if entry.best else 0):
         if task := _task(entry, device):
             for scope in entry.winners:
                 if scope.effort in settings.EFFORTS and (winner := winner_of(task, entry, scope)):
@@ -85,6 +88,9 @@ def _all_plans(entries: list[Entry], device: Device, is_seen: IsSeen) -> Iterato
                     yield task.plan(winner.candidate)
     for task, scope in found:
         yield from _between_buckets(task, store, scope, is_seen)
+    for task, scope in found:  # while the last kernels compile
+        if results := shipped(task, store, scope):
+            task.price_ahead([winner.candidate for winner in results.winners])
 
 
 def _task(entry: Entry, device: Device) -> Task[Any] | None:
@@ -99,10 +105,10 @@ def _task(entry: Entry, device: Device) -> Task[Any] | None:
 def _between_buckets(
     bucket: Task[Any], store: Store, scope: Scope, is_seen: IsSeen
 ) -> Iterator[Plan]:
-    if (rows := bucket.problem.rows or 0) < 2:
+    if (rows := bucket.problem.rows or 0) < 2 or not (found := shipped(bucket, store, scope)):
         return
     sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
-    winners = shipped_winners(bucket, store, scope)
+    winners = found.winners
     least = rows // 2 if rows > buckets.SIDES[0] else 1
     for task in (bucket.with_rows(size) for size in sorted(sizes) if least < size <= rows + 1):
         if task.bucket(task.problem.row_axis).problem != bucket.problem:

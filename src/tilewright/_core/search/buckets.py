@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import islice
 from statistics import median
+from typing import NamedTuple
 
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.trial import Candidate
@@ -26,14 +27,24 @@ def of_side(size: int) -> int:
     return size if size == 1 else max(power_of_two(size), SIDES[0])
 
 
-def fill_in(
-    ranking: Iterable[Estimate], at_bucket: Iterable[Estimate], times_us: Mapping[Candidate, float]
-) -> list[Estimate]:
-    """The bucket's times correct `ranking`. What was compiled there has a head start."""
+class Correction(NamedTuple):
+    """At a bucket, the measured times were so many times the predicted ones."""
+
+    factors: dict[Hashable, float]  # by `code_of`
+    usual: float  # for what was not timed
+
+
+def correction_of(at_bucket: Iterable[Estimate], times_us: Mapping[Candidate, float]) -> Correction:
     timed = [*islice((e for e in at_bucket if e.candidate in times_us), len(times_us))]
     timed.sort(key=lambda estimate: times_us[estimate.candidate], reverse=True)
     factors = {code_of(e): times_us[e.candidate] / e.time_us for e in timed}  # each one's fastest
     usual = median([factors[e.binary] for e in timed if e.binary] or [*factors.values()])
+    return Correction(factors, usual)
+
+
+def fill_in(ranking: Iterable[Estimate], correction: Correction) -> list[Estimate]:
+    """The bucket's times correct `ranking`. What was compiled there has a head start."""
+    factors, usual = correction
     corrected = [e._replace(time_us=e.time_us * factors.get(code_of(e), usual)) for e in ranking]
     return sorted(corrected, key=lambda e: e.time_us * (code_of(e) in factors or WORTH_COMPILING))
 

@@ -79,6 +79,8 @@ class Bundle:
 
     def _line_of(self, name: str) -> bytes | None:
         """Bisection finds it, so that a large bundle costs nothing at start-up."""
+        if "offsets" in vars(self) and name not in self.offsets:  # as for each size in a bucket
+            return None
         with open(self.path, "rb") as file:
             if _id_of(line := self._bisect(file, name)) == name:
                 return line

@@ -66,7 +66,7 @@ class Operand(View):
                 least = max(covered, 2)  # only a stride of 1 may become 1
                 strides[axis] = least + (strides[axis] - least) % 16
             covered += (self.shape[axis] - 1) * strides[axis]
-        return replace(self, strides=(strides[0], strides[1], strides[2]))
+        return self if (*strides,) == self.strides else replace(self, strides=(*strides,))
 
 
 @dataclass(frozen=True)
@@ -181,6 +181,8 @@ class Matmul(TiledProblem):
 
     def canonical(self: "P") -> "P":
         compacted = {name: operand.compact() for name, operand in self.operands.items()}
+        if compacted == self.operands and self.wide_index == self.needs_wide_index:
+            return self
         return replace(self, wide_index=self.needs_wide_index, **compacted)
 
     def bucketed(self: "P", varying: str) -> "P":

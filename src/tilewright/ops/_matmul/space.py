@@ -12,7 +12,6 @@ from tilewright._core.columns import cdiv, least
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as common
-from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG
 from tilewright.ops._gemm.kernels.arguments import COLUMN_UNIT
 from tilewright.ops._gemm.problem import Matmul
@@ -50,20 +49,6 @@ def lies_as_a_layer(problem: Matmul) -> bool:
     """As in a linear layer, all is aligned, and the rows of the input and output are contiguous."""
     weights = problem.b.has_aligned_rows or problem.b.transposed.has_aligned_rows
     return weights and problem.a.has_aligned_rows and problem.out.has_whole_vectors
-
-
-def variants(others: list[Config], problem: Matmul, device: Device) -> common.Configs:
-    """The binaries of another size's configs can run this one, if it `lies_as_a_layer`."""
-    whole = Table.of(DenseConfig, (c._replace(group_m=8, split=1, tail=0) for c in others))
-    whole = whole.where((whole.columns.slide == 0) | (whole.columns.group_rows < problem.m))
-    c = whole.columns
-    configs = whole.where(~c.family.shares_tiles)
-    if c.family.splits_k.any():
-        configs += common.split_k(whole.where(c.family.splits_k), problem, device, residents=2)
-    if c.family.streams_k.any():
-        configs += common.stream_k(whole.where(c.family.streams_k), problem, device)
-    configs = common.tile_orders(configs, problem, device, wide=False)
-    return Space(configs, common.rules(configs.columns, problem, device)).table
 
 
 def _for_hopper(problem: Matmul, device: Device, wide: bool) -> common.Configs:

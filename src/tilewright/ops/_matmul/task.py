@@ -1,8 +1,9 @@
 """A `MatmulTask` tunes a dense product."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from tilewright._core.columns import Column
 from tilewright._core.device import MIB, Device
+from tilewright._core.model.calibration import constants_for
 from tilewright._core.model.work import Work
 from tilewright._core.search.ranking import Ranking
 from tilewright._core.trial import Candidate
@@ -26,7 +28,8 @@ from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
 from tilewright.ops._matmul import SPEC, power, vendor
 from tilewright.ops._matmul.config import DenseConfig
 from tilewright.ops._matmul.plan import DensePlanner
-from tilewright.ops._matmul.space import lies_as_a_layer, space, variants
+from tilewright.ops._matmul.space import lies_as_a_layer, space
+from tilewright.ops._matmul.variants import EXACT_ROWS, ROW_STEP, variants, with_typical_rows
 
 # An operand above this size is borrowed, not sampled, if a candidate will copy it too.
 SMALL_OPERAND_BYTES = 16 * MIB
@@ -47,10 +50,15 @@ class MatmulTask(TiledTask[Matmul]):
         self._inputs, self._borrowed = inputs or {}, dict[str, Tensor]()
 
     def kernels_like(self, candidates: Iterable[Candidate]) -> Ranking:
-        others = [Config.of(c) for c in candidates if c.backend == "triton"]
+        others = tuple(Config.of(c) for c in candidates if c.backend == "triton")
         if not (others and lies_as_a_layer(self.problem)):
             return Ranking.of({})
-        return self.priced(variants(others, self.problem, self.device))
+        alike = with_typical_rows(self.problem, others)
+        return _priced_variants(others, alike, self.device, constants_for(self.device))
+
+    def price_ahead(self, candidates: Sequence[Candidate]) -> None:
+        for rows in range(self.problem.m - 1, max(self.problem.m // 2, EXACT_ROWS), -ROW_STEP):
+            self.with_rows(rows).kernels_like(candidates)
 
     def handicaps(self, work: Work) -> Column:
         return power.handicaps(work, self.problem) if power.is_bound_by_power(self.problem) else 1.0
@@ -94,3 +102,10 @@ class MatmulTask(TiledTask[Matmul]):
             return exact_product(a[some, rows], b[some, :, cols]).mul_(alpha)
 
         return compare(batches, sums, SUM_TOLERANCE[problem.precision], problem.activation, beta)
+
+
+@lru_cache(maxsize=4096)  # pricing takes longer than all else that a new row count needs
+def _priced_variants(
+    others: tuple[Config, ...], problem: Matmul, device: Device, constants: object
+) -> Ranking:
+    return MatmulTask(problem, device).priced(variants(others, problem, device))

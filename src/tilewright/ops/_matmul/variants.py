@@ -1,0 +1,41 @@
+"""A kernel that was tuned for one size runs others, with a schedule that suits each."""
+
+from collections.abc import Sequence
+
+from tilewright._core.device import Device
+from tilewright._core.search.space import Space, Table
+from tilewright.ops._gemm import space as common
+from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.problem import Matmul
+from tilewright.ops._matmul.config import DenseConfig
+from tilewright.ops._matmul.space import lies_as_a_layer
+
+EXACT_ROWS = 128  # up to here, every row changes what a tile loads
+ROW_STEP = 64
+
+
+def variants(others: Sequence[Config], problem: Matmul, device: Device) -> common.Configs:
+    """The binaries of another size's configs can run this one, if it `lies_as_a_layer`."""
+    whole = Table.of(DenseConfig, (c._replace(group_m=8, split=1, tail=0) for c in others))
+    whole = whole.where((whole.columns.slide == 0) | (whole.columns.group_rows < problem.m))
+    c = whole.columns
+    configs = whole.where(~c.family.shares_tiles)
+    if c.family.splits_k.any():
+        configs += common.split_k(whole.where(c.family.splits_k), problem, device, residents=2)
+    if c.family.streams_k.any():
+        configs += common.stream_k(whole.where(c.family.streams_k), problem, device)
+    configs = common.tile_orders(configs, problem, device, wide=False)
+    return Space(configs, common.rules(configs.columns, problem, device)).table
+
+
+def with_typical_rows(problem: Matmul, configs: Sequence[Config]) -> Matmul:
+    """The result stands for all row counts within one ROW_STEP, which have the same tiles.
+
+    They then have the same `variants`. A count that fills its step has no overhang to pay for.
+    """
+    rest = problem.m % ROW_STEP
+    heights = (c.block_n if c.swap else c.group_rows for c in configs)
+    if problem.m <= EXACT_ROWS or not rest or any(height % ROW_STEP for height in heights):
+        return problem
+    typical = problem.with_rows(problem.m - rest + ROW_STEP // 2)
+    return typical if lies_as_a_layer(typical) else problem
