@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -79,6 +80,46 @@ def test_a_layer_that_missed_counts_each_call_and_takes_our_kernel_once_that_is_
             torch.testing.assert_close(layer(x), expected)
     after = tilewright.stats()
     assert (after.misses - before.misses, after.searches - before.searches) == (3, 1)
+
+
+def misses_of(call, *args):
+    before = tilewright.stats().misses
+    call(*args)
+    return tilewright.stats().misses - before
+
+
+@torch.no_grad()
+def test_layers_that_were_left_to_pytorch_notice_each_change(monkeypatch):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3)))
+    model = tilewright.convert(layers.to(WHERE, torch.half))
+    x = torch.randn(3, 16, device=WHERE, dtype=torch.half)
+    monkeypatch.setenv("TILEWRIGHT_MODE", "serve")
+    assert [misses_of(model, x) for _ in range(3)] == [3] * 3
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(x), model(x)) and misses_of(twin, x) == 3
+    assert misses_of(model.double(), x.double()) == 0  # which has no kernels to miss
+    assert misses_of(model.half(), x) == 3
+
+    hidden = model[0](x)
+    with tilewright.settings(mode="frozen"), pytest.raises(tilewright.NotTunedError):
+        model[1](hidden)  # a block holds at once, even within a pass
+    for called in (model, model[2]):
+        monkeypatch.setenv("TILEWRIGHT_MODE", "serve")
+        model(x)
+        monkeypatch.setenv("TILEWRIGHT_MODE", "frozen")
+        with pytest.raises(tilewright.NotTunedError):
+            called(x)
+
+
+@torch.no_grad()
+def test_a_layer_that_was_left_to_pytorch_takes_our_kernel_at_a_size_that_has_one():
+    layer = tilewright.convert(torch.nn.Linear(16, 8).to(WHERE, torch.half))
+    tuned, missed = (torch.randn(rows, 16, device=WHERE, dtype=torch.half) for rows in (16, 40))
+    with tilewright.settings(backends="triton", effort="quick"):
+        layer(tuned)
+        with tilewright.settings(mode="serve"):
+            found = [misses_of(layer, x) for x in (missed, missed, tuned, tuned, missed)]
+    assert found == [1, 1, 0, 0, 1]
 
 
 def test_gpt2s_layers_are_converted_too(ours):

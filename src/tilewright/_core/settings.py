@@ -117,6 +117,7 @@ def _read(circumstances: Hashable) -> Settings:
 
 # os.environ.get takes a microsecond for an unset name: too slow for every call of an op.
 raw_variable = os.environ._data.get  # type: ignore[attr-defined]
+raw_overrides = _overrides.get  # the same object, for as long as no block begins or ends
 
 
 def fingerprint() -> Hashable:

@@ -1,14 +1,15 @@
 """`convert` has a model's linear layers call our ops, without `torch.compile`."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
 from tilewright import ops
 from tilewright._core.errors import ArgumentError
 from tilewright._torch.tensors import weight_and_bias
-from tilewright.ops._matmul import shortcut
+from tilewright.ops._matmul.shortcut import Shortcut
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -17,10 +18,11 @@ CONV1D = ("transformers.pytorch_utils", "Conv1D")
 
 class Linear(nn.Linear):
     is_converted = True  # so the backend takes it for the plain layer, which it can fuse
+    _shortcut = Shortcut(0)  # for a layer that a library builds from another's class
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
-        if shortcut.applies(input, self.out_features, self.in_features, bias):
+        if not is_dynamo_compiling() and self._shortcut.applies(input, weight, bias):
             return linear(input, weight, bias)
         return ops.linear(input, weight, bias)
 
@@ -33,9 +35,10 @@ def convert(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"convert needs a torch.nn.Module, not {type(model).__name__}")
-    for module in model.modules():
+    for place, module in enumerate(model.modules()):
         if type(module) is nn.Linear:
             module.__class__ = Linear
+            cast(Linear, module)._shortcut = Shortcut(place)
         elif (type(module).__module__, type(module).__name__) == CONV1D:
             from tilewright._models.conv1d import Conv1D  # imports transformers
 

@@ -1,43 +1,82 @@
 """Where PyTorch's own call has been chosen, a converted layer makes it without our dispatch.
 
-A decoding step is bound by the host, and that dispatch would only add to it. PyTorch takes any
-tensors, so this needs none of the guards that a kernel of ours does.
+A decoding step is bound by the host, and finds the CPU's caches cold: each question that a layer
+asks slows it by about 0.5%. PyTorch takes any tensors, so this needs none of the guards that a
+kernel of ours does, and it reads the environment and PyTorch's switches only once in a pass.
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor, float32, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from tilewright._core.counts import COUNTS
-from tilewright._core.settings import fingerprint
+from tilewright._core.settings import fingerprint, raw_overrides
+from tilewright._torch.machinery import never_trace
 from tilewright._torch.switches import is_deterministic, products_use_tf32
 from tilewright._tuner.memo import LIMIT
 
-# By the input's elements, N and K: whether it is a miss, under each of the conditions.
-_chosen: dict[tuple[int, int, int], dict[Hashable, bool]] = {}
+Chosen = dict[Hashable, bool]  # whether each call that is left to PyTorch is a miss
+MAX_CONDITIONS = 64
+
+_by_conditions: dict[Hashable, Chosen] = {}
+_pass: tuple[object, Chosen] = None, {}  # with the overrides that it began under
+_place = 0  # of the layer that ran last
 
 
 def add(x: Tensor, weight: Tensor, bias: Tensor | None, is_miss: bool) -> None:
-    if len(_chosen) >= LIMIT:
-        _chosen.clear()
     if weight.is_contiguous() and not is_grad_enabled():
-        n, k = weight.shape
-        _chosen.setdefault((x.numel(), n, k), {})[_conditions(x, bias)] = is_miss
+        if len(chosen := _read_conditions()) >= LIMIT:
+            chosen.clear()
+        chosen[_key(x, weight, bias)] = is_miss
 
 
-def applies(x: Tensor, n: int, k: int, bias: Tensor | None) -> bool:
-    """If the answer is yes, the call has been counted."""
-    if is_dynamo_compiling() or type(x) is not Tensor or is_grad_enabled():
-        return False
-    if not (known := _chosen.get((x.numel(), n, k))):
-        return False
-    if (is_miss := known.get(_conditions(x, bias))) is None:
-        return False
-    COUNTS.misses += is_miss
-    return True
+class Shortcut:
+    """Each layer has one. A pass begins when a layer's `place` is not after the last one's."""
+
+    __slots__ = ("_last", "_place")
+
+    def __init__(self, place: int) -> None:
+        self._place = place
+        self._last: tuple[Any, ...] = (None,) * 5
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shortcut, (self._place,)
+
+    def applies(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        """If the answer is yes, the call has been counted."""
+        global _place
+        if type(x) is not Tensor or is_grad_enabled():
+            return False
+        overrides, chosen = _pass
+        if self._place <= _place or overrides is not raw_overrides():
+            chosen = _read_conditions()
+        _place = self._place
+        among, count, elements, dtype, is_miss = self._last
+        if not (
+            among is chosen and len(chosen) == count and x.numel() == elements and x.dtype is dtype
+        ):
+            is_miss = chosen.get(_key(x, weight, bias))
+            if x.dtype is not float32:  # TF32's switch is too slow to read for every type
+                self._last = chosen, len(chosen), x.numel(), x.dtype, is_miss
+        if is_miss is None:
+            return False
+        COUNTS.misses += is_miss
+        return True
 
 
-def _conditions(x: Tensor, bias: Tensor | None) -> Hashable:
-    uses_tf32 = (dtype := x.dtype) is float32 and products_use_tf32()
-    return dtype, uses_tf32, x.is_contiguous(), bias is None, is_deterministic(), fingerprint()
+never_trace(Shortcut.applies)  # Dynamo would, once it has given up on the layer
+
+
+def _read_conditions() -> Chosen:
+    global _pass
+    if len(_by_conditions) >= MAX_CONDITIONS:
+        _by_conditions.clear()
+    chosen = _by_conditions.setdefault((fingerprint(), is_deterministic()), {})
+    _pass = raw_overrides(), chosen
+    return chosen
+
+
+def _key(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
+    uses_tf32 = x.dtype is float32 and products_use_tf32()
+    return x.numel(), weight.shape, x.dtype, uses_tf32, x.is_contiguous(), bias is None
