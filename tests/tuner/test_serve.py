@@ -279,7 +279,7 @@ def test_warming_up_starts_with_the_kernel_that_took_longest_to_compile(store):
 
 
 def test_after_warming_up_a_new_length_prices_nothing(store):
-    store_made_up_results("linear", store, sizes=(256, 512))
+    store_made_up_results("linear", store, sizes=(256, 512, 131072))
     _priced_variants.cache_clear()
     with tilewright.settings(mode="serve", effort="default"):
         list(plans_of([*catalogue.entries(store)], H100))
@@ -287,7 +287,7 @@ def test_after_warming_up_a_new_length_prices_nothing(store):
         for rows in (129, 255, 257, 300, 383, 447, 511):
             miss = _OpMiss(task_for("linear", rows), torch.device("meta"))
             assert miss.predictions(miss.load())
-    assert _priced_variants.cache_info().misses == priced > 0
+    assert _priced_variants.cache_info().misses == priced and 0 < priced < 20
 
 
 @pytest.mark.gpu

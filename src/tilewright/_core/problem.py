@@ -110,7 +110,7 @@ class Problem(ABC):
 
     @property
     def operands(self) -> dict[str, Any]:
-        names = _unkeyed_values(type(self))
+        names = _fields_of(type(self))
         return {name: value for name in names if isinstance(value := getattr(self, name), View)}
 
     @cached_property
@@ -159,7 +159,7 @@ class Problem(ABC):
 
 def _keyed(described: View | Problem) -> dict[str, Any]:
     key, kind = {}, cast(type, type(described))
-    for name, unkeyed in _unkeyed_values(kind).items():
+    for name, unkeyed in _fields_of(kind).items():
         if (value := getattr(described, name)) != unkeyed:
             nests = hasattr(value, "always_keyed")
             key[name] = _keyed(value) if nests else [*value] if isinstance(value, tuple) else value
@@ -167,7 +167,7 @@ def _keyed(described: View | Problem) -> dict[str, Any]:
 
 
 @cache
-def _unkeyed_values(kind: Any) -> dict[str, Any]:
-    """A key leaves each field out if it has this value."""
+def _fields_of(kind: Any) -> dict[str, Any]:
+    """Each name comes with the value at which a key leaves that field out."""
     always = {name for base in kind.__mro__ for name in vars(base).get("always_keyed", ())}
     return {f.name: MISSING if f.name in always else f.default for f in fields(kind)}

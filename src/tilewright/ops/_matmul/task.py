@@ -13,6 +13,7 @@ from tilewright._core.columns import Column
 from tilewright._core.device import MIB, Device
 from tilewright._core.model.calibration import constants_for
 from tilewright._core.model.work import Work
+from tilewright._core.search import buckets
 from tilewright._core.search.ranking import Ranking
 from tilewright._core.trial import Candidate
 from tilewright._gpu.program import ELEMENT_TYPES
@@ -57,8 +58,9 @@ class MatmulTask(TiledTask[Matmul]):
         return _priced_variants(others, alike, self.device, constants_for(self.device))
 
     def price_ahead(self, candidates: Sequence[Candidate]) -> None:
-        for rows in range(self.problem.m - 1, max(self.problem.m // 2, EXACT_ROWS), -ROW_STEP):
-            self.with_rows(rows).kernels_like(candidates)
+        if (m := self.problem.m) in buckets.SIDES:  # the longer buckets have too many sizes
+            for rows in range(m - 1, max(m // 2, EXACT_ROWS), -ROW_STEP):
+                self.with_rows(rows).kernels_like(candidates)
 
     def handicaps(self, work: Work) -> Column:
         return power.handicaps(work, self.problem) if power.is_bound_by_power(self.problem) else 1.0
