@@ -11,9 +11,10 @@ from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.launch import Plan
 from tilewright._core.search import buckets
+from tilewright._core.search.ranking import Estimate
 from tilewright._core.store.bundle import open_bundle, open_store
 from tilewright._core.store.entry import Entry, Scope
-from tilewright._core.store.folder import UNREADABLE, Store, platform_of
+from tilewright._core.store.folder import UNREADABLE, platform_of
 from tilewright._core.trial import CandidateError
 from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
@@ -86,11 +87,13 @@ def _all_plans(entries: list[Entry], device: Device, is_seen: IsSeen) -> Iterato
                 if scope.effort in settings.EFFORTS and (winner := winner_of(task, entry, scope)):
                     found.append((task, scope))
                     yield task.plan(winner.candidate)
+    served = []
     for task, scope in found:
-        yield from _between_buckets(task, store, scope, is_seen)
-    for task, scope in found:  # while the last kernels compile
         if results := shipped(task, store, scope):
-            task.price_ahead([winner.candidate for winner in results.winners])
+            served.append((task, results.winners))
+            yield from _between_buckets(task, results.winners, scope, is_seen)
+    for task, winners in served:  # while the last kernels compile
+        task.price_ahead([winner.candidate for winner in winners])
 
 
 def _task(entry: Entry, device: Device) -> Task[Any] | None:
@@ -103,12 +106,11 @@ def _task(entry: Entry, device: Device) -> Task[Any] | None:
 
 
 def _between_buckets(
-    bucket: Task[Any], store: Store, scope: Scope, is_seen: IsSeen
+    bucket: Task[Any], winners: list[Estimate], scope: Scope, is_seen: IsSeen
 ) -> Iterator[Plan]:
-    if (rows := bucket.problem.rows or 0) < 2 or not (found := shipped(bucket, store, scope)):
+    if (rows := bucket.problem.rows or 0) < 2:
         return
     sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
-    winners = found.winners
     least = rows // 2 if rows > buckets.SIDES[0] else 1
     for task in (bucket.with_rows(size) for size in sorted(sizes) if least < size <= rows + 1):
         if task.bucket(task.problem.row_axis).problem != bucket.problem:

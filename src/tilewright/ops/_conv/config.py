@@ -29,6 +29,11 @@ class ConvConfig(Config):
         by_tap = packed.taps * cdiv(packed.channels, self.block_k)
         return pick(self.family.by_pointer, cdiv(depth, self.block_k), by_tap)
 
+    def lines(self, conv: Any) -> Column:
+        """A depthwise strip's inputs span so many lines."""
+        tall = conv.weight.shape[2]
+        return (self.block_k - 1) * conv.stride[0] + (tall - 1) * conv.dilation[0] + 1
+
     def strips(self, conv: Any) -> Column:
         """So many sliding threads cover all the images' widths and channels."""
         n, filters, _, width = conv.out.shape

@@ -189,14 +189,10 @@ class Conv(TiledProblem):
             return None
         bias, residual = (_stretched(views.get(name), out) for name in ("bias", "residual"))
         weight = replace(weight, shape=(out.shape[0], *weight.shape[1:]))
+        product = Matmul(x, weight.transposed, out, bias, residual, self.activation, tf32=self.tf32)
         if self.channels_last or out.shape[1] == 1 or out.strides[2] == 1:
-            return Matmul(
-                x, weight.transposed, out, bias, residual, self.activation, tf32=self.tf32
-            ), False
-        bias, residual = bias and bias.transposed, residual and residual.transposed
-        return Matmul(
-            weight, x.transposed, out.transposed, bias, residual, self.activation, tf32=self.tf32
-        ), True
+            return product, False
+        return product.transposed, True
 
     @property
     def folds(self) -> bool:

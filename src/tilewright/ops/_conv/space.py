@@ -92,10 +92,9 @@ def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
     if is_last and _can_slide(conv):
         configs += _sliding(conv, device, wide)
     c = configs.columns
-    lines = (c.block_k - 1) * conv.stride[0] + (conv.weight.shape[2] - 1) * conv.dilation[0] + 1
     rules = {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "a strip reads few lines": c.family.slides | (lines <= MAX_STRIP_LINES),
+        "a strip reads few lines": c.family.slides | (c.lines(conv) <= MAX_STRIP_LINES),
         "the grid fits 32 bits": c.tiles(problem) < dense.MAX_TILES,
     }
     return Space(configs, rules)

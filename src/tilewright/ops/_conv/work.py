@@ -73,9 +73,7 @@ def _depthwise(c: ConvConfig, conv: Conv, device: Device) -> Work:
     """A step is one column of taps."""
     (n, channels, height, width), (tall, wide) = conv.out.shape, conv.weight.shape[2:]
     area, threads = (c.block_m * c.block_n).astype(float), c.warps * device.target.warp_size
-    lines: Column = np.minimum(
-        (c.block_k - 1) * conv.stride[0] + (tall - 1) * conv.dilation[0] + 1, c.block_k * tall
-    )
+    lines: Column = np.minimum(c.lines(conv), c.block_k * tall)
     items = np.ceil(n * np.ceil(height / c.block_k) * width / c.block_m) * np.ceil(
         channels / c.block_n
     )
