@@ -3,12 +3,15 @@
 import copy
 import io
 import pickle
+from math import prod
 
 import pytest
 import torch
 import transformers
 from helpers import WHERE, run_python
+from torch.autograd import forward_ad
 from torch.nn.utils import prune
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright
 from tilewright._core.store import catalogue
@@ -120,6 +123,45 @@ def test_a_layer_that_was_left_to_pytorch_takes_our_kernel_at_a_size_that_has_on
         with tilewright.settings(mode="serve"):
             found = [misses_of(layer, x) for x in (missed, missed, tuned, tuned, missed)]
     assert found == [1, 1, 0, 0, 1]
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("ours")
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_layer_that_ran_our_kernel_notices_each_change(has_bias):
+    def randn(*shape, skip=0):
+        return torch.randn(skip + prod(shape), device=WHERE).half()[skip:].view(shape)
+
+    def check(x):
+        bias = None if layer.bias is None else layer.bias.double()
+        expected = torch.nn.functional.linear(x.double(), layer.weight.double(), bias)
+        for _ in range(2):
+            torch.testing.assert_close(layer(x).double(), expected, atol=0.02, rtol=0.002)
+
+    layer = tilewright.convert(torch.nn.Linear(16, 16, has_bias).to(WHERE, torch.half))
+    x, own = randn(16, 16), dict(layer._parameters)
+    for other in (x.view(2, 8, 16), x.T, randn(16, 16, skip=1), layer.weight.data):
+        check(x)
+        check(other)
+    changes = [("weight", randn(*n)) for n in ((16, 16), (8, 16))[: 2 - has_bias]]
+    changes += [("weight", randn(16, 16).T), ("weight", randn(16, 16, skip=1)), ("bias", None)]
+    for name, tensor in (*changes, ("bias", randn(16)), ("bias", randn(16, skip=1))):
+        check(x)
+        setattr(layer, name, tensor if tensor is None else torch.nn.Parameter(tensor))
+        check(x)
+        setattr(layer, name, own[name])
+
+    check(x)
+    with torch.autocast(WHERE.type, torch.bfloat16):
+        assert layer(x).dtype is torch.bfloat16
+    check(x)
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    assert counter.get_total_flops() == 2 * 16**3
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent is not None
+    with torch.enable_grad():
+        assert layer(x).requires_grad
 
 
 def test_gpt2s_layers_are_converted_too(ours):

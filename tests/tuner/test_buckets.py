@@ -16,7 +16,7 @@ from tilewright._core.search.ranking import Estimate
 from tilewright._core.trial import Candidate
 from tilewright._tuner.choose import guide_for
 from tilewright.ops._matmul.task import MatmulTask
-from tilewright.ops._matmul.variants import variants, with_typical_rows
+from tilewright.ops._matmul.variants import variants
 
 H100 = DEVICES["h100"]
 
@@ -112,8 +112,9 @@ def test_row_counts_that_are_priced_as_one_have_the_same_schedules():
         tuned = task.with_rows(tuned_m).space("default").members
         for config in draw.sample(tuned, 5):
             own = task.priced(variants([config], task.problem, H100))
-            shared = {e.candidate: e.time_us for e in task.kernels_like([config.candidate()])}
+            typical = MatmulTask(task.typical([config.candidate()]), H100)
+            shared = {e.candidate: e.time_us for e in typical.kernels_like([config.candidate()])}
             assert shared.keys() == {estimate.candidate for estimate in own}
-            if own and with_typical_rows(task.problem, [config]) != task.problem:
+            if own and typical.problem != task.problem:
                 errors.append(abs(shared[own[0].candidate] / own[0].time_us - 1))
     assert len(errors) > 50 and 0 < sum(errors) / len(errors) < 0.02

@@ -22,10 +22,10 @@ from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.trial import Trial
 from tilewright._tuner.choose import _OpMiss
 from tilewright._tuner.keys import store_key
+from tilewright._tuner.stored import _among_winners
 from tilewright._workloads.warm_up import plans_of
 from tilewright.ops._framework import watching
 from tilewright.ops._framework.inspection import task_of
-from tilewright.ops._matmul.task import _priced_variants
 
 H100 = DEVICES["h100"]
 
@@ -280,14 +280,14 @@ def test_warming_up_starts_with_the_kernel_that_took_longest_to_compile(store):
 
 def test_after_warming_up_a_new_length_prices_nothing(store):
     store_made_up_results("linear", store, sizes=(256, 512, 131072))
-    _priced_variants.cache_clear()
+    _among_winners.cache_clear()
     with tilewright.settings(mode="serve", effort="default"):
         list(plans_of([*catalogue.entries(store)], H100))
-        priced = _priced_variants.cache_info().misses
+        priced = _among_winners.cache_info().misses
         for rows in (129, 255, 257, 300, 383, 447, 511):
             miss = _OpMiss(task_for("linear", rows), torch.device("meta"))
             assert miss.predictions(miss.load())
-    assert _priced_variants.cache_info().misses == priced and 0 < priced < 20
+    assert _among_winners.cache_info().misses == priced and 0 < priced < 20
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from random import Random
-from statistics import geometric_mean, median
+from statistics import geometric_mean, quantiles
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -27,7 +27,7 @@ from tilewright._workloads.cases import Case
 
 MAX_TOKENS = 4096
 REQUESTS = 200
-TIMED_REQUESTS, NEW_TOKENS = 20, 32
+TIMED_REQUESTS, NEW_TOKENS = 40, 32
 TUNED_LENGTHS = 12
 # Qwen3-30B-A3B's layers.
 EXPERTS = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "head_dim": 128}
@@ -91,8 +91,9 @@ def _against_plain(plain: Any, name: str) -> Row:
         times_s = {model: wall_s(_generate, (model, words, NEW_TOKENS)) for model in order}
         speeds.append(times_s[plain] / times_s[converted])
     # Going second may be an advantage, so each order has a half in every figure.
-    pairs = zip(speeds[1::2], speeds[2::2], strict=True)
-    return {f"{name}_speed": median(map(geometric_mean, pairs))}
+    pairs = [*map(geometric_mean, zip(speeds[1::2], speeds[2::2], strict=True))]
+    lower, middle, upper = quantiles(pairs)
+    return {f"{name}_speed": middle, f"{name}_quartiles": f"{lower:.3f} to {upper:.3f}"}
 
 
 def _against_each_length(model: Any) -> Row:

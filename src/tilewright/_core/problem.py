@@ -108,8 +108,8 @@ class Problem(ABC):
         """This names the peak rate that its roofline uses."""
         return "fp32"
 
-    @property
-    def operands(self) -> dict[str, Any]:
+    @cached_property
+    def operands(self) -> Mapping[str, Any]:
         names = _fields_of(type(self))
         return {name: value for name in names if isinstance(value := getattr(self, name), View)}
 

@@ -4,7 +4,6 @@ from typing import TypeVar, cast
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import linear
 
 from tilewright import ops
 from tilewright._core.errors import ArgumentError
@@ -22,9 +21,8 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
-        if not is_dynamo_compiling() and self._shortcut.applies(input, weight, bias):
-            return linear(input, weight, bias)
-        return ops.linear(input, weight, bias)
+        result = None if is_dynamo_compiling() else self._shortcut.run(input, weight, bias)
+        return ops.linear(input, weight, bias) if result is None else result
 
 
 def convert(model: M) -> M:

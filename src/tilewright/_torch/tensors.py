@@ -15,10 +15,10 @@ is_surely_contiguous = _prims_common.is_contiguous_for_memory_format_or_false
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
-def guard_for(tensor: Tensor) -> Callable[[Any], bool]:
-    """Dynamo's guard checks all of a tensor's properties in one call, in C++."""
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """Dynamo's guard checks all their properties in one call, in C++. None may come twice."""
     guards: Any = torch._C._dynamo.guards.TensorGuards  # its stub leaves out the tensors
-    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:

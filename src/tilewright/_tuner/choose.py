@@ -62,6 +62,8 @@ def choose(task: Task[Any], where: torch.device | None) -> Choice:
     miss = _OpMiss(task, where)
     if where and workload_log.is_on():
         workload_log.note(workload_entry(task))
+    if miss.is_pinned:  # nothing will run, and a server comes here for each new size
+        return resolve(miss)
     with unobserved(), settings.repeatable(task.must_repeat()):
         return resolve(miss)
 
@@ -145,7 +147,7 @@ class _OpMiss(Miss[Choice]):
         self.where, self.key = where or torch.device("meta"), store_key(task)
         self.store = open_store(config) if where else Store(config.store, persists=False)
         self.scope, self.bucket = Scope(config.backends, config.effort), bucket_of(task)
-        self.may_search = not task.must_repeat()
+        self.may_search, self.is_pinned = not task.must_repeat(), config.is_pinned
         self._is_due: Callable[[], bool] | None = None  # its bucket's
 
     def __str__(self) -> str:
@@ -165,7 +167,7 @@ class _OpMiss(Miss[Choice]):
         return self._is_here and has_rivals and self.bucket is self._task
 
     def stored(self, entry: Entry) -> Choice | None:
-        may_use = self.may_search or self._settings.is_pinned
+        may_use = self.may_search or self.is_pinned
         if not may_use or not (winner := winner_of(self._task, entry, self.scope)):
             return None
         trial = entry.trials[winner.candidate]
@@ -174,7 +176,7 @@ class _OpMiss(Miss[Choice]):
     def is_covered(self) -> bool:
         if not self._is_here or self._shipped:
             return True
-        if self.bucket is not self._task and not self._settings.is_pinned:
+        if self.bucket is not self._task and not self.is_pinned:
             with _exactly():
                 return is_settled(self.bucket)
         return not self.bucket.times_sole_candidate and len(rank(self.bucket, self.scope)) == 1
@@ -275,7 +277,7 @@ class _OpMiss(Miss[Choice]):
 
     @cached_property
     def _shipped(self) -> Shipped | None:
-        is_wanted = self._settings.is_pinned and self.bucket is not self._task
+        is_wanted = self.is_pinned and self.bucket is not self._task
         return shipped(self.bucket, self.store, self.scope) if is_wanted else None
 
     def _winners_elsewhere(self, only_alike: bool = False) -> list[Candidate]:

@@ -92,9 +92,22 @@ def shipped_ranking(task: Task[Any], winners: list[Estimate], scope: Scope) -> l
 
     So `warm_up` knows every kernel that a server will need, whatever sizes it is asked for.
     """
-    vendors = vendors_of(task, scope)
+    typical, device = task.typical(winner.candidate for winner in winners), task.device
+    ranking = _among_winners(type(task), typical, device, (*winners,), scope, constants_for(device))
+    return ranking or [*ranking_of(task, scope)[:1]]
+
+
+@lru_cache(maxsize=8192)  # pricing takes longer than all else that a new row count needs
+def _among_winners(
+    kind: type[Task[Any]],
+    problem: Problem,
+    device: Device,
+    winners: tuple[Estimate, ...],
+    scope: Scope,
+    constants: object,
+) -> list[Estimate]:
+    vendors = vendors_of(task := kind(problem, device), scope)
     ranking = Ranking.of(vendors)
     if ours := [winner.candidate for winner in winners if winner.candidate.backend == "triton"]:
         ranking += task.kernels_like(ours) or task.kernels(scope.effort)
-    codes = {*map(buckets.code_of, winners), *vendors}
-    return buckets.best_with(ranking, codes) or [*ranking_of(task, scope)[:1]]
+    return buckets.best_with(ranking, {*map(buckets.code_of, winners), *vendors})

@@ -84,8 +84,13 @@ class Task(ABC, Generic[P]):
         """
         return Ranking.of({})
 
-    def price_ahead(self, candidates: Sequence[Candidate]) -> None:
-        """Afterwards `kernels_like` is quick for these candidates, at the sizes of this bucket."""
+    def typical(self, candidates: Iterable[Candidate]) -> P:
+        """The result is priced in place of all the sizes on which these candidates run alike."""
+        return self.problem
+
+    def typical_rows(self, candidates: Iterable[Candidate]) -> Iterable[int]:
+        """These sizes of this bucket lead to each `typical` problem that stands for several."""
+        return ()
 
     def plan(self, candidate: Candidate) -> Plan:
         return Plan(()) if candidate.backend == "torch" else self.plan_for(self.problem, candidate)

@@ -90,10 +90,11 @@ def _all_plans(entries: list[Entry], device: Device, is_seen: IsSeen) -> Iterato
     served = []
     for task, scope in found:
         if results := shipped(task, store, scope):
-            served.append((task, results.winners))
+            served.append((task, results.winners, scope))
             yield from _between_buckets(task, results.winners, scope, is_seen)
-    for task, winners in served:  # while the last kernels compile
-        task.price_ahead([winner.candidate for winner in winners])
+    for task, winners, scope in served:  # priced ahead, while the last kernels compile
+        for rows in task.typical_rows(winner.candidate for winner in winners):
+            shipped_ranking(task.with_rows(rows), winners, scope)
 
 
 def _task(entry: Entry, device: Device) -> Task[Any] | None:

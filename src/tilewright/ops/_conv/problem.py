@@ -179,7 +179,7 @@ class Conv(TiledProblem):
         is_pointwise &= self.padding == (0, 0) and self.stride == (1, 1)
         if not is_pointwise or self.groups > 1 or self.is_transposed:
             return None
-        named = self.operands
+        named = dict(self.operands)
         weight = named.pop("weight").as_matrix
         assert weight is not None
         views = {name: images.as_matrix for name, images in named.items()}

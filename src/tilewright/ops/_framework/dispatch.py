@@ -165,8 +165,8 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         route = counting_misses(route)
     if workload_log.is_on():
         route = tallying(route, workload_log.note(workload_entry(task)))
-    elif choice.candidate.backend == "torch" and not (choice.is_due or capturing(first.device)):
-        call.note_pytorchs_turn(choice.is_miss)
+    elif not (choice.is_due or capturing(first.device)):
+        call.note_choice(None if choice.candidate.backend == "torch" else route, choice.is_miss)
     return _until(choice.is_due, key, route, again) if choice.is_due else route
 
 

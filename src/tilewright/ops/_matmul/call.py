@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from numbers import Complex, Real
 from typing import Any, ClassVar
 
@@ -133,7 +133,7 @@ class _DenseCall(ProductCall):
         return partial(differentiable, is_linear, self.result_dtype, self.options.get("activation"))
 
     def task(self, device: Device) -> MatmulTask:
-        views, (alpha, beta) = self._views(), self.values[ALPHA:]
+        views, (alpha, beta) = self._views, self.values[ALPHA:]
         operands = {name: describe(view) for name, view in views.items()}
         a, b = operands["a"], operands["b"]
         fresh = Operand.dense(DTYPE_NAMES[self.result_dtype], (*a.shape[:2], b.shape[2]))
@@ -146,6 +146,7 @@ class _DenseCall(ProductCall):
         )
         return MatmulTask(problem, device, views)
 
+    @cached_property
     def _views(self) -> dict[str, Tensor]:
         """Each operand is seen as [batch, rows, columns], under the problem's name for it."""
         named = {n: t.detach() for n, t in zip(TENSORS, self.values, strict=False) if t is not None}
@@ -232,17 +233,17 @@ class LinearCall(_DenseCall):
             return lambda x, weight, bias, *_: linear(x, weight, bias)
         return vendor.linear_route(candidate, activation, self.result_dtype)
 
-    def note_pytorchs_turn(self, is_miss: bool) -> None:
+    def note_choice(self, kernel: Route | None, is_miss: bool) -> None:
         x, weight, bias, residual = self.values[:OUT]
         if self.options["activation"] is None and residual is None:
-            shortcut.add(x, weight, bias, is_miss)
+            shortcut.add(x, weight, bias, kernel, is_miss)
 
     def rewriting(self) -> Rewriting | None:
         """Leading dimensions that no single stride describes are flattened by a copy."""
         if self.is_trivial or self.needs_gradient:
             return None
         with suppress(RuntimeError):
-            self._views()
+            _ = self._views
             return None
         shape = self.result_shape
 

@@ -1,9 +1,8 @@
 """A `MatmulTask` tunes a dense product."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from tilewright._core.columns import Column
 from tilewright._core.device import MIB, Device
-from tilewright._core.model.calibration import constants_for
 from tilewright._core.model.work import Work
 from tilewright._core.search import buckets
 from tilewright._core.search.ranking import Ranking
@@ -30,7 +28,7 @@ from tilewright.ops._matmul import SPEC, power, vendor
 from tilewright.ops._matmul.config import DenseConfig
 from tilewright.ops._matmul.plan import DensePlanner
 from tilewright.ops._matmul.space import lies_as_a_layer, space
-from tilewright.ops._matmul.variants import EXACT_ROWS, ROW_STEP, variants, with_typical_rows
+from tilewright.ops._matmul.variants import EXACT_ROWS, alike_rows, variants
 
 # An operand above this size is borrowed, not sampled, if a candidate will copy it too.
 SMALL_OPERAND_BYTES = 16 * MIB
@@ -51,16 +49,23 @@ class MatmulTask(TiledTask[Matmul]):
         self._inputs, self._borrowed = inputs or {}, dict[str, Tensor]()
 
     def kernels_like(self, candidates: Iterable[Candidate]) -> Ranking:
-        others = tuple(Config.of(c) for c in candidates if c.backend == "triton")
-        if not (others and lies_as_a_layer(self.problem)):
+        if not ((others := _configs(candidates)) and lies_as_a_layer(self.problem)):
             return Ranking.of({})
-        alike = with_typical_rows(self.problem, others)
-        return _priced_variants(others, alike, self.device, constants_for(self.device))
+        return self.priced(variants(others, self.problem, self.device))
 
-    def price_ahead(self, candidates: Sequence[Candidate]) -> None:
-        if (m := self.problem.m) in buckets.SIDES:  # the longer buckets have too many sizes
-            for rows in range(m - 1, max(m // 2, EXACT_ROWS), -ROW_STEP):
-                self.with_rows(rows).kernels_like(candidates)
+    def typical(self, candidates: Iterable[Candidate]) -> Matmul:
+        alike = alike_rows(self.problem.m, _configs(candidates))
+        if len(alike) == 1 or not lies_as_a_layer(self.problem):
+            return self.problem
+        typical = self.problem.with_rows(alike[len(alike) // 2])
+        return typical if lies_as_a_layer(typical) else self.problem
+
+    def typical_rows(self, candidates: Iterable[Candidate]) -> Iterator[int]:
+        configs, rows = _configs(candidates), max(self.problem.m // 2, EXACT_ROWS) + 1
+        while rows < self.problem.m <= buckets.SIDES[-1]:  # the longer buckets have too many
+            if len(alike := alike_rows(rows, configs)) > 1:
+                yield rows
+            rows = alike.stop
 
     def handicaps(self, work: Work) -> Column:
         return power.handicaps(work, self.problem) if power.is_bound_by_power(self.problem) else 1.0
@@ -106,8 +111,5 @@ class MatmulTask(TiledTask[Matmul]):
         return compare(batches, sums, SUM_TOLERANCE[problem.precision], problem.activation, beta)
 
 
-@lru_cache(maxsize=4096)  # pricing takes longer than all else that a new row count needs
-def _priced_variants(
-    others: tuple[Config, ...], problem: Matmul, device: Device, constants: object
-) -> Ranking:
-    return MatmulTask(problem, device).priced(variants(others, problem, device))
+def _configs(candidates: Iterable[Candidate]) -> list[Config]:
+    return [Config.of(candidate) for candidate in candidates if candidate.backend == "triton"]

@@ -8,7 +8,6 @@ from tilewright.ops._gemm import space as common
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._matmul.config import DenseConfig
-from tilewright.ops._matmul.space import lies_as_a_layer
 
 EXACT_ROWS = 128  # up to here, every row changes what a tile loads
 ROW_STEP = 64
@@ -28,14 +27,13 @@ def variants(others: Sequence[Config], problem: Matmul, device: Device) -> commo
     return Space(configs, common.rules(configs.columns, problem, device)).table
 
 
-def with_typical_rows(problem: Matmul, configs: Sequence[Config]) -> Matmul:
-    """The result stands for all row counts within one ROW_STEP, which have the same tiles.
+def alike_rows(rows: int, configs: Sequence[Config]) -> range:
+    """These row counts have the same tiles as `rows` has, and so the same `variants`.
 
-    They then have the same `variants`. A count that fills its step has no overhang to pay for.
+    A count that fills its tiles stands alone, as it has no overhang to pay for.
     """
-    rest = problem.m % ROW_STEP
-    heights = (c.block_n if c.swap else c.group_rows for c in configs)
-    if problem.m <= EXACT_ROWS or not rest or any(height % ROW_STEP for height in heights):
-        return problem
-    typical = problem.with_rows(problem.m - rest + ROW_STEP // 2)
-    return typical if lies_as_a_layer(typical) else problem
+    heights = {ROW_STEP, *(c.block_n if c.swap else c.group_rows for c in configs)}
+    if rows <= EXACT_ROWS or not all(rows % height for height in heights):
+        return range(rows, rows + 1)
+    below = max(rows - rows % height for height in heights)
+    return range(below + 1, min(rows + -rows % height for height in heights))
