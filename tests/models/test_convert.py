@@ -126,6 +126,20 @@ def test_a_layer_that_was_left_to_pytorch_takes_our_kernel_at_a_size_that_has_on
 
 
 @torch.no_grad()
+def test_an_empty_store_misses_each_bucket_and_a_later_result_serves_a_new_size(tmp_path):
+    layer = tilewright.convert(torch.nn.Linear(24, 8).to(WHERE, torch.half))
+    xs = {rows: torch.randn(rows, 24, device=WHERE, dtype=torch.half) for rows in (0, 3, 5, 7, 20)}
+    with tilewright.settings(mode="serve", backends="triton", effort="quick"):
+        assert [misses_of(layer, xs[rows]) for rows in (3, 5, 0, 20, 5)] == [1, 1, 0, 1, 1]
+        tilewright.stats(misses_to=tmp_path / "missed.jsonl")
+        with tilewright.settings(mode="tune", buckets=False):
+            layer(xs[7])
+        assert misses_of(layer, xs[7]) == 0
+    missed = (tmp_path / "missed.jsonl").read_text().replace(" ", "")
+    assert all(f"[1,{bucket},24]" in missed for bucket in (16, 32))
+
+
+@torch.no_grad()
 @pytest.mark.usefixtures("ours")
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_layer_that_ran_our_kernel_notices_each_change(has_bias):

@@ -1,14 +1,16 @@
 """`convert` has a model's linear layers call our ops, without `torch.compile`."""
 
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear
 
 from tilewright import ops
+from tilewright._core.counts import COUNTS
 from tilewright._core.errors import ArgumentError
-from tilewright._torch.tensors import weight_and_bias
-from tilewright.ops._matmul.shortcut import Shortcut
+from tilewright._core.settings import raw_overrides
+from tilewright.ops._matmul.shortcut import PASS, Shortcut
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -20,8 +22,31 @@ class Linear(nn.Linear):
     _shortcut = Shortcut(0)  # for a layer that a library builds from another's class
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = weight_and_bias(self)
-        result = None if is_dynamo_compiling() else self._shortcut.run(input, weight, bias)
+        """The usual case is written out here, as each further Python frame slows decoding."""
+        own: Any = self._parameters  # a module's `__getattr__` would cost two
+        if "weight" in own and "bias" in own:
+            weight, bias = own["weight"], own["bias"]
+        else:  # pruning, for one, makes a plain attribute of a parameter
+            weight, bias = self.weight, self.bias
+        if is_dynamo_compiling() or type(input) is not Tensor or is_grad_enabled():
+            return ops.linear(input, weight, bias)
+        last = self._shortcut
+        if (
+            last.place > PASS.place
+            and last.table is PASS.table
+            and PASS.overrides is raw_overrides()
+            and input.numel() == last.elements
+            and input.dtype is last.dtype
+        ):
+            PASS.place = last.place
+        elif renewed := last.renewed(input, weight, bias):
+            last = vars(self)["_shortcut"] = renewed
+        else:
+            return ops.linear(input, weight, bias)
+        if not last.kernel:
+            COUNTS.misses += last.is_miss
+            return linear(input, weight, bias)
+        result = last.kernel(input, weight, bias)
         return ops.linear(input, weight, bias) if result is None else result
 
 

@@ -21,14 +21,6 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
-def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """A module's `__getattr__` takes longer over these than a small product takes to launch."""
-    own = layer._parameters
-    if "weight" in own and "bias" in own:
-        return own["weight"], own["bias"]
-    return layer.weight, layer.bias  # pruning, for one, makes a plain attribute of a parameter
-
-
 @contextmanager
 def keeping_versions(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Autograd would refuse a saved tensor that has been written, even if it was put back."""

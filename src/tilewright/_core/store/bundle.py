@@ -166,6 +166,9 @@ class BundledStore(Store):
             names = [n for n in self._bundle.offsets if n.rpartition("/")[0] == self._subfolder]
         yield from filter(None, map(self._shipped, names[:limit]))
 
+    def is_empty(self) -> bool:
+        return False
+
     def ships(self, key: dict[str, Any]) -> bool:
         return self._shipped(entry_id(key)) is not None
 

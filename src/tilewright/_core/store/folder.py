@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -85,6 +86,13 @@ class Store:
 
     def paths(self) -> list[Path]:
         return sorted(self.folder.glob("?" * 32 + ".json"))
+
+    def is_empty(self) -> bool:
+        """The answer takes no longer for a large store."""
+        with suppress(OSError), os.scandir(self.folder) as files:
+            if any(file.name.endswith(".json") for file in files):
+                return False
+        return not self._unsaved
 
     def path(self, key: dict[str, Any]) -> Path:
         return self.folder / _file_name(key)

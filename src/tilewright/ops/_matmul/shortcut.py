@@ -5,13 +5,14 @@ asks slows it by about 0.5%. So the environment and PyTorch's switches are read 
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, float32, is_grad_enabled
-from torch.nn.functional import linear
 
-from tilewright._core.counts import COUNTS
-from tilewright._core.settings import fingerprint, raw_overrides
+from tilewright._core import settings
+from tilewright._core.search import buckets
+from tilewright._core.store.bundle import open_store
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._torch.machinery import may_be_intercepted, never_trace
 from tilewright._torch.switches import is_deterministic, products_use_tf32
@@ -22,23 +23,51 @@ from tilewright._tuner.task import Route
 MAX_CONDITIONS = 64
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]  # None if it cannot take them
+Table = dict[Hashable, tuple[Kernel | None, bool]]  # a `Shortcut`'s kernel and is_miss, by call
 
 
-class Chosen(NamedTuple):
-    """This is what ran for one size. The first three fields say whether it still holds."""
+@dataclass(slots=True)
+class Pass:
+    """A pass through a model begins when a layer's `place` is not after the last one's."""
 
-    among: object = None  # the table that it is in
-    elements: int = 0  # of the input
-    dtype: object = None
-    is_miss: bool = False
-    kernel: Kernel | None = None  # None is for PyTorch's own
+    overrides: object = None  # that it began under
+    table: Table = field(default_factory=dict)
+    place: int = 0  # of the layer that ran last
 
 
-Table = dict[Hashable, Chosen]
-
+PASS = Pass()
 _by_conditions: dict[Hashable, Table] = {}
-_pass: tuple[object, Table] = None, {}  # with the overrides that it began under
-_place = 0  # of the layer that ran last
+
+
+@dataclass(slots=True, eq=False)
+class Shortcut:
+    """Each layer has one. It holds for one table, and an input of one size and type."""
+
+    place: int
+    table: Table | None = None
+    elements: int = 0
+    dtype: object = None
+    kernel: Kernel | None = None  # None is for PyTorch's own
+    is_miss: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shortcut, (self.place,)
+
+    def renewed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "Shortcut | None":
+        """The result is None for a new call. This one stays as it is, for other threads."""
+        table = PASS.table
+        if self.place <= PASS.place or PASS.overrides is not settings.raw_overrides():
+            table = _read_conditions()
+        PASS.place = self.place
+        if self.table is table and x.numel() == self.elements and x.dtype is self.dtype:
+            return self
+        found = table.get(_key(x, weight, bias)) or _missed_bucket(table, x, weight, bias)
+        # TF32's switch is too slow to read for every type, so fp32 is looked up in each call.
+        dtype = None if x.dtype is float32 else x.dtype
+        return found and Shortcut(self.place, table, x.numel(), dtype, *found)
+
+
+never_trace(Shortcut.renewed)  # Dynamo would, once it has given up on the layer
 
 
 def add(x: Tensor, weight: Tensor, bias: Any, kernel: Route | None, is_miss: bool) -> None:
@@ -48,45 +77,15 @@ def add(x: Tensor, weight: Tensor, bias: Any, kernel: Route | None, is_miss: boo
         return
     if len(table := _read_conditions()) >= LIMIT:
         table.clear()
-    guarded = _guarded(kernel, tensors) if kernel else None
-    table[_key(x, weight, bias)] = Chosen(table, x.numel(), x.dtype, is_miss, guarded)
+    table[_key(x, weight, bias)] = _guarded(kernel, tensors) if kernel else None, is_miss
+    if is_miss and x.is_contiguous() and settings.current().buckets:
+        table[_key(x, weight, bias, by_bucket=True)] = None, True
 
 
-class Shortcut:
-    """Each layer has one. A pass begins when a layer's `place` is not after the last one's."""
-
-    __slots__ = ("_last", "_place")
-
-    def __init__(self, place: int) -> None:
-        self._place, self._last = place, (*Chosen(),)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Shortcut, (self._place,)
-
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """The result is None if the call must go to `ops.linear`."""
-        global _place
-        if type(x) is not Tensor or is_grad_enabled():
-            return None
-        overrides, table = _pass
-        if self._place <= _place or overrides is not raw_overrides():
-            table = _read_conditions()
-        _place = self._place
-        among, elements, dtype, is_miss, kernel = self._last
-        if not (among is table and x.numel() == elements and x.dtype is dtype):
-            if (chosen := table.get(_key(x, weight, bias))) is None:
-                return None
-            is_miss, kernel = chosen.is_miss, chosen.kernel
-            if x.dtype is not float32:  # TF32's switch is too slow to read for every type
-                self._last = (*chosen,)  # a plain tuple unpacks faster
-        if kernel:
-            return kernel(x, weight, bias)
-        if is_miss:
-            COUNTS.misses += 1
-        return linear(x, weight, bias)
-
-
-never_trace(Shortcut.run)  # Dynamo would, once it has given up on the layer
+def _missed_bucket(table: Table, x: Tensor, weight: Tensor, bias: Any) -> tuple[None, bool] | None:
+    """With nothing stored, no size in a bucket that has missed can have a winner of its own."""
+    has_missed = x.numel() >= weight.shape[-1] > 0 and _key(x, weight, bias, True) in table
+    return (None, True) if has_missed and open_store(settings.current()).is_empty() else None
 
 
 def _guarded(kernel: Route, tensors: tuple[Tensor, ...]) -> Kernel:
@@ -105,18 +104,19 @@ def _guarded(kernel: Route, tensors: tuple[Tensor, ...]) -> Kernel:
         except OtherSMsError:
             return None
 
+    never_trace(run)
     return run
 
 
 def _read_conditions() -> Table:
-    global _pass
     if len(_by_conditions) >= MAX_CONDITIONS:
         _by_conditions.clear()
-    table = _by_conditions.setdefault((fingerprint(), is_deterministic()), {})
-    _pass = raw_overrides(), table
+    table = _by_conditions.setdefault((settings.fingerprint(), is_deterministic()), {})
+    PASS.overrides, PASS.table = settings.raw_overrides(), table
     return table
 
 
-def _key(x: Tensor, weight: Tensor, bias: Tensor | None) -> Hashable:
+def _key(x: Tensor, weight: Tensor, bias: Tensor | None, by_bucket: bool = False) -> Hashable:
+    size = buckets.of_side(x.numel() // weight.shape[-1]) if by_bucket else x.numel()
     uses_tf32 = x.dtype is float32 and products_use_tf32()
-    return x.numel(), weight.shape, x.dtype, uses_tf32, x.is_contiguous(), bias is None
+    return size, by_bucket, weight.shape, x.dtype, uses_tf32, x.is_contiguous(), bias is None
