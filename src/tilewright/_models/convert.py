@@ -30,17 +30,18 @@ class Linear(nn.Linear):
             weight, bias = self.weight, self.bias
         if is_dynamo_compiling() or type(input) is not Tensor or is_grad_enabled():
             return ops.linear(input, weight, bias)
-        last = self._shortcut
+        shortcut = self._shortcut
+        last = shortcut.last
         if (
-            last.place > PASS.place
+            shortcut.place > PASS.place
             and last.table is PASS.table
             and PASS.overrides is raw_overrides()
             and input.numel() == last.elements
             and input.dtype is last.dtype
         ):
-            PASS.place = last.place
-        elif renewed := last.renewed(input, weight, bias):
-            last = vars(self)["_shortcut"] = renewed
+            PASS.place = shortcut.place
+        elif found := shortcut.find(input, weight, bias):
+            last = found
         else:
             return ops.linear(input, weight, bias)
         if not last.kernel:

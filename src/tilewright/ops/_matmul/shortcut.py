@@ -23,7 +23,18 @@ from tilewright._tuner.task import Route
 MAX_CONDITIONS = 64
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]  # None if it cannot take them
-Table = dict[Hashable, tuple[Kernel | None, bool]]  # a `Shortcut`'s kernel and is_miss, by call
+Table = dict[Hashable, "Chosen"]  # under one set of conditions, by call
+
+
+@dataclass(slots=True, eq=False)
+class Chosen:
+    """It holds for as long as its table does, for an input of one size and type."""
+
+    table: Table | None = None
+    elements: int = 0
+    dtype: object = None
+    kernel: Kernel | None = None  # None is for PyTorch's own
+    is_miss: bool = False
 
 
 @dataclass(slots=True)
@@ -41,33 +52,28 @@ _by_conditions: dict[Hashable, Table] = {}
 
 @dataclass(slots=True, eq=False)
 class Shortcut:
-    """Each layer has one. It holds for one table, and an input of one size and type."""
+    """Each layer has one."""
 
     place: int
-    table: Table | None = None
-    elements: int = 0
-    dtype: object = None
-    kernel: Kernel | None = None  # None is for PyTorch's own
-    is_miss: bool = False
+    last: Chosen = field(default_factory=Chosen)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shortcut, (self.place,)
 
-    def renewed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "Shortcut | None":
-        """The result is None for a new call. This one stays as it is, for other threads."""
+    def find(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Chosen | None:
         table = PASS.table
         if self.place <= PASS.place or PASS.overrides is not settings.raw_overrides():
             table = _read_conditions()
         PASS.place = self.place
-        if self.table is table and x.numel() == self.elements and x.dtype is self.dtype:
-            return self
-        found = table.get(_key(x, weight, bias)) or _missed_bucket(table, x, weight, bias)
-        # TF32's switch is too slow to read for every type, so fp32 is looked up in each call.
-        dtype = None if x.dtype is float32 else x.dtype
-        return found and Shortcut(self.place, table, x.numel(), dtype, *found)
+        if (found := table.get(key := _key(x, weight, bias))) is None:
+            if not _must_miss(table, x, weight, bias):
+                return None
+            found = _enter(table, key, x, None, is_miss=True)
+        self.last = found
+        return found
 
 
-never_trace(Shortcut.renewed)  # Dynamo would, once it has given up on the layer
+never_trace(Shortcut.find)  # Dynamo would, once it has given up on the layer
 
 
 def add(x: Tensor, weight: Tensor, bias: Any, kernel: Route | None, is_miss: bool) -> None:
@@ -75,17 +81,25 @@ def add(x: Tensor, weight: Tensor, bias: Any, kernel: Route | None, is_miss: boo
     is_aligned = not any(tensor.data_ptr() & 15 for tensor in tensors)
     if is_grad_enabled() or not (weight.is_contiguous() and is_aligned):
         return
-    if len(table := _read_conditions()) >= LIMIT:
-        table.clear()
-    table[_key(x, weight, bias)] = _guarded(kernel, tensors) if kernel else None, is_miss
+    table, guarded = _read_conditions(), _guarded(kernel, tensors) if kernel else None
+    chosen = _enter(table, _key(x, weight, bias), x, guarded, is_miss)
     if is_miss and x.is_contiguous() and settings.current().buckets:
-        table[_key(x, weight, bias, by_bucket=True)] = None, True
+        table[_key(x, weight, bias, by_bucket=True)] = chosen
 
 
-def _missed_bucket(table: Table, x: Tensor, weight: Tensor, bias: Any) -> tuple[None, bool] | None:
+def _enter(table: Table, key: Hashable, x: Tensor, kernel: Kernel | None, is_miss: bool) -> Chosen:
+    if len(table) >= LIMIT:
+        table.clear()
+    # TF32's switch is too slow to read for every type, so fp32 is looked up in each call.
+    dtype = None if x.dtype is float32 else x.dtype
+    chosen = table[key] = Chosen(table, x.numel(), dtype, kernel, is_miss)
+    return chosen
+
+
+def _must_miss(table: Table, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """With nothing stored, no size in a bucket that has missed can have a winner of its own."""
     has_missed = x.numel() >= weight.shape[-1] > 0 and _key(x, weight, bias, True) in table
-    return (None, True) if has_missed and open_store(settings.current()).is_empty() else None
+    return has_missed and open_store(settings.current()).is_empty()
 
 
 def _guarded(kernel: Route, tensors: tuple[Tensor, ...]) -> Kernel:
