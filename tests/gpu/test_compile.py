@@ -15,7 +15,7 @@ from tilewright._core.device import DEVICES
 from tilewright._core.launch import KernelSpec
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu.cuda_driver import Parameters
-from tilewright._gpu.pool import POOL, CompilePool
+from tilewright._gpu.pool import AHEAD, POOL, WANTED, CompilePool
 from tilewright._gpu.program import start_compiling, wait_for_binaries
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import POINTER, TMA
@@ -94,6 +94,19 @@ def test_the_compiler_has_the_last_word_on_shared_memory():
 
 def test_equal_specs_compile_once():
     assert POOL.submit(small_spec()) is POOL.submit(small_spec())
+
+
+def test_what_is_asked_for_goes_before_what_is_compiled_ahead(monkeypatch):
+    monkeypatch.setattr("tilewright._gpu.pool.MAX_WORKERS", 1)
+    pool = CompilePool()
+    specs = [KernelSpec(f"missing:kernel{n}", (), (), H100.target) for n in range(5)]
+    with pool._changed:  # so that none starts before all are queued
+        priorities = (AHEAD + 1, AHEAD, WANTED, AHEAD + 2, AHEAD + 2)
+        jobs = [pool.submit(*pair) for pair in zip(specs, priorities, strict=True)]
+        pool.hurry(jobs[3])
+        assert pool.submit(specs[4]) is jobs[4]
+    assert all(job.exception() for job in jobs)
+    assert sorted(range(5), key=lambda n: jobs[n].started) == [2, 3, 4, 1, 0]
 
 
 def test_a_crash_or_an_error_costs_one_candidate(tmp_path, monkeypatch):

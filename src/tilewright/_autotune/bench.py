@@ -13,6 +13,7 @@ from tilewright._autotune.configs import Config
 from tilewright._autotune.isolation import Quarantine
 from tilewright._autotune.memory import Memory
 from tilewright._autotune.options import Options
+from tilewright._autotune.scout import SCOUT
 from tilewright._autotune.stopwatch import Stopwatch, has_own_bench, judge_of
 from tilewright._autotune.verifier import Verifier
 from tilewright._core.launch import Resources
@@ -64,6 +65,8 @@ class KernelBench(ConfigBench):
     def _plan(self, candidates: Sequence[Candidate]) -> dict[Candidate, Build]:
         planned = {c: self._builder.plan(self._call, self._candidates[c]) for c in candidates}
         self._builder.submit(planned[c] for c in likeliest_first(candidates))
+        if self._builder.is_unforeseen and not self._trials:
+            SCOUT.start(self._call)
         if any(build.job for build in planned.values()):
             self._warm_up()
         return planned

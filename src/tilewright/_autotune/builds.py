@@ -7,7 +7,8 @@ from typing import Any
 
 from tilewright._autotune.call import Call
 from tilewright._autotune.configs import Config
-from tilewright._gpu.pool import POOL, Job
+from tilewright._autotune.scout import SCOUT
+from tilewright._gpu.pool import POOL, URGENT, WANTED, Job
 from tilewright._triton import jit
 from tilewright._triton.jit import Arguments, Compilation, FrontEnd
 
@@ -38,7 +39,7 @@ class Builder:
     def __init__(self, front_end: FrontEnd | None = None) -> None:
         self._front_end = front_end or FrontEnd()
         self._jobs: dict[str, Job] = {}  # by cache hash
-        self._launchers: dict[str, Thread] = {}
+        self.is_unforeseen = False  # it has compiled something that no scout had found
 
     def plan(self, call: Call, config: Config) -> Build:
         """This step is quick, and is the only one that needs the call's arguments."""
@@ -60,10 +61,9 @@ class Builder:
             return Build()  # as above
         if compilation is None:
             return Build()
-        signature = str([str(kind)[:10] for kind in compilation.source.signature.values()])
-        if signature not in self._launchers:
-            self._launchers[signature] = jit.start_building_launcher(compilation)
-        return Build(compilation, launcher=self._launchers[signature])
+        signature, options = compilation.source.signature, vars(compilation.options)
+        launcher = jit.start_building_launcher(signature, compilation.target, options)
+        return Build(compilation, launcher=launcher)
 
     def submit(self, builds: Iterable[Build], urgent: bool = False) -> None:
         for build in builds:
@@ -78,8 +78,12 @@ class Builder:
         cache_hash = compilation.cache_hash
         if (job := self._jobs.get(cache_hash)) and job.original.abandoned:
             del self._jobs[cache_hash]  # by another config that shares the kernel
+        if cache_hash not in self._jobs and (job := SCOUT.take(cache_hash)):
+            self._jobs[cache_hash] = job
         if cache_hash not in self._jobs and not compilation.is_on_disk():
-            self._jobs[cache_hash] = POOL.submit(self._front_end.spec(compilation), urgent)
+            spec = self._front_end.spec(compilation)
+            self._jobs[cache_hash] = POOL.submit(spec, URGENT if urgent else WANTED)
+            self.is_unforeseen = True
         return self._jobs.get(cache_hash)
 
 

@@ -17,6 +17,7 @@ from tilewright._autotune.call import Call, tensor_of
 from tilewright._autotune.configs import Config
 from tilewright._autotune.miss import Guess, KernelMiss
 from tilewright._autotune.options import Options
+from tilewright._autotune.scout import SCOUT
 from tilewright._autotune.stored_winners import StoredWinners
 from tilewright._core import settings, workload_log
 from tilewright._core.launch import leaves
@@ -162,6 +163,10 @@ def _find_config(
 
 def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
     tuner = call.tuner
+    if SCOUT.is_dry_run:
+        configs = KernelMiss(call, state.stored(call, settings.current())).first_configs()
+        SCOUT.foresee(call, configs)
+        return configs[0]
     if workload_log.is_on() and not call.kwargs.get("warmup"):
         workload_log.note(recorded_call.workload_entry(call))
 

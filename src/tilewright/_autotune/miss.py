@@ -16,8 +16,10 @@ from tilewright._autotune.stopwatch import judge_of
 from tilewright._autotune.stored_winners import StoredWinners
 from tilewright._core import settings
 from tilewright._core.counts import COUNTS
+from tilewright._core.search.neighbour_guide import NeighbourGuide
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.search import Trials
+from tilewright._core.search.stragglers import likeliest_first
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
@@ -83,6 +85,13 @@ class KernelMiss(ConfigMiss[Config | Guess]):
                 return None  # an argument outside the key has changed what it compiles to
             return self._adopt(entry, winner, entry.trials)
         return None
+
+    def first_configs(self) -> list[Config]:
+        """Resolving the miss would start by compiling these, in this order."""
+        if winner := self._stored_winner(self.store.load(self.key)):
+            return [self._configs[winner]]
+        batch = NeighbourGuide(list(self._configs), self._precedents(), self._limits).propose({})
+        return [self._configs[candidate] for candidate in likeliest_first(batch)]
 
     def stand_in(self, entry: Entry) -> Guess:
         return replace(super().stand_in(entry), is_miss=True)

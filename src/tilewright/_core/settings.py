@@ -133,6 +133,11 @@ def fingerprint() -> Hashable:
     )
 
 
+def is_switched_on(variable: str) -> bool:
+    """The variable is for the whole process, and is on unless it is set."""
+    return TRUTHS[_one_of((*TRUTHS,), os.environ.get(variable) or "1", variable)]
+
+
 def _parse(name: str, value: Any, source: str) -> Any:
     if name in ("store", "bundle"):
         if not isinstance(value, str | os.PathLike) or value == "":

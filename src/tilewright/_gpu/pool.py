@@ -4,7 +4,6 @@ import atexit
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -20,6 +19,8 @@ IDLE_S = 30  # the workers hold memory, so they do not outstay the tuning
 COMPILE_LIMIT_S = 180
 MAX_WORKERS = 32
 POLL_S = 0.05
+# The lowest priority goes first. A job that nobody has asked for yet has AHEAD or more.
+URGENT, WANTED, AHEAD = -1, 0, 1
 
 Spec = KernelSpec | IrSpec
 
@@ -58,7 +59,7 @@ class CompilePool:
         self._server.disown()
         self._server = ForkServer()
         self._changed = threading.Condition()
-        self._queue: deque[Job] = deque()
+        self._queue: dict[Job, int] = {}  # with their priorities
         self._jobs: dict[Spec, Job] = {}
         self._originals: dict[str, Job] = {}
         self._threads = 0
@@ -73,19 +74,22 @@ class CompilePool:
                 self._add_thread()
                 self._server.start()
 
-    def submit(self, spec: Spec, urgent: bool = False) -> Job:
+    def submit(self, spec: Spec, priority: int = WANTED) -> Job:
         with self._changed:
             job = self._jobs.get(spec)
             if job is None or (job.original.abandoned and not job.done()):
                 job = self._jobs[spec] = Job(spec)
                 COUNTS.compiles += 1
-                self._queue.append(job)
-                self._grow(urgent)
+                self._queue[job] = priority
+                self._grow(priority == URGENT)
                 self._changed.notify()
-            if urgent and job in self._queue:
-                self._queue.remove(job)
-                self._queue.appendleft(job)
+            self.hurry(job, priority)
             return job
+
+    def hurry(self, job: Job, priority: int = WANTED) -> None:
+        with self._changed:
+            if job in self._queue:
+                self._queue[job] = min(priority, self._queue[job])
 
     def find(self, spec: Spec) -> Job | None:
         return self._jobs.get(spec)
@@ -121,7 +125,8 @@ class CompilePool:
                 if not self._changed.wait_for(lambda: self._queue, IDLE_S) or self._closed:
                     self._retire(worker)
                     return
-                job = self._queue.popleft()
+                job = min(self._queue, key=self._queue.__getitem__)
+                del self._queue[job]
                 self._idle_threads -= 1
             outcome, worker = self._compile(job, worker)
             with self._changed:

@@ -13,7 +13,7 @@ from tilewright._core.launch import Binary, Launch, Plan
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu import counters
 from tilewright._gpu.cuda_driver import DriverLauncher
-from tilewright._gpu.pool import POOL
+from tilewright._gpu.pool import POOL, URGENT, WANTED
 from tilewright._gpu.probe import sms_of_stream
 from tilewright._torch.cuda import current_device, current_stream, empty_strided
 
@@ -30,7 +30,8 @@ Program = Callable[[Sequence[Any]], None]  # takes the values of the plan's slot
 def start_compiling(plan: Plan, device: Device, urgent: bool = False) -> list[Future[Binary]]:
     if device.interpreted:
         return []
-    return [POOL.submit(launch.spec(device.target), urgent) for launch in plan.launches]
+    priority = URGENT if urgent else WANTED
+    return [POOL.submit(launch.spec(device.target), priority) for launch in plan.launches]
 
 
 def is_compiled(plan: Plan, device: Device, finished: bool = False) -> bool:

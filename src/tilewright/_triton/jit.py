@@ -42,6 +42,23 @@ def compiler_options() -> set[str]:
     return set(vars(make_backend(driver.active.get_current_target()).parse_options({})))
 
 
+def cache_folder() -> str:
+    return str(knobs.cache.dir)
+
+
+def targets_cuda() -> bool:
+    return bool(driver.active.get_current_target().backend == "cuda")
+
+
+def device_properties() -> Any:
+    return driver.active.utils.get_device_properties(driver.active.get_current_device())
+
+
+def answer_device_properties(properties: Any) -> None:
+    """A forked process cannot ask the GPU, so it is told what its parent found."""
+    driver.active.utils.get_device_properties = lambda device: properties
+
+
 def tell_listener(tuner: Any, key: Any, winner: Any, took_s: float | None) -> None:
     """Triton 3.9 has one for its autotuner's results. `took_s` is None for a stored one."""
     if listener := getattr(knobs.autotuning, "listener", None):
@@ -143,7 +160,7 @@ class FrontEnd:
         source, options, target = compilation.source, compilation.options, compilation.target
         return IrSpec(
             compilation.cache_hash,
-            str(knobs.cache.dir),
+            cache_folder(),
             source.name,
             self._ir(compilation),
             source.fn.is_gluon(),
@@ -151,7 +168,7 @@ class FrontEnd:
             triton_key(),
             Target(target.backend, target.arch, target.warp_size),
             dict(vars(options)),
-            os.environ | {"TRITON_CACHE_DIR": str(knobs.cache.dir), "TRITON_INTERPRET": "0"},
+            os.environ | {"TRITON_CACHE_DIR": cache_folder(), "TRITON_INTERPRET": "0"},
         )
 
     def _ir(self, compilation: Compilation) -> str:
@@ -216,13 +233,19 @@ def start_hashing_triton() -> threading.Thread:
     return in_background(triton_key)
 
 
-def start_building_launcher(compilation: Compilation) -> threading.Thread:
+_launchers: dict[tuple[str, ...], threading.Thread] = {}
+
+
+def start_building_launcher(
+    signature: dict[str, Any], target: Any, options: dict[str, Any]
+) -> threading.Thread:
     """Before Triton 3.7, each signature's first launch waits most of a second for a C compiler."""
-    kinds = compilation.source.signature.values()
-    # A launcher's source depends on the binary only through its descriptors' presence.
-    descriptors: list[Any] = [{}] * sum(str(kind).startswith("tensordesc") for kind in kinds)
-    has_tma = compilation.target.backend == "cuda" and compilation.target.arch >= 90
-    metadata = SimpleNamespace(
-        tensordesc_meta=descriptors if has_tma else None, **vars(compilation.options)
-    )
-    return in_background(lambda: driver.active.launcher_cls(compilation.source, metadata))
+    kinds = [str(kind) for kind in signature.values()]
+    if (key := (cache_folder(), *(kind[:10] for kind in kinds))) not in _launchers:
+        # A launcher's source depends on the binary only through its descriptors' presence.
+        descriptors: list[Any] = [{}] * sum(kind.startswith("tensordesc") for kind in kinds)
+        has_tma = target.backend == "cuda" and target.arch >= 90
+        metadata = SimpleNamespace(tensordesc_meta=descriptors if has_tma else None, **options)
+        source = SimpleNamespace(signature=signature)
+        _launchers[key] = in_background(lambda: driver.active.launcher_cls(source, metadata))
+    return _launchers[key]
