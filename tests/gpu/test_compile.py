@@ -103,10 +103,24 @@ def test_what_is_asked_for_goes_before_what_is_compiled_ahead(monkeypatch):
     with pool._changed:  # so that none starts before all are queued
         priorities = (AHEAD + 1, AHEAD, WANTED, AHEAD + 2, AHEAD + 2)
         jobs = [pool.submit(*pair) for pair in zip(specs, priorities, strict=True)]
-        pool.hurry(jobs[3])
+        assert pool.take_over(jobs[3])
         assert pool.submit(specs[4]) is jobs[4]
     assert all(job.exception() for job in jobs)
     assert sorted(range(5), key=lambda n: jobs[n].started) == [2, 3, 4, 1, 0]
+
+
+def test_a_slow_job_that_nobody_has_asked_for_makes_way(tmp_path, monkeypatch):
+    (tmp_path / "slow_import.py").write_text("import time; time.sleep(60)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("tilewright._gpu.pool.MAX_WORKERS", 1)
+    monkeypatch.setattr("tilewright._gpu.pool.AHEAD_LIMIT_S", 0.1)
+    pool = CompilePool()
+    slow = pool.submit(KernelSpec("slow_import:kernel", (), (), H100.target), AHEAD)
+    while slow.running_s < 0.3:
+        time.sleep(0.02)
+    assert not slow.done()
+    assert pool.submit(small_spec()).result(timeout=50).name == "matmul_pointer"
+    assert slow.exception().status is Status.SKIPPED and not pool.take_over(slow)
 
 
 def test_a_crash_or_an_error_costs_one_candidate(tmp_path, monkeypatch):

@@ -56,10 +56,7 @@ class Scout:
         key = (cache_hash, jit.cache_folder())
         with self._lock:
             job, self._jobs[key] = self._jobs.get(key), None
-        if job is None or job.original.abandoned:
-            return None
-        POOL.hurry(job)
-        return job
+        return job if job and POOL.take_over(job) else None
 
     def foresee(self, call: Call, configs: Iterable[Config]) -> None:
         """A dry run calls this in place of a search, with the likeliest config first."""

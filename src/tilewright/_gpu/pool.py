@@ -21,6 +21,7 @@ MAX_WORKERS = 32
 POLL_S = 0.05
 # The lowest priority goes first. A job that nobody has asked for yet has AHEAD or more.
 URGENT, WANTED, AHEAD = -1, 0, 1
+AHEAD_LIMIT_S = 4.0  # after this long, such a job gives its worker to one that is wanted
 
 Spec = KernelSpec | IrSpec
 
@@ -28,9 +29,9 @@ Spec = KernelSpec | IrSpec
 class Job(Future[Any]):
     """A job gives a Binary for a KernelSpec and a CacheEntry for an IrSpec, or a CandidateError."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, priority: int) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.priority = spec, priority
         self.started: float | None = None
         self.digest = ""  # of its code, once lowered
         self.original = self  # the job that compiles that code
@@ -40,6 +41,10 @@ class Job(Future[Any]):
     def running_s(self) -> float:
         started = self.original.started
         return 0.0 if started is None else time.perf_counter() - started
+
+    def hurry(self, priority: int = WANTED) -> None:
+        for job in (self, self.original):
+            job.priority = min(job.priority, priority)
 
     def abandon(self) -> None:
         """This frees the job's core. The job then fails, unless it has finished."""
@@ -59,7 +64,7 @@ class CompilePool:
         self._server.disown()
         self._server = ForkServer()
         self._changed = threading.Condition()
-        self._queue: dict[Job, int] = {}  # with their priorities
+        self._queue: list[Job] = []
         self._jobs: dict[Spec, Job] = {}
         self._originals: dict[str, Job] = {}
         self._threads = 0
@@ -78,18 +83,19 @@ class CompilePool:
         with self._changed:
             job = self._jobs.get(spec)
             if job is None or (job.original.abandoned and not job.done()):
-                job = self._jobs[spec] = Job(spec)
+                job = self._jobs[spec] = Job(spec, priority)
                 COUNTS.compiles += 1
-                self._queue[job] = priority
+                self._queue.append(job)
                 self._grow(priority == URGENT)
                 self._changed.notify()
-            self.hurry(job, priority)
+            job.hurry(priority)
             return job
 
-    def hurry(self, job: Job, priority: int = WANTED) -> None:
+    def take_over(self, job: Job) -> bool:
+        """A job that was started ahead is now wanted. The answer is no if it has been given up."""
         with self._changed:
-            if job in self._queue:
-                self._queue[job] = min(priority, self._queue[job])
+            job.hurry()
+            return not job.original.abandoned
 
     def find(self, spec: Spec) -> Job | None:
         return self._jobs.get(spec)
@@ -125,8 +131,8 @@ class CompilePool:
                 if not self._changed.wait_for(lambda: self._queue, IDLE_S) or self._closed:
                     self._retire(worker)
                     return
-                job = min(self._queue, key=self._queue.__getitem__)
-                del self._queue[job]
+                job = min(self._queue, key=lambda job: job.priority)
+                self._queue.remove(job)
                 self._idle_threads -= 1
             outcome, worker = self._compile(job, worker)
             with self._changed:
@@ -159,6 +165,7 @@ class CompilePool:
             worker.connection.send(job.spec)
             while not job.abandoned and job.running_s < COMPILE_LIMIT_S:
                 if not worker.connection.poll(POLL_S):
+                    self._make_way(job)
                     continue
                 reply = worker.connection.recv()
                 if isinstance(reply, str):
@@ -174,12 +181,19 @@ class CompilePool:
         status = Status.SKIPPED if job.abandoned else Status.COMPILE_ERROR
         return CandidateError(status, f"still compiling after {job.running_s:.1f} s"), None
 
+    def _make_way(self, job: Job) -> None:
+        if job.running_s > AHEAD_LIMIT_S:
+            with self._changed:
+                if job.priority >= AHEAD and any(j.priority < AHEAD for j in self._queue):
+                    job.abandon()
+
     def _claim(self, job: Job, digest: str) -> bool:
         with self._changed:
             original = self._originals.get(digest)
             if original is None or original.abandoned:
                 original = self._originals[digest] = job
             job.digest, job.original = digest, original
+            job.hurry(job.priority)
             return original is job
 
     def _finish(self, job: Job, outcome: Any) -> None:

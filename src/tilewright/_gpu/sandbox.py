@@ -40,11 +40,13 @@ def in_sandbox(work: Callable[[Send], Any]) -> Iterator[Any]:
 
 
 def _messages(pipe: Connection, pid: int) -> Iterator[Any]:
-    with pipe, suppress(EOFError, OSError):
-        while True:
-            yield pipe.recv()
-    with suppress(ChildProcessError):  # the program may collect every child itself
-        os.waitpid(pid, 0)
+    try:
+        with pipe, suppress(EOFError, OSError):
+            while True:
+                yield pipe.recv()
+    finally:
+        with suppress(ChildProcessError):  # the program may collect every child itself
+            os.waitpid(pid, 0)
 
 
 def _confine(pipe: int) -> None:
