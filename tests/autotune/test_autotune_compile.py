@@ -227,6 +227,24 @@ def test_warps_that_must_spill_do_not_catch_up(time_us, registers, most, pending
     assert bool(Evidence(trials, most).against(pending, 0)) == is_dropped
 
 
+@pytest.mark.parametrize(
+    ("registers", "spill_bytes", "compile_s", "compiling_s", "is_dropped"),
+    [
+        (255, 184, 1, 2.1, True),
+        (255, 184, 1, 1.9, False),
+        (255, 0, 1, 3, False),
+        (168, 8, 1, 3, False),  # a stack, with registers to spare
+        (255, 184, 0, 3, False),  # it came from the cache
+    ],
+)
+def test_a_leader_that_spills_waits_twice_its_compilation_for_half_its_warps(
+    registers, spill_bytes, compile_s, compiling_s, is_dropped
+):
+    used = Resources(0, registers, spill_bytes)
+    leader = Trial(config(4), samples_us=(50,), compile_s=compile_s, resources=used)
+    assert bool(Evidence({config(4): leader}, 255).against(config(2), compiling_s)) == is_dropped
+
+
 def test_one_stage_count_of_each_config_compiles_first():
     configs = [config(warps, stages) for warps in (4, 8) for stages in (2, 3, 4)]
     assert likeliest_first(configs)[:2] == [config(8, 3), config(4, 3)]

@@ -41,11 +41,14 @@ class Evidence:
         self._longest_s = max((trial.compile_s for trial in timed), default=math.inf)
         self._times_us: dict[Any, float] = {}
         self._registers: dict[Any, int] = {}
+        self._spillers_s: dict[Any, float] = {}  # compile times of those that are out of registers
         for trial in timed:
             group = _group(trial.candidate)
             self._times_us[group] = min(trial.time_us, self._times_us.get(group, math.inf))
             used = trial.resources.registers if trial.resources else 0
             self._registers[group] = min(used, self._registers.get(group, used))
+            if trial.resources and trial.resources.spill_bytes and used >= max_registers:
+                self._spillers_s[group] = max(trial.compile_s, self._spillers_s.get(group, 0))
         self._crowded = CROWDED * max_registers
 
     def against(self, candidate: Candidate, compiling_s: float) -> str | None:
@@ -55,6 +58,9 @@ class Evidence:
             return f"{own / self._best_us:.1f}x the leader's time with another num_stages"
         if not own and (reason := self._from_more_warps(work, warps)):
             return reason
+        # Twice the code takes at most twice as long, unless far more of it spills.
+        if 0 < 2 * self._spillers_s.get((work, 2 * warps), 0) < compiling_s and not own:
+            return f"spills with {2 * warps} warps, and still compiling after {compiling_s:.1f} s"
         if compiling_s > max(PATIENCE_S, PATIENCE * self._longest_s):
             return f"still compiling after {compiling_s:.1f} s"
         return None
