@@ -39,7 +39,7 @@ class Builder:
     def __init__(self, front_end: FrontEnd | None = None) -> None:
         self._front_end = front_end or FrontEnd()
         self._jobs: dict[str, Job] = {}  # by cache hash
-        self.is_unforeseen = False  # it has compiled something that no scout had found
+        self.is_unforeseen = False  # the last `submit` started a job that no scout had found
 
     def plan(self, call: Call, config: Config) -> Build:
         """This step is quick, and is the only one that needs the call's arguments."""
@@ -66,6 +66,7 @@ class Builder:
         return Build(compilation, launcher=launcher)
 
     def submit(self, builds: Iterable[Build], urgent: bool = False) -> None:
+        self.is_unforeseen = False
         for build in builds:
             if build.compilation and build.job is None:
                 jit.start_hashing_triton().join()
