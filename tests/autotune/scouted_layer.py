@@ -8,6 +8,7 @@ import compile_only  # noqa: F401
 import torch
 import triton
 import triton.language as tl
+import user_kernels
 from user_kernels import add_one, atomic_sum, blocks, cover, ramp, zeros
 
 import tilewright
@@ -20,8 +21,7 @@ ahead = []
 
 @triton.jit
 def scale(x, out, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+    user_kernels.double(x, out, n, BLOCK)
 
 
 @triton.jit
