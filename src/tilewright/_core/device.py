@@ -53,6 +53,10 @@ class Device:
         return self.is_amd or self.capability >= 80
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89  # AMD's fp8 formats are others
+
+    @property
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.target.arch == "gfx942"
 

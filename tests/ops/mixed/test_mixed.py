@@ -57,7 +57,7 @@ def test_random_problems(backends, seed):
     weights, scale_dtype = ["k", "n", "int4"][seed % 3], draw.choice([None, torch.float32])
     *inputs, product = arguments(m, n, k, weights, group, dtype, scale_dtype)
     with tilewright.settings(backends=backends, mode="predict"):
-        result = ops.mixed_mm(*inputs)
+        result = ops.mixed_mm(*inputs, group_size=group)
     assert result.dtype is dtype
     rounded_once(product, dtype, 2e-4 if backends == "triton" else 4 * torch.finfo(dtype).eps)(
         result
@@ -212,14 +212,14 @@ def test_every_config_with_a_short_last_group(packs):
     check_configs([(Forced.of(ops.mixed_mm, *arguments, group_size=128), check)], every=True)
 
 
-def test_a_group_that_is_inferred_and_unusual_is_called_a_guess(ours, caplog):
-    (a, b, scale), exact = saved_in_groups(960, 120, packs=False)
-    for rows in (4, 2):
-        found = ops.mixed_mm(a[:rows], b, scale)
-        torch.testing.assert_close(found.double(), exact[:rows], rtol=5e-3, atol=5e-3)
-    ops.mixed_mm(a, b, scale[:1]), ops.mixed_mm(a, b, scale.repeat(4, 1)[:30])
-    (record,) = caplog.records
-    assert "groups of 120" in record.message and "group_size" in record.message
+def test_a_group_is_inferred_only_if_it_is_a_power_of_two_or_all_of_k(ours):
+    (a, b, scale), exact = saved_in_groups(480, 64, packs=False)
+    with pytest.raises(tilewright.ArgumentError, match=r"groups of 60 .* give `group_size`"):
+        ops.mixed_mm(a, b, scale)
+    found = ops.mixed_mm(a, b, scale, group_size=64)
+    torch.testing.assert_close(found.double(), exact, rtol=5e-3, atol=5e-3)
+    for rows, group in ((scale[:1], 480), (scale.repeat(2, 1)[:15], 32)):
+        assert torch.equal(ops.mixed_mm(a, b, rows), ops.mixed_mm(a, b, rows, group_size=group))
 
 
 def test_groups_that_divide_k_keep_the_key_that_they_had_without_group_size():

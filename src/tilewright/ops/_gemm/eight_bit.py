@@ -21,11 +21,21 @@ def widened(
     scale_a, scale_b = rest[2:]
     with no_autocast():
         if by_block:
-            a, b = by_blocks(a.double(), scale_a, 1), by_blocks(b.double(), scale_b, SCALE_BLOCK)
-            return finished(a @ b, dtype, bias, None, None)
+            return finished(_block_by_block(a, b, scale_a, scale_b), dtype, bias, None, None)
         if a.dtype is torch.int8:
             return finished((a.double() @ b.double()).long().int(), dtype, bias, scale_a, scale_b)
         return finished(a.float() @ b.float(), dtype, bias, scale_a, scale_b)
+
+
+def _block_by_block(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    """Sum over the blocks of K, so that only one block of the weights is ever widened."""
+    sums = a.new_zeros(len(a), b.shape[1], dtype=torch.float32)
+    by_column = scale_b.repeat_interleave(SCALE_BLOCK, 1)[:, : b.shape[1]]
+    for block, start in enumerate(range(0, len(b), SCALE_BLOCK)):
+        places = slice(start, start + SCALE_BLOCK)
+        product = a[:, places].float() @ b[places].float()
+        sums = sums + product * scale_a[:, block, None] * by_column[block]
+    return sums
 
 
 def by_blocks(values: Tensor, scale: Tensor, block_rows: int) -> Tensor:

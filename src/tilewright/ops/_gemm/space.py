@@ -94,8 +94,8 @@ def has_eight_bit_types(problem: Matmul, device: Device) -> bool:
     dtypes = {operand.dtype for operand in problem.operands.values()}
     if "bf16" in dtypes and not device.has_bf16:
         return False
-    # AMD's fp8 formats are others, and Triton has no int8 product for Turing.
-    return device.capability >= 89 or (problem.a.dtype == "i8" and device.capability != 75)
+    # Triton has no int8 product for Turing.
+    return device.has_fp8 or (problem.a.dtype == "i8" and device.capability != 75)
 
 
 def most_stages(c: Config, spare_bytes: Column, problem: Matmul, device: Device) -> Column:

@@ -1,14 +1,11 @@
 """`MixedCall` checks a call of `mixed_mm`, and states the problem that it stands for."""
 
-import logging
-from collections.abc import Hashable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from tilewright._core.device import Device
-from tilewright._core.settings import fingerprint
 from tilewright._tuner.task import Route
 from tilewright.ops._framework.call import FLOATS, FP8, SIXTEEN_BIT, Values
 from tilewright.ops._gemm.problem import Operand
@@ -18,8 +15,6 @@ from tilewright.ops._mixed.packing import PACKED, packed_rows
 from tilewright.ops._mixed.problem import Mixed
 from tilewright.ops._mixed.task import MixedTask
 from tilewright.ops._mixed.vendor import widened
-
-logger = logging.getLogger("tilewright")
 
 
 class MixedCall(QuantisedCall):
@@ -92,17 +87,9 @@ class MixedCall(QuantisedCall):
             self.refuse("scale", f"has shape {list(shape)}, but must have {wanted}{advice}")
         # A trace's sizes may be symbols, and every call that it makes comes here too.
         if is_grouped and type(k) is type(shape[0]) is int and shape[0] > 1:
-            _warn_if_unusual(k, shape[0], fingerprint())
-
-
-@cache
-def _warn_if_unusual(k: int, groups: int, settings: Hashable) -> None:
-    """The warning comes once for each shape of weights, not for each number of tokens."""
-    if (group := k // groups) & (group - 1):
-        logger.warning(
-            "mixed_mm: taking %d rows of `scale` for groups of %d in a K of %d. That is a guess, "
-            "and wrong if the groups are larger and the last one short: give `group_size`",
-            groups,
-            group,
-            k,
-        )
+            group = k // shape[0]
+            if group & (group - 1):
+                doubt = (
+                    f"groups of {group} in a K of {k}, or larger ones of which the last is short"
+                )
+                self.refuse("scale", f"has {shape[0]} rows, for {doubt}: give `group_size`")

@@ -24,8 +24,8 @@ def mixed_mm(
 
     `b` is int8 or fp8 of [K, N] with any strides, or what `pack_int4` made. `scale` has one
     element, or one for each column, or is [ceil(K / group_size), N]: `group_size` rows of `b` share
-    a scale, and the last group may be short. Without it, the groups are taken to divide K. `zero`
-    has the shape of `scale`, in the units of `b`. The result has the type of `a`.
+    a scale, and the last group may be short. It may be left out if the groups divide K and are a
+    power of two. `zero` has the shape of `scale`, in the units of `b`. The result has `a`'s type.
     """
     return run(MixedCall, "mixed_mm", (group_size,), a, b, bias, zero, None, scale)
 

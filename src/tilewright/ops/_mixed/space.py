@@ -32,7 +32,7 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
     rules = dense.rules(c, swapped, device)
     rules["the tile feeds every warp"] |= ~c.family.by_pointer  # they have weights to widen
     if problem.is_fp8:
-        rules["the device has fp8"] = device.capability >= 89
+        rules["the device has fp8"] = device.has_fp8
     if problem.group:
         span = c.span(swapped)
         is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)
