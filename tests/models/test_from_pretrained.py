@@ -9,44 +9,21 @@ import shutil
 
 import pytest
 import torch
-from helpers import FIXTURES, WHERE
+from checkpoints import (
+    FOLDER,
+    NAMES,
+    SIXTEEN_BIT,
+    error_of,
+    loaded,
+    safetensors,
+    tolerance,
+    transformers,
+)
+from helpers import WHERE
 
 import tilewright
 from tilewright import ArgumentError
 from tilewright._compiler.listing import tasks_of
-
-transformers = pytest.importorskip("transformers", minversion="5")
-safetensors = pytest.importorskip("safetensors.torch")
-
-FOLDER = FIXTURES / "checkpoints"
-NAMES = sorted(path.name for path in FOLDER.iterdir())
-SIXTEEN_BIT = 0.01  # of the logits' norm
-
-
-def has_eight_bit_activations(name):
-    return name.startswith(("w8a8", "block-fp8"))
-
-
-def tolerance(name):
-    """The libraries round activations as we do. Where a sum differs in its last bits, as on tensor
-    cores or after compressed-tensors has widened experts to bf16, such a rounding may flip.
-    """
-    if not has_eight_bit_activations(name):
-        return SIXTEEN_BIT
-    return 0.06 if WHERE.type == "cuda" else 0.015 if name.endswith("experts") else 1e-4
-
-
-def loaded(name, **options):
-    """In fp32, no activation lands on the other side of a rounding to 8 bits."""
-    dtype = torch.float32 if has_eight_bit_activations(name) else "auto"
-    return tilewright.from_pretrained(FOLDER / name, dtype=dtype, **options)
-
-
-def error_of(model, name):
-    reference = torch.load(FOLDER / name / "reference.pt")
-    with torch.no_grad():
-        logits = model(reference["ids"].to(WHERE), use_cache=False).logits.float().cpu()
-    return (logits - reference["logits"]).norm() / reference["logits"].norm()
 
 
 def changed(folder, name, change):

@@ -195,6 +195,34 @@ def test_the_layers_are_those_that_transformers_builds(read, config, tmp_path):
     assert {(p.b.shape[0], *sorted((p.n, p.k)), bool(p.bias)) for p in problems} == expected
 
 
+def test_a_token_chooses_as_many_experts_as_the_model_has_it(read):
+    text = {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 8, "num_hidden_layers": 1}
+    config = {"model_type": "gemma4", "text_config": text | {"moe_intermediate_size": 704}}
+    for kind, chosen in ((config, 8), ({"model_type": "nllb-moe"}, 2)):
+        rows = {i.problem().m for i in read(kind, tokens="5") if i.label.startswith("experts")}
+        assert rows == {5 * chosen}
+
+
+def test_layers_that_a_checkpoint_leaves_alone_are_tuned_in_their_own_type(read):
+    four = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    scheme["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": four}}
+    scheme["ignore"] = ["lm_head", "re:.*self_attn.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 4, "quantization_config": scheme}
+    quantised = {
+        label for i in read(config, tokens="1") if i.op == "mixed" for label in i.label.split(", ")
+    }
+    assert quantised == {"experts up", "experts down", "shared up", "shared down"}
+    assert {"q", "kv", "out", "up"} <= {item.label for item in read(config, tokens="1")} - quantised
+
+
+@pytest.mark.parametrize(("dtype", "of_down"), [("fp16", "fp32"), ("bf16", "bf16")])
+def test_t5_keeps_its_down_projection_in_fp32_beside_fp16(read, dtype, of_down):
+    items = read({"model_type": "t5"}, tokens="4", dtype=dtype)
+    assert {item.label: item.dtype for item in items}["down"] == of_down
+    assert {item.dtype for item in items if item.label != "down"} == {dtype}
+
+
 def test_a_head_size_that_is_left_to_the_class(read):
     pytest.importorskip("transformers")
     found = weights(read(GEMMA_3_12B))

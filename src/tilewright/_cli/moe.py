@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from tilewright._workloads.moe.experts import Batch
 
 SHORT_NAMES = {"num_warps": "warps", "num_stages": "stages", "GROUP_SIZE_M": "group"}
-SGLANG_REMARK = "With it set, SGLang reads none of its own files, for any model."
+COPIES = "SGLang then reads only this folder, so it has been given a copy of SGLang's own files."
+OTHER_KERNELS = (
+    "By default vLLM tries other kernels first for these experts, which ignore the file."
+)
 
 
 def moe(
@@ -34,7 +37,7 @@ def moe(
     ] = None,
     fuse_shared: Annotated[
         bool | None,
-        typer.Option(help="SGLang runs the shared expert as one more. Default: for DeepSeek-V3."),
+        typer.Option(help="SGLang runs the shared expert as one more. Default: ask SGLang."),
     ] = None,
     tokens: Annotated[
         str | None, typer.Option(help="Batch sizes, as in 1,16,2048. Default: the engines' 18.")
@@ -50,6 +53,7 @@ def moe(
     """Tune the expert kernel of vLLM or SGLang for a model. An interrupted run resumes."""
     start = time.perf_counter()
     # Imported here so that --help does not wait for torch.
+    from tilewright._gpu.probe import find_card
     from tilewright._workloads import hugging_face
     from tilewright._workloads.moe import engines, files
     from tilewright._workloads.moe.experts import BATCH_SIZES, ENGINES, MAX_TRIALS, Batch
@@ -57,22 +61,26 @@ def moe(
 
     if (engine := engine.lower()) not in ENGINES:
         raise ArgumentError(f"--engine must be {' or '.join(ENGINES)}, not {engine!r}")
-    if ray is None:
-        engines.folder_of(engine)
+    engine_folder = engines.folder_of(engine)
     sizes = BATCH_SIZES if tokens is None else sorted(set(hugging_face.token_counts(tokens)))
     with settings.settings(mode="tune", effort=effort, store=store):
         experts = experts_of(hugging_face.config_of(model), engine, tp, ep, dtype, fuse_shared)
         trials = max_trials or MAX_TRIALS[settings.current().effort]
         batches = [Batch(experts, size, trials) for size in sizes]
         files.prepare(folder := output.absolute())
+        here = engines.engine_for(engine, engine_folder, find_card(None)[0])
+        with here.understood():
+            hidden = here.hidden_folder(experts)
         rows = _here(batches) if ray is None else on_ray(batches, ray)
     if failed := next((row for row in rows if "config" not in row), None):
         raise ArgumentError(f"{failed['shape']}: {failed['note']}")
     cards = {card: list(group) for card, group in groupby(rows, lambda row: row["device"])}
-    paths = [path for group in cards.values() for path in _write(folder, group)]
+    paths = [path for group in cards.values() for path in _write(folder, group, hidden)]
     variable, took_s = files.VARIABLES[engine], time.perf_counter() - start
+    arguments = max((row["arguments"] for row in rows), key=len)
     if as_json:
         written = {"files": list(map(str, paths)), "variable": {variable: str(folder)}}
+        written |= {"arguments": arguments}
         print_json({"engine": engine, "took_s": took_s, **written, "batch_sizes": _public(rows)})
         return
     for card, group in cards.items():
@@ -80,8 +88,10 @@ def moe(
         print_table(title, [_cells(row, ENGINES[engine]) for row in group])
     print(f"Tuned in {took_s:.0f} s. Wrote", *paths, sep="\n  ")
     print(f"Start the engine with\n  export {variable}={shlex.quote(str(folder))}")
-    if engine == "sglang":
-        print(SGLANG_REMARK)
+    if arguments:
+        print(f"and give it\n  {shlex.join(arguments)}\n{OTHER_KERNELS}")
+    if hidden:
+        print(COPIES)
 
 
 def _here(batches: Sequence["Batch"]) -> list[Row]:
@@ -93,15 +103,22 @@ def _here(batches: Sequence["Batch"]) -> list[Row]:
     return [row | {"device": job.device.name} for row in rows]
 
 
-def _write(folder: Path, rows: list[Row]) -> list[Path]:
+def _write(folder: Path, rows: list[Row], hidden: Path | None) -> list[Path]:
+    """Write one card's files. `hidden` is the engine's own folder, if `folder` takes its place."""
     from tilewright._workloads.moe import files
 
-    tuned = {row["tokens"]: row["config"] for row in rows}
-    return files.write([folder / name for name in rows[0]["files"]], tuned, rows[0]["untuned"])
+    tuned, names = {row["tokens"]: row["config"] for row in rows}, rows[0]["files"]
+    if hidden:
+        files.remove_copies(hidden, folder, names)
+    paths = [folder / name for name in names]
+    written = files.write(paths, tuned, rows[0]["untuned"], rows[0]["needs_down"])
+    if hidden:
+        files.copy_shipped(hidden, folder)
+    return written
 
 
 def _public(rows: list[Row]) -> list[Row]:
-    private = ("op", "label", "shape", "files", "untuned")
+    private = ("op", "label", "shape", "files", "untuned", "needs_down", "arguments")
     return [{name: value for name, value in row.items() if name not in private} for row in rows]
 
 

@@ -73,7 +73,7 @@ def tune(
     """Tune a workload, by default Llama-3-8B's layers. Without a GPU, predict for an H100."""
     if ray is not None and device:
         raise ArgumentError("--ray tunes on the cards that it finds, so it takes no --device")
-    options = Options(dtype, layout, activation, tokens, tp, fuse, max_tokens)
+    options = Options(dtype, layout, activation, tokens, tp, fuse, max_tokens, device or None)
     with settings.settings(mode=mode, backends=backends, effort=effort, store=store):
         items, is_file = _items(workload, sizes, options)
         start = time.perf_counter()

@@ -1,71 +1,75 @@
-"""A checkpoint's headers say which of a model's layers are quantised, and by which tensors."""
+"""Finds a checkpoint's files, and reads their headers and tensors."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from tilewright._core.errors import ArgumentError
-from tilewright._models.formats import MARKS
+from tilewright._models.formats import Header
 
-EXPERT = re.compile(r"experts\.(\d+)\.")
-
-
-class Source(NamedTuple):
-    """One saved layer is all of a model's parameter, or one part of one expert in it."""
-
-    name: str
-    parameter: str
-    expert: int | None
-    part: int
+# In transformers' order of preference.
+FILES = (("model", "safetensors"), ("pytorch_model", "bin"))
+TYPE_NAMES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
+TYPE_NAMES |= {torch.float64: "F64", torch.int32: "I32", torch.int64: "I64", torch.bool: "BOOL"}
 
 
 class Checkpoint:
-    def __init__(self, files: Sequence[str]) -> None:
-        if not files or not all(str(file).endswith(".safetensors") for file in files):
-            raise ArgumentError("a quantised checkpoint must be saved as safetensors")
-        # By layer, and then by tensor. Each file is opened once, as that parses its whole header.
-        self._files: dict[str, dict[str, Any]] = defaultdict(dict)
-        for file in files:
-            opened: Any = safe_open(file, "pt")
-            for layer, _, tensor in (key.rpartition(".") for key in opened.keys()):  # noqa: SIM118
-                self._files[layer][tensor] = opened
-
-    def has_bias(self, layer: str) -> bool:
-        """AutoGPTQ gives every layer one, of zeros where the model has none."""
-        return "bias" in self._files[layer] and bool(self._tensor(layer, "bias").any())
-
-    def tensors(self, layer: str, where: torch.device) -> dict[str, Tensor]:
-        return {name: self._tensor(layer, name).to(where, copy=True) for name in self._files[layer]}
-
-    def _tensor(self, layer: str, name: str) -> Any:
-        return self._files[layer][name].get_tensor(f"{layer}.{name}")
-
-    def sources(self, model: Any) -> Iterator[Source]:
-        """transformers' own renaming finds each one's place. One with none is passed over."""
-        transforms, parameters = get_model_conversion_mapping(model), model.state_dict()
-        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        converters = [t for t in transforms if isinstance(t, WeightConverter)]
-        for name, tensors in self._files.items():
-            if not tensors.keys() & set(MARKS):
-                continue
-            parameter, pattern = rename_source_key(
-                f"{name}.weight", renamings, converters, model.base_model_prefix, parameters
-            )
-            if parameter not in parameters:
-                continue
-            if pattern is None:
-                yield Source(name, parameter, None, 0)
-            elif expert := EXPERT.search(name):
-                patterns = next(
-                    c.source_patterns for c in converters if pattern in c.source_patterns
-                )
-                yield Source(name, parameter, int(expert[1]), patterns.index(pattern))
+    def __init__(self, files: Sequence[str], weights_only: bool = True) -> None:
+        self.headers: dict[str, Header] = {}
+        self._file_of: dict[str, Any] = {}  # each is opened once, as that parses its whole header
+        for file in map(str, files):
+            if file.endswith(".safetensors"):
+                self._add_safetensors(file)
             else:
-                raise ArgumentError(f"{name} is quantised, and transformers would rearrange it")
+                self._add_pickle(file, weights_only)
+
+    def tensor(self, key: str) -> Tensor:
+        if key not in self._file_of:
+            raise ArgumentError("a quantised checkpoint must be saved as safetensors")
+        tensor: Tensor = self._file_of[key].get_tensor(key)
+        return tensor
+
+    def _add_safetensors(self, file: str) -> None:
+        try:
+            opened: Any = safe_open(file, "pt")
+        except SafetensorError as error:
+            raise ArgumentError(f"{file} is damaged or cut short: {error}") from None
+        for key in opened.keys():  # noqa: SIM118 (it is no dict)
+            part = opened.get_slice(key)
+            self.headers[key] = Header(part.get_dtype(), tuple(part.get_shape()))
+            self._file_of[key] = opened
+
+    def _add_pickle(self, file: str, weights_only: bool) -> None:
+        for key, tensor in torch.load(file, "meta", weights_only=weights_only).items():
+            if isinstance(tensor, Tensor):
+                dtype = TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+                self.headers[key] = Header(dtype, tuple(tensor.shape))
+
+
+def optional_file(model: str, name: str, hub_options: Mapping[str, Any]) -> str | None:
+    """Find a file in the model's folder, or download it. The result is None if there is none."""
+    found: str | None = cached_file(
+        model,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub_options,
+    )
+    return found
+
+
+def files_of(
+    model: str, hub_options: Mapping[str, Any], variant: str | None, use_safetensors: bool | None
+) -> list[str]:
+    """List the files of weights that transformers is going to load."""
+    infix = f".{variant}" if variant else ""
+    for stem, suffix in FILES[use_safetensors is False :]:
+        if whole := optional_file(model, f"{stem}{infix}.{suffix}", hub_options):
+            return [whole]
+        if index := optional_file(model, f"{stem}.{suffix}.index{infix}.json", hub_options):
+            return list(get_checkpoint_shard_files(model, index, **hub_options)[0])
+    return []

@@ -1,5 +1,6 @@
 """A `QuantisedLinear` holds a layer's weights as our ops want them, and calls those ops."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,9 +39,18 @@ class Quantised(nn.Module):
             self.zero = None  # which saves reading them
 
     def extra_repr(self) -> str:
-        scheme = self.scheme
-        kind = f"W{scheme.bits}A{8 if scheme.activations else 16}"
-        return f"{self.in_features}, {self.out_features}, {scheme.format} {kind}"
+        return f"{self.in_features}, {self.out_features}, {self.scheme}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to(dtype)` and its like move the buffers, but do not cast them."""
+        own = {id(buffer) for buffer in self.buffers(recurse=False)}
+
+        def keeping_types(tensor: Tensor) -> Tensor:
+            if id(tensor) in own and (sample := fn(tensor.new_empty(0))).dtype is not tensor.dtype:
+                return tensor.to(sample.device)
+            return fn(tensor)
+
+        return super()._apply(keeping_types, recurse)  # type: ignore[no-untyped-call]
 
     def _matrices(self) -> Tensor:
         return self.values if self.scheme.bits == 4 else self.values.mT
@@ -84,6 +94,21 @@ class QuantisedLinear(Quantised):
             weights = [None if whole is None else whole[:, columns] for whole in weights]
         options = {"bias": self.bias, "zero": weights[2], "group_size": self.scheme.group}
         return ops.mixed_mm, (x, *weights[:2]), options
+
+
+class ScaledActivation(nn.Module):
+    """An activation of an AWQ model, whose scales the next layer's weights have been given."""
+
+    scales: Tensor
+
+    def __init__(self, activation: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act = activation
+        self.register_buffer("scales", scales)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.act(x) / self.scales
+        return result.to(x.dtype)
 
 
 def buffers_of(weights: Weights, scheme: Scheme) -> Buffers:

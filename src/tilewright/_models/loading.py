@@ -1,48 +1,73 @@
 """`from_pretrained` goes from a folder or a hub name to a model that runs on our ops."""
 
 import copy
+import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import current_gpu
-from tilewright._models.classes import named_class
+from tilewright._models.classes import experts_per_token, named_class
 from tilewright._models.convert import convert
-from tilewright._models.schemes import schemes_of
+from tilewright._models.methods import MODELOPT_FILE, from_modelopt_file, read_quantisation
 
-# The config's reader and the model's both want these.
-FOR_BOTH = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"}
-FOR_BOTH |= {"token", "trust_remote_code"}
+HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision"}
+HUB_OPTIONS |= {"subfolder", "token"}
 FOR_THE_MODEL = ("dtype", "torch_dtype", "attn_implementation", "experts_implementation")
 
 
 def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """This loads a transformers model whose linear layers, quantised or not, call our ops.
+    """Load a transformers model whose linear layers, quantised or not, call our ops.
 
-    It runs AWQ, GPTQ, compressed-tensors and fp8 checkpoints, and refuses any other scheme before
-    it reads a weight. `kwargs` are transformers' own. With no `device_map`, it goes to the GPU.
+    It runs AWQ, GPTQ, compressed-tensors and fp8 checkpoints. Any other scheme, and any tensor that
+    the model has no place for, is refused by name. `kwargs` are transformers' own. With no
+    `device_map`, the model goes to the GPU.
     """
     transformers = _transformers()
+    from tilewright._models import accounting, checkpoint, quantiser  # which import it
+
     if "quantization_config" in kwargs:
         raise ArgumentError("from_pretrained runs checkpoints as they are, and quantises nothing")
-    config, kwargs = _config(transformers, os.fspath(model), kwargs)
-    holders = (config, config.get_text_config(decoder=True))
-    scheme = next(filter(None, (getattr(c, "quantization_config", None) for c in holders)), None)
-    if scheme:
-        from tilewright._models.quantiser import METHOD  # which registers it
-
-        schemes_of(scheme := scheme.to_dict() if hasattr(scheme, "to_dict") else scheme)
-        config.quantization_config = {"quant_method": METHOD, "checkpoint": scheme}
-    wants_info = kwargs.pop("output_loading_info", False)
+    name, hub_options = os.fspath(model), {k: v for k, v in kwargs.items() if k in HUB_OPTIONS}
+    with _blaming_the_config():
+        config, kwargs = _config(transformers, name, kwargs)
+        fields = config.get_text_config(decoder=True).to_dict() | config.to_dict()
+    if not fields.get("quantization_config") and (
+        file := checkpoint.optional_file(name, MODELOPT_FILE, hub_options)
+    ):
+        with _blaming_the_config():
+            fields["quantization_config"] = from_modelopt_file(json.loads(Path(file).read_bytes()))
+    if quantisation := read_quantisation(fields):
+        quantisation.check_that_it_runs()
     kind = named_class(transformers, config) or transformers.AutoModelForCausalLM
-    loaded, info = kind.from_pretrained(
-        os.fspath(model), config=config, output_loading_info=True, **kwargs
+    with _blaming_the_config():
+        skeleton = _without_weights(kind, config, kwargs.get("trust_remote_code"))
+    how = (kwargs.get("variant"), kwargs.get("use_safetensors"))
+    files = [] if kwargs.get("gguf_file") else checkpoint.files_of(name, hub_options, *how)
+    saved = checkpoint.Checkpoint(files, kwargs.get("weights_only", True))
+    may_mismatch = bool(kwargs.get("ignore_mismatched_sizes"))
+    account = accounting.account_for(
+        skeleton, saved, quantisation, kwargs.get("key_mapping"), may_mismatch
     )
-    # transformers would give such layers random weights, with a warning.
-    is_quantised = scheme or any(key.endswith(".qweight") for key in info["unexpected_keys"])
-    if is_quantised and info["missing_keys"]:
-        cause = "is in no form that tilewright reads" if scheme else "has no quantization_config"
-        raise ArgumentError(f"{min(info['missing_keys'])} is not in the checkpoint, or {cause}")
+    if quantisation:
+        stated = fields.get("quantization_config") or fields["compression_config"]
+        config.quantization_config = {"quant_method": quantiser.METHOD, "checkpoint": stated}
+    else:
+        _drop_empty_quantisation(config)
+    wants_info = kwargs.pop("output_loading_info", False)
+    token = quantiser.LOAD.set(quantiser.Load(saved, account))
+    try:
+        loaded, info = kind.from_pretrained(name, config=config, output_loading_info=True, **kwargs)
+    finally:
+        quantiser.LOAD.reset(token)
+    # transformers has given these random values, for a new head that is to be trained.
+    if quantisation and info["missing_keys"]:
+        raise ArgumentError(f"{min(info['missing_keys'])} is not in the checkpoint")
     if kwargs.get("device_map") is None and (gpu := current_gpu()):
         loaded.to(gpu)
     return (convert(loaded), info) if wants_info else convert(loaded)
@@ -58,13 +83,48 @@ def _transformers() -> Any:
     return transformers
 
 
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
+    """transformers checks a config's values by using them, and so raises errors of any kind."""
+    try:
+        yield
+    except (OSError, ImportError, ArgumentError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ArgumentError(f"transformers cannot use the model's config: {cause}") from error
+
+
 def _config(transformers: Any, model: str, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The keywords that are left for the model come with it."""
+    """Read the config, and return it with the keywords that are left for the model."""
     if kwargs.get("config") is not None:
         return copy.deepcopy(kwargs.pop("config")), kwargs
     own = {name: value for name, value in kwargs.items() if name not in FOR_THE_MODEL}
     config, unused = transformers.AutoConfig.from_pretrained(
         model, return_unused_kwargs=True, **own
     )
-    wanted = {*unused, *FOR_BOTH, *FOR_THE_MODEL} - {"config"}
+    wanted = {*unused, *HUB_OPTIONS, *FOR_THE_MODEL, "trust_remote_code"} - {"config"}
     return config, {name: value for name, value in kwargs.items() if name in wanted}
+
+
+def _without_weights(kind: Any, config: Any, trust_remote_code: bool | None) -> Any:
+    config = copy.deepcopy(config)
+    with torch.device("meta"):
+        if hasattr(kind, "from_config"):  # an Auto class
+            model = kind.from_config(config, trust_remote_code=trust_remote_code)
+        else:
+            model = kind(config)
+    for path, module in model.named_modules():
+        if path.endswith(".experts") and isinstance(getattr(module, "num_experts", None), int):
+            chosen = experts_per_token(model, path) or 0
+            if chosen > module.num_experts:
+                raise ArgumentError(
+                    f"a token cannot choose {chosen} of {module.num_experts} experts"
+                )
+    return model
+
+
+def _drop_empty_quantisation(config: Any) -> None:
+    """transformers refuses `"quantization_config": {}`."""
+    for holder in (config, config.get_text_config(decoder=True)):
+        vars(holder).pop("quantization_config", None)

@@ -24,7 +24,7 @@ def read(path: Path, options: Options) -> list[Item]:
     """Repeats are dropped."""
     with naming(path):
         found = {}
-        for item in _items(_text(path), options):
+        for item in _items(path, options):
             found[repr(item)] = item
             if len(found) > MAX_PROBLEMS:
                 raise ArgumentError(f"it has more than the limit of {MAX_PROBLEMS:,} problems")
@@ -55,10 +55,11 @@ def _text(path: Path) -> str:
     return text
 
 
-def _items(text: str, options: Options) -> Iterator[Item]:
+def _items(path: Path, options: Options) -> Iterator[Item]:
+    text = _text(path)
     rows = _json_rows(text) if text.lstrip().startswith(("{", "[{", "[\n", "[\r")) else None
     if rows and len(rows) == 1 and hugging_face.is_config(rows[0][1]):
-        yield from hugging_face.problems(rows[0][1], options)
+        yield from hugging_face.problems(hugging_face.completed(rows[0][1], path), options)
         return
     options.refuse_those_for_models()
     totals = sheets.Totals()

@@ -4,8 +4,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ import torch
 from tilewright._core import sheets
 from tilewright._core.errors import ArgumentError, naming
 from tilewright._core.problem import Problem
+from tilewright._gpu.probe import find_card
 from tilewright._gpu.program import TORCH_DTYPES
-from tilewright._models.schemes import Scheme, schemes_of
+from tilewright._models.methods import MODELOPT_FILE, from_modelopt_file, read_quantisation
 from tilewright._workloads import config_fields, model_layers
 from tilewright._workloads.cases import LLAMA_TOKENS, Case
 from tilewright._workloads.items import Item, Posed
 from tilewright._workloads.names import parse_dtype
 from tilewright._workloads.options import Options
-from tilewright._workloads.weights import Weight
+from tilewright._workloads.weights import Loading, Weight
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._matmul import SPEC as MATMUL
@@ -53,36 +55,49 @@ def path_of(model: str) -> Path:
 
 def config_of(model: str) -> dict[str, Any]:
     path = path_of(model)
-    with naming(path):
-        text = sheets.read_text(path, MAX_BYTES)
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"{path} is not JSON: {error}") from None
-    if not is_config(document):
+    if not is_config(document := _json(path)):
         raise ArgumentError(f"{path} is not a model's config.json")
-    return dict(document)
+    return completed(document, path)
+
+
+def completed(document: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Add the quantisation that NVIDIA's releases keep in a file beside the config."""
+    beside = path.with_name(MODELOPT_FILE)
+    if fields_of(document).get("quantization_config") or not beside.is_file():
+        return document
+    return document | {"quantization_config": from_modelopt_file(_json(beside))}
 
 
 def fields_of(document: dict[str, Any]) -> dict[str, Any]:
     """A model of several kinds of input keeps those of its language model apart."""
     inner = document.get("text_config")
-    return document | (inner if isinstance(inner, dict) else {})
+    stated = {k: v for k, v in inner.items() if v is not None} if isinstance(inner, dict) else {}
+    return document | stated
 
 
-def quantisation_of(fields: dict[str, Any]) -> Any:
-    return fields.get("quantization_config") or fields.get("compression_config")
+def built(document: dict[str, Any]) -> tuple[Any, list[str]]:
+    """Build the model as `model_layers.build` does, unless it is over the limits."""
+    _check_counts(document)
+    return model_layers.build(document)
 
 
-def weights_of(document: dict[str, Any]) -> list[Weight]:
-    return _weights(document, fields_of(document), Options())[0]
+def _json(path: Path) -> Any:
+    with naming(path):
+        text = sheets.read_text(path, MAX_BYTES)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{path} is not JSON: {error}") from None
 
 
 def _downloaded(name: str) -> Path:
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
-        return Path(hf_hub_download(name, "config.json"))
+        path = Path(hf_hub_download(name, "config.json"))
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, MODELOPT_FILE)  # which lands beside it
+        return path
     except Exception as error:  # the library may be missing too
         cause = " ".join(str(error).split())[:200]
         raise ArgumentError(
@@ -94,37 +109,33 @@ def problems(document: dict[str, Any], options: Options) -> Iterator[Item]:
     fields = fields_of(document)
     stated = fields.get("dtype") or fields.get("torch_dtype")
     dtype = parse_dtype(options.dtype or str(stated or "bf16"))
-    scheme = quantisation_of(fields)
-    schemes, remarks = _schemes(scheme, dtype) if scheme else ([], [])
+    quantisation, doubts = _runnable_quantisation(fields, dtype)
     has_buckets = options.max_tokens is not None
     counts = _counts_up_to(options) if has_buckets else token_counts(options.tokens)
-    is_as_built = bool(schemes) or has_buckets
-    options = replace(options, is_fused=False) if is_as_built else options
-    weights, others = _weights(document, fields, options)
-    if is_as_built:  # transformers joins only the experts' gate and up projections
-        joined, _ = _weights(document, fields, replace(options, is_fused=True))
-        # Weight-only layers are called apart eagerly, and together under the backend.
-        adjoins = any(each.activations is None for each in schemes)
-        weights = [w for w in weights if not w.experts]
-        weights += [w for w in joined if w.experts or (adjoins and w not in weights)]
-    quantised = [w for w in weights if schemes and w.label not in _left_whole(scheme)]
-    plain, items = [w for w in weights if w not in quantised], list[Case | Posed]()
+    loading = Loading(quantisation, dtype, find_card(options.card)[0])
+    weights, remarks = _weights(document, options, loading, bool(quantisation) or has_buckets)
+    remarks += doubts
+    items: list[Case | Posed] = []
     for tokens in counts:
-        for weight in _distinct(quantised):
-            items += _quantised(weight, schemes, tokens, dtype)
-        items += [_plain(weight, tokens, dtype, options.layout) for weight in _distinct(plain)]
-    if has_buckets and not scheme:  # the backend folds nothing into a quantised layer
+        for weight in _distinct(weights):
+            if weight.scheme:
+                items += _quantised(weight, tokens, dtype)
+            else:
+                items.append(_plain(weight, tokens, dtype, options.layout))
+    # The backend folds nothing into a quantised layer.
+    if has_buckets and not (quantisation or doubts):
         from tilewright._workloads import traced_model  # imports Inductor
 
         fused, gaps = traced_model.problems(document, dtype, counts, _buckets(items))
         items, remarks = [*items, *fused], [*remarks, *sorted(gaps)]
     yield from _buckets(items) if has_buckets else items
-    for remark in others + remarks:
+    for remark in remarks:
         logger.warning(remark)
 
 
 def _plain(weight: Weight, tokens: int, dtype: str, layout: str | None) -> Case | Posed:
     op, layout = "linear" if weight.has_bias else "mm", (layout or weight.layout).lower()
+    dtype = "fp32" if weight.is_fp32 else dtype
     case = Case(op, (tokens, weight.n, weight.k), dtype, layout, label=weight.label)
     return _grouped(case, weight.experts, weight.chosen) if weight.experts else case
 
@@ -157,47 +168,60 @@ def _distinct(weights: list[Weight]) -> list[Weight]:
     return [weight._replace(label=", ".join(names)) for weight, names in labels.items()]
 
 
-def _schemes(scheme: Any, dtype: str) -> tuple[list[Scheme], list[str]]:
-    """If we run none of them, a remark says so."""
+def _runnable_quantisation(fields: dict[str, Any], dtype: str) -> tuple[Any, list[str]]:
+    """If `from_pretrained` would refuse it, the result is None, and a remark says so."""
     try:
-        return schemes_of(scheme), []
+        if quantisation := read_quantisation(fields):
+            quantisation.check_that_it_runs()
     except ArgumentError as error:
-        return [], [
+        return None, [
             f"{error}. The model's quantised layers are not tuned, only their {dtype} forms; to "
             "tune them, record the program with `tilewright run --record`"
         ]
+    return quantisation, []
 
 
-def _left_whole(scheme: Any) -> set[str]:
-    """These are the labels of the layers that a checkpoint does not quantise."""
-    return {"router", "shared_expert_gate", *["head"] * (not scheme.get("lm_head"))}
-
-
-def _quantised(weight: Weight, schemes: list[Scheme], tokens: int, dtype: str) -> Iterator[Posed]:
+def _quantised(weight: Weight, tokens: int, dtype: str) -> Iterator[Posed]:
     from tilewright._workloads import quantised  # whose layers define an operator
 
-    for scheme in schemes:
-        yield from quantised.problems(
-            weight, scheme, tokens, TORCH_DTYPES.get(dtype, torch.float32)
-        )
+    return quantised.problems(weight, tokens, TORCH_DTYPES.get(dtype, torch.float32))
 
 
 def _weights(
-    document: dict[str, Any], fields: dict[str, Any], options: Options
+    document: dict[str, Any], options: Options, loading: Loading, is_as_built: bool
 ) -> tuple[list[Weight], list[str]]:
-    """The weights come with what the user should know about them."""
+    """List the weights to tune, with what the user should know about them."""
     ranks = 1 if options.tensor_parallel is None else options.tensor_parallel
     if ranks < 1:
         raise ArgumentError(f"--tp must be positive, not {ranks}")
-    _check_counts(document)
+    read: Callable[[bool], tuple[list[Weight], list[str]]]
     try:
-        return model_layers.read(document, ranks, options.is_fused)
+        model, remarks = built(document)
+        read = partial(model_layers.read, model, ranks, loading=loading)
     except model_layers.NotBuiltError as error:
-        try:
-            weights = list(config_fields.Model(fields, ranks, options.is_fused).weights())
-        except ArgumentError as fault:
-            raise ArgumentError(f"{fault}, and {error}") from None
-        return weights, [f"these layers are a guess from the config's fields, as {error}"]
+        remarks = [f"these layers are a guess from the config's fields, as {error}"]
+        read = partial(_guessed, fields_of(document), ranks, loading, str(error))
+    weights, gaps = read(options.is_fused and not is_as_built)
+    if is_as_built:  # transformers joins only the experts' gate and up projections
+        weights = [weight for weight in weights if not weight.experts]
+        for weight in read(True)[0]:
+            # Weight-only layers are called apart eagerly, and together under the backend.
+            adjoins = weight.scheme is not None and weight.scheme.activations is None
+            if weight.experts or (adjoins and weight not in weights):
+                weights.append(weight)
+    return weights, remarks + gaps
+
+
+def _guessed(
+    fields: dict[str, Any], ranks: int, loading: Loading, cause: str, is_fused: bool
+) -> tuple[list[Weight], list[str]]:
+    """With no layers' names to go by, all but the head and the router take the general scheme."""
+    try:
+        weights = list(config_fields.Model(fields, ranks, is_fused).weights())
+    except ArgumentError as fault:
+        raise ArgumentError(f"{fault}, and {cause}") from None
+    scheme = loading.quantisation.scheme_for((), ["Linear"]) if loading.quantisation else None
+    return [w if w.label in ("head", "router") else w._replace(scheme=scheme) for w in weights], []
 
 
 def _check_counts(config: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
-from itertools import chain
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,8 +13,13 @@ import torch
 from torch import nn
 
 from tilewright._core.columns import cdiv
-from tilewright._models.classes import named_class
-from tilewright._workloads.weights import Weight, share, share_of_key_value_heads
+from tilewright._core.errors import ArgumentError
+from tilewright._gpu.program import TORCH_DTYPES
+from tilewright._models.classes import experts_per_token, named_class
+from tilewright._models.internals import Renamer, stays_in_fp32
+from tilewright._models.schemes import Scheme
+from tilewright._models.widening import is_widened
+from tilewright._workloads.weights import Loading, Weight, share, share_of_key_value_heads
 
 # The modules give the sizes. Their names decide only labels, fusion and the split between ranks.
 ROLES = {
@@ -33,16 +38,20 @@ ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 CROSS_ATTENTION = re.compile(r"cross|EncDec|encoder_attn")
 ONE_EXPERT = re.compile(r"(.*experts)\.(expert_)?\d+(\.|$)")
 SPLIT_BY_COLUMNS, SPLIT_BY_ROWS = ("q", "kv", "qkv", "up"), ("out", "down")
+NEVER_QUANTISED = ("router", "shared_expert_gate")
+# Inside a model that also takes images, a language model's names start so in place of "model.".
+INNER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 
 
 class NotBuiltError(Exception):
     """Its message completes "as ..."."""
 
 
-def read(document: dict[str, Any], ranks: int, is_fused: bool) -> tuple[list[Weight], list[str]]:
-    """One rank's weights come with remarks on what was left out. The model's code is not run."""
-    model, remarks = build(document)
-    layers = _Layers(model, ranks, is_fused)
+def read(
+    model: Any, ranks: int, is_fused: bool, loading: Loading
+) -> tuple[list[Weight], list[str]]:
+    """List one rank's weights in what `build` gave, with remarks on what was left out."""
+    layers, remarks = _Layers(model, ranks, is_fused, loading), []
     weights = list(layers.weights())
     if layers.unread:
         remarks.append(f"these weights are not tuned: {', '.join(layers.unread)}")
@@ -55,9 +64,11 @@ def build(document: dict[str, Any], attention: str | None = "eager") -> tuple[An
         import transformers
     except ImportError:
         raise NotBuiltError("transformers is not installed") from None
-    kind, library = document.get("model_type"), f"transformers {transformers.__version__}"
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise NotBuiltError(f"{library} knows no model_type {str(kind)[:40]!r}")
+    library = f"transformers {transformers.__version__}"
+    if (kind := _model_type(transformers, document)) is None:
+        stated = str(document.get("model_type"))[:40]
+        raise NotBuiltError(f"{library} knows no model_type {stated!r}")
+    document = document | {"model_type": kind}
     try:
         with TemporaryDirectory() as folder:  # its own reader also upgrades older configs
             Path(folder, "config.json").write_text(json.dumps(_without_kernels(document)))
@@ -73,6 +84,26 @@ def build(document: dict[str, Any], attention: str | None = "eager") -> tuple[An
         raise NotBuiltError(f"{library} cannot build it ({cause})") from None
     has_others = any(document.get(name) for name in ("vision_config", "audio_config"))
     return model, ["only the language model is tuned, not its other encoders"] * has_others
+
+
+def cast_as_loaded(model: Any, dtype: torch.dtype) -> None:
+    """Give each parameter the type that `from_pretrained` would."""
+    model.to(dtype)
+    for name, parameter in model.named_parameters():
+        if stays_in_fp32(model, name, dtype):
+            parameter.data = parameter.data.float()
+
+
+def _model_type(transformers: Any, document: dict[str, Any]) -> str | None:
+    """A type that transformers lacks may have an architecture that it knows, as engines go by."""
+    kind, architectures = document.get("model_type"), document.get("architectures")
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        return kind
+    for name in architectures if isinstance(architectures, list) else ():
+        config_class = getattr(getattr(transformers, str(name), None), "config_class", None)
+        if config_class is not None:
+            return str(config_class.model_type)
+    return None
 
 
 def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
@@ -96,8 +127,9 @@ def _class_for(transformers: Any, config: Any) -> Any:
 
 
 class _Layers:
-    def __init__(self, model: Any, ranks: int, is_fused: bool) -> None:
-        self._model, self._ranks, self._is_fused = model, ranks, is_fused
+    def __init__(self, model: Any, ranks: int, is_fused: bool, loading: Loading) -> None:
+        self._model, self._ranks, self._is_fused, self._loading = model, ranks, is_fused, loading
+        self._paths = {id(module): path for path, module in model.named_modules()}
         self._head, self._config = model.get_output_embeddings(), model.config
         self._body = model
         if not self._config.is_encoder_decoder:
@@ -115,7 +147,8 @@ class _Layers:
             yield from self._fused(parent, weights)
         if isinstance(head := self._head, nn.Linear):
             n, k = head.weight.shape
-            yield Weight("head", cdiv(n, self._ranks), k, head.bias is not None)
+            weight = Weight("head", cdiv(n, self._ranks), k, head.bias is not None)
+            yield self._as_loaded(weight, head, "weight")
 
     def _of_module(self, path: str, module: nn.Module) -> Iterator[Weight]:
         if isinstance(module, nn.Embedding | nn.modules.conv._ConvNd):
@@ -125,9 +158,9 @@ class _Layers:
             if tensor.dim() < 2 or "bias" in name or not tensor.numel():
                 continue
             if tensor.dim() == 2 and name == "weight":
-                yield self._matrix(path, module)
+                yield self._as_loaded(self._matrix(path, module), module, name)
             elif tensor.dim() == 3 and re.search("expert|moe", path):
-                yield self._experts(full, module, *tensor.shape)
+                yield self._as_loaded(self._experts(full, module, *tensor.shape), module, name)
             elif min(tensor.shape[-2:]) > 1 and "embed" not in full:
                 self.unread[".".join(full.split(".")[-2:])] = None
 
@@ -138,7 +171,8 @@ class _Layers:
             weight = weight._replace(n=k, k=n, layout="nn")
         weight = self._split(path, weight)
         if match := ONE_EXPERT.match(path):
-            return self._routed(weight, len(self._body.get_submodule(match[1])))
+            experts = self._body.get_submodule(match[1])
+            return self._routed(weight, experts, len(experts))
         is_shared = "shared" in path and weight.label in ("up", "down")
         return weight._replace(label="shared " * is_shared + weight.label)
 
@@ -148,14 +182,46 @@ class _Layers:
         weight = Weight(role, rows, cols)
         if getattr(module, "is_transposed", looks_transposed):
             weight = Weight(role, cols, rows, layout="nn")
-        return self._routed(self._split(path, weight), count)
+        return self._routed(self._split(path, weight), module, count)
 
-    def _routed(self, weight: Weight, experts: int) -> Weight:
-        counts = (getattr(module, "top_k", None) for module in self._body.modules())
-        chosen = getattr(self._config, "num_experts_per_tok", None)
-        chosen = next((n for n in chain([chosen], counts) if type(n) is int), 1)
+    def _routed(self, weight: Weight, experts: nn.Module, count: int) -> Weight:
+        path = self._paths[id(experts)]
+        if (chosen := experts_per_token(self._model, path)) is None:
+            raise ArgumentError(f"tilewright cannot tell how many of {path} a token chooses")
         label = f"experts {weight.label}"
-        return weight._replace(label=label, has_bias=False, experts=experts, chosen=chosen)
+        return weight._replace(label=label, has_bias=False, experts=count, chosen=chosen)
+
+    def _as_loaded(self, weight: Weight, module: nn.Module, name: str) -> Weight:
+        """Give the weight the scheme or the type that the loaded model multiplies it in."""
+        path, dtype = self._paths[id(module)], TORCH_DTYPES.get(self._loading.dtype, torch.float32)
+        scheme = self._scheme(weight, module, f"{path}.{name}")
+        if scheme and not is_widened(self._model, path, scheme, self._loading.card):
+            return weight._replace(scheme=scheme)
+        return weight._replace(is_fp32=stays_in_fp32(self._model, f"{path}.{name}", dtype))
+
+    def _scheme(self, weight: Weight, module: nn.Module, parameter: str) -> Scheme | None:
+        quantisation = self._loading.quantisation
+        if quantisation is None or weight.label in NEVER_QUANTISED:
+            return None
+        if module is self._head and not quantisation.quantises_head:
+            return None
+        if not (weight.experts or isinstance(module, nn.Linear)):
+            return None
+        saved = self._renamer.saved_name(parameter) if self._renamer else parameter
+        names = {parameter.rpartition(".")[0], saved.removesuffix(".weight")}
+        for name in list(names):
+            names |= {prefix + name.removeprefix("model.") for prefix in INNER_PREFIXES}
+        classes = {kind.__name__ for kind in type(module).__mro__} | {"Linear"}
+        if quantisation.excludes(names, classes):
+            return None
+        return quantisation.scheme_for(names, classes)
+
+    @cached_property
+    def _renamer(self) -> Renamer | None:
+        try:
+            return Renamer(self._model)
+        except ImportError:  # transformers 4, as older engines have it, renames nothing
+            return None
 
     def _split(self, path: str, weight: Weight) -> Weight:
         """The split is the serving engines'. For other layers, transformers' plan decides."""
@@ -186,7 +252,8 @@ class _Layers:
             sets["qkv"] = ["k, v", "k, v", "q"]
         for label, labels in sets.items() if self._is_fused else ():
             parts = [weight for weight in weights if weight.label in labels]
-            if sorted(p.label for p in parts) == labels and len({p.k for p in parts}) == 1:
+            forms = {(part.k, part.scheme, part.is_fp32) for part in parts}
+            if sorted(part.label for part in parts) == labels and len(forms) == 1:
                 n, has_bias = sum(p.n for p in parts), any(p.has_bias for p in parts)
                 whole = parts[0]._replace(label=label, n=n, has_bias=has_bias)
                 weights = [whole, *(weight for weight in weights if weight.label not in labels)]

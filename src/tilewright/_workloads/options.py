@@ -16,6 +16,7 @@ class Options:
     tensor_parallel: int | None = None
     is_fused: bool = True
     max_tokens: int | None = None
+    card: str | None = None
 
     def refuse_those_for_models(self) -> None:
         if self.max_tokens is not None:

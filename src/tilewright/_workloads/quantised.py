@@ -20,7 +20,9 @@ from tilewright.ops._framework.inspection import task_of
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 
 
-def problems(weight: Weight, scheme: Scheme, tokens: int, dtype: torch.dtype) -> Iterator[Posed]:
+def problems(weight: Weight, tokens: int, dtype: torch.dtype) -> Iterator[Posed]:
+    scheme = weight.scheme
+    assert scheme is not None
     with torch.device("meta"), torch.no_grad():
         buffers = _buffers(weight, scheme, dtype)
         layer = QuantisedLinear(scheme, weight.n, weight.k, weight.has_bias).to(dtype)
@@ -47,7 +49,7 @@ def _buckets_up_to(tokens: int) -> list[int]:
 def _buffers(weight: Weight, scheme: Scheme, dtype: torch.dtype) -> Buffers:
     n, k = weight.n, weight.k
     values = torch.empty(n, k, dtype=torch.float8_e4m3fn if scheme.is_float else torch.int8)
-    rows = 1 if scheme.has_one_scale and not weight.experts else n
+    rows = 1 if scheme.span == "tensor" and not weight.experts else n
     shape = (cdiv(n, SCALE_BLOCK) if scheme.by_block else rows, cdiv(k, scheme.group or k))
     scale = torch.empty(shape, dtype=dtype if scheme.format == "compressed-tensors" else torch.half)
     zero = None if scheme.is_symmetric else torch.empty(shape, dtype=torch.int8)

@@ -56,7 +56,7 @@ def _traced(
 ) -> list[tuple[int, Task[Any]]]:
     model = model_layers.build(document, attention=None)[0].eval()
     _keep_distinct_layers(model)
-    model.to(TORCH_DTYPES.get(dtype, torch.float32))
+    model_layers.cast_as_loaded(model, TORCH_DTYPES.get(dtype, torch.float32))
     # A pinned mode would list only what is stored. In `tune`, a trace starts the compiling too.
     mode, found = "tune" if settings.current().mode == "tune" else "predict", []
     with faked(model, where), torch.no_grad(), settings.overriding(mode=mode, buckets=False):

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from tilewright._core.device import DEFAULT_CARD, Device, named
 from tilewright._core.errors import ArgumentError
+from tilewright._models.schemes import Quantisation, Scheme
 
 
 class Weight(NamedTuple):
@@ -15,6 +17,16 @@ class Weight(NamedTuple):
     experts: int = 0
     chosen: int = 0  # experts for each token
     layout: str = "nt"
+    scheme: Scheme | None = None  # None if it is multiplied in a float type
+    is_fp32: bool = False  # whatever the type of the rest of the model
+
+
+class Loading(NamedTuple):
+    """How the model is going to be loaded, which decides the form of each weight."""
+
+    quantisation: Quantisation | None = None
+    dtype: str = "bf16"
+    card: Device = named(DEFAULT_CARD)
 
 
 def share(count: int, ranks: int, what: str) -> int:

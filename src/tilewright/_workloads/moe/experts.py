@@ -20,7 +20,7 @@ class Experts:
     width: int
     dtype: str
     block: tuple[int, int] | None = None  # the rows and columns that share a scale
-    shared: int = 0  # the last so many of all the above, which every token chooses
+    shared: int = 0  # the last so many of this rank's, which every token chooses
 
     @property
     def is_fp8(self) -> bool:

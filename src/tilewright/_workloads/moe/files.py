@@ -1,5 +1,6 @@
 """An engine loads a JSON object from each batch size to its config."""
 
+import filecmp
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,10 +22,15 @@ def prepare(folder: Path) -> None:
 
 
 def write(
-    paths: Sequence[Path], tuned: Mapping[int, Config], engines: Mapping[int, Config]
+    paths: Sequence[Path],
+    tuned: Mapping[int, Config],
+    engines: Mapping[int, Config],
+    needs_down: bool = False,
 ) -> list[Path]:
-    """Other batch sizes keep what the file has, or else get the `engines` own: an engine takes the
-    nearest size in a file, however far off. A second path is for the down projection.
+    """Write the tuned configs to the first path, and any for the down projection to the second.
+
+    Other batch sizes keep what the file has, or else get the `engines` own: an engine takes the
+    nearest size in a file, however far off. If it `needs_down`, the engine ships such a file.
     """
     ups, old_downs = _read(paths[0]), _read(paths[1]) if paths[1:] else {}
     kept = {size: c | {"down": old_downs.get(size, c)} for size, c in ups.items()}
@@ -32,14 +38,33 @@ def write(
     ups = {size: {k: v for k, v in c.items() if k != "down"} for size, c in configs.items()}
     downs = {size: config.get("down", ups[size]) for size, config in configs.items()}
     # Without a file of its own, the down projection takes the other's configs.
-    written = list(paths if downs != ups or old_downs else paths[:1])
+    written = list(paths if downs != ups or old_downs or needs_down else paths[:1])
     for path, contents in zip(written, (ups, downs), strict=False):
-        prepare(path.parent)
-        try:
-            write_whole(path, json.dumps(contents, indent=4) + "\n")
-        except OSError as error:
-            raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+        _write(path, json.dumps(contents, indent=4) + "\n")
     return written
+
+
+def copy_shipped(shipped: Path, folder: Path) -> None:
+    """Copy the engine's own files to a folder that hides them, except where that has its own."""
+    for source in shipped.glob("configs/*/*.json"):
+        if not (target := folder / source.relative_to(shipped)).exists():
+            _write(target, source.read_text())
+
+
+def remove_copies(shipped: Path, folder: Path, names: Sequence[str]) -> None:
+    """A copy is no file of the user's, whose configs a new one would have to keep."""
+    for name in names:
+        source, copy = shipped / name, folder / name
+        if source.exists() and copy.exists() and filecmp.cmp(source, copy, shallow=False):
+            copy.unlink()
+
+
+def _write(path: Path, text: str) -> None:
+    prepare(path.parent)
+    try:
+        write_whole(path, text)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _read(path: Path) -> dict[int, Config]:

@@ -17,8 +17,6 @@ from tilewright._workloads.moe.experts import Experts
 from tilewright._workloads.moe.routing import Assignment, route
 from tilewright._workloads.moe.space import Config
 
-LARGEST_BLOCK = 256
-
 
 class Scaled(NamedTuple):
     values: Tensor
@@ -40,7 +38,7 @@ class Layer:
         self._outputs = [
             self._zeros(*self._choices.shape, w.values.shape[1]) for w in self._weights
         ]
-        self._sorted: tuple[Tensor, Scaled] | None = None
+        self._sorted: dict[int, tuple[Tensor, Scaled]] = {}
 
     def __call__(self, config: Config) -> list[Tensor]:
         """The config may have another under "down", for that projection."""
@@ -48,14 +46,22 @@ class Layer:
         down = dict(config.get("down", up))
         if (block := up["BLOCK_SIZE_M"]) not in self._assignments:
             self._assignments[block] = self._engine.assignment(self._experts, self._choices, up)
-        up_tma = down_tma = False
-        if self._engine.name == "sglang":  # vLLM's launcher reads this itself
-            up_tma, down_tma = (bool(c.pop("USE_TMA", False)) for c in (up, down))
-        middle, inner = self._in_sorted_order() if down_tma else (self._outputs[0], self._inputs[1])
+        places = self._assignments[block].sorted_token_ids
+        if self._engine.name == "sglang":
+            up_tma, is_sorted = (bool(c.pop("USE_TMA", False)) for c in (up, down))
+            first = {"b_use_tma": up_tma, "c_sorted": is_sorted}
+            second = {"a_use_tma": is_sorted, "b_use_tma": is_sorted}
+        else:  # whose launcher reads USE_TMA itself, and whose down config is for sorted rows alone
+            is_sorted = "down" in config and places is not None
+            first, second = {"C_is_sorted": is_sorted}, {"A_is_sorted": is_sorted}
+            down = down if is_sorted else up
+        middle, inner = self._outputs[0], self._inputs[1]
+        if is_sorted and places is not None:
+            middle, inner = self._in_sorted_order(len(places))
         try:
-            self._project(0, self._inputs[0], middle, up, b_use_tma=up_tma, c_sorted=down_tma)
+            self._project(0, self._inputs[0], middle, up, **first)
         finally:  # if `tune` cuts the first short, the second compiles beside it
-            self._project(1, inner, self._outputs[1], down, a_use_tma=down_tma, b_use_tma=down_tma)
+            self._project(1, inner, self._outputs[1], down, **second)
         return [middle, self._outputs[1]]
 
     def reference(self) -> list[Tensor]:
@@ -97,14 +103,13 @@ class Layer:
             **more,
         )
 
-    def _in_sorted_order(self) -> tuple[Tensor, Scaled]:
-        """For TMA, SGLang keeps the rows between the projections sorted, with their padding."""
-        if self._sorted is None:
-            experts, pairs = self._experts, self._choices.numel()
-            rows = pairs + min(pairs, experts.count + 1) * LARGEST_BLOCK
-            inner = _activations(experts, rows, experts.width, self._where)
-            self._sorted = self._zeros(rows, experts.up_width), inner
-        return self._sorted
+    def _in_sorted_order(self, rows: int) -> tuple[Tensor, Scaled]:
+        """For TMA, the rows between the projections are kept sorted, with their padding."""
+        if rows not in self._sorted:
+            inner = _activations(self._experts, rows, self._experts.width, self._where)
+            middle = self._zeros(rows, self._experts.up_width)
+            self._sorted[rows] = (middle[:, None] if self._engine.name == "vllm" else middle), inner
+        return self._sorted[rows]
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=_compute_type(self._experts), device=self._where)

@@ -19,9 +19,8 @@ class Assignment(NamedTuple):
 
 def route(experts: Experts, tokens: int) -> Tensor:
     """Each token's choices are uniform, and the same in every run."""
-    routed, generator = experts.total - experts.shared, torch.Generator().manual_seed(tokens)
-    scores = torch.rand(tokens, experts.total, generator=generator)
-    scores[:, routed:] = 2
+    scores = torch.rand(tokens, experts.total, generator=torch.Generator().manual_seed(tokens))
+    scores[:, experts.count - experts.shared : experts.count] = 2
     # In a small batch this rank might get no token, and then there would be nothing to time.
     scores[0, 0] += experts.count < experts.total
     return scores.topk(experts.chosen).indices.int()

@@ -7,7 +7,7 @@ from tilewright._workloads.moe.experts import Experts
 
 Config = dict[str, Any]
 
-KNOBS = {
+KNOBS: dict[str, tuple[int, ...]] = {
     "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
     "BLOCK_SIZE_N": (32, 64, 128, 256),
     "BLOCK_SIZE_K": (64, 128, 256),
@@ -23,8 +23,11 @@ MAX_REGISTERS = 255
 
 def whole_space(experts: Experts) -> list[Config]:
     """A step along K takes one scale: vLLM shortens a longer one, and SGLang gets it wrong."""
-    configs = (dict(zip(KNOBS, values, strict=True)) for values in product(*KNOBS.values()))
-    return [c for c in configs if not experts.block or c["BLOCK_SIZE_K"] <= experts.block[1]]
+    depths = KNOBS["BLOCK_SIZE_K"]
+    if experts.block:
+        depths = tuple(sorted({min(depth, experts.block[1]) for depth in depths}))
+    knobs = KNOBS | {"BLOCK_SIZE_K": depths}
+    return [dict(zip(knobs, values, strict=True)) for values in product(*knobs.values())]
 
 
 def fitting_space(experts: Experts, smem_bytes: int) -> list[Config]:

@@ -31,7 +31,7 @@ SWITCHED_OFF = (
 QUANTISERS = ("per_token_group_quant_fp8", "scaled_fp8_quant", "sglang_per_token_group_quant_fp8")
 
 
-class _Off:
+class Off:
     """It is false, and so is whatever is asked of it."""
 
     VLLM_TUNED_CONFIG_FOLDER = None  # so that the loader finds only what the engine ships
@@ -39,7 +39,7 @@ class _Off:
     def __bool__(self) -> bool:
         return False
 
-    def __getattr__(self, name: str) -> "_Off":
+    def __getattr__(self, name: str) -> "Off":
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> bool:
@@ -55,13 +55,14 @@ def stand_ins(device: Device) -> dict[str, Any]:
         is_device_capability=lambda wanted: capability == wanted,
         is_device_capability_family=lambda wanted: capability // 10 == wanted // 10,
         is_integrated_gpu=_is_integrated,
-        is_rocm=_Off(),
-        is_xpu=_Off(),
+        is_cpu=Off(),
+        is_rocm=Off(),
+        is_xpu=Off(),
     )
     return {
-        **dict.fromkeys(SWITCHED_OFF, _Off()),
+        **dict.fromkeys(SWITCHED_OFF, Off()),
         **dict.fromkeys(QUANTISERS, _already_quantised),
-        **dict.fromkeys(("get_exec", "get_global_server_args"), _Off),
+        **dict.fromkeys(("get_exec", "get_global_server_args"), Off),
         "current_platform": platform,
         "get_device_name": platform.get_device_name,
         "get_device_name_as_file_name": lambda: re.sub(r"[\s/]+", "_", device.name),

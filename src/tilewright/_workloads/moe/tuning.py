@@ -10,6 +10,7 @@ from tilewright._autotune.function.tune import tune
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.capacity import check_memory
+from tilewright._workloads.moe.decisions import server_arguments
 from tilewright._workloads.moe.engines import Engine, engine_for, folder_of
 from tilewright._workloads.moe.experts import BATCH_SIZES, Batch
 from tilewright._workloads.moe.layer import Layer, needed_bytes
@@ -40,7 +41,7 @@ def tune_batch(batch: Batch, device: Device, where: torch.device | None) -> dict
         found = tune(layer, finalists, key=key, name="moe_group", verify=layer.reference)
         # The engine's own may order its rows in another way, so only times are compared.
         duel = tune(layer, [own, found.best], key=key, name="moe_duel", verify=False)
-        files = engine.file_names(experts)
+        files, needs_down = engine.file_names(experts), engine.ships_down_file(experts)
         untuned = {size: engine.own_config(experts, size)[0] for size in BATCH_SIZES}
     return {
         "tokens": tokens,
@@ -52,6 +53,8 @@ def tune_batch(batch: Batch, device: Device, where: torch.device | None) -> dict
         "trials": len(tiles.trials) + len(found.trials),
         "source": found.source,
         "files": files,
+        "needs_down": needs_down,
+        "arguments": server_arguments(folder_of(experts.engine), device, experts),
         "untuned": untuned,
     }
 
