@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tilewright._cli.app import main
+from tilewright._compiler import undo
+from tilewright._core.patches import PATCHES
 from tilewright.ops._gemm.activation import activations
 
 HAS_GPU = torch.cuda.is_available()
@@ -33,6 +35,17 @@ def store(tmp_path, monkeypatch):
         monkeypatch.delenv(f"TILEWRIGHT_{name}", raising=False)
     monkeypatch.setenv("TILEWRIGHT_STORE", str(tmp_path / "store"))
     return tmp_path / "store"
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_lost():
+    """A broken patch or rewrite only warns, so a test that did not expect one must fail."""
+    yield
+    lost = [str(patch) for patch in PATCHES.values() if patch.fault] + sorted(undo._failed)
+    for patch in PATCHES.values():
+        patch.fault = None
+    undo._failed.clear()
+    assert not lost
 
 
 @pytest.fixture(autouse=True)

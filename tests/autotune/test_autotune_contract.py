@@ -291,6 +291,25 @@ def test_an_in_place_kernel_traces_in_torch_compile(backend, new_compiler):
     assert (torch.compile(step, fullgraph=True, backend=backend)(x) == 2).all() and (x == 1).all()
 
 
+@triton.jit
+def add_by_descriptor(values):
+    at = tl.program_id(0) * 64
+    values.store([at], values.load([at]) + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["inductor", "tilewright"])
+def test_a_kernel_that_writes_through_a_descriptor_writes_once_in_a_graph(backend, new_compiler):
+    kernel = tilewright.autotune(tilewright.space(num_warps=[1, 2, 4]), [])(add_by_descriptor)
+
+    def step(x):
+        kernel[(8,)](TensorDescriptor.from_tensor(x, [64]))
+        return x * 2
+
+    x = zeros(512)
+    assert (torch.compile(step, fullgraph=True, backend=backend)(x) == 2).all() and (x == 1).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pruner", [None, lambda configs, *_, **__: configs[1:]])
 def test_inductor_is_handed_the_stored_winner(pruner, new_compiler):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from helpers import WHERE, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
@@ -23,6 +25,8 @@ def simplified(function, *args, **options):
         found.extend(
             name for name in ("attn_mask", "is_causal", "enable_gqa") if call.kwargs.get(name)
         )
+        for part in module.modules():
+            part.recompile()
         return module
 
     result = torch.compile(function, backend=backend, fullgraph=True, **options)(*args)
@@ -40,6 +44,25 @@ def edited(queries, keys):
     return mask
 
 
+@torch.library.custom_op("tests::hide_a_key", mutates_args=["mask"])
+def hide_a_key(mask: torch.Tensor) -> None:
+    mask[2:, 1] = False
+
+
+LIBRARY = torch.library.Library("tests", "FRAGMENT")
+LIBRARY.define("hide_a_key_quietly(Tensor(a!) mask) -> ()")
+LIBRARY.impl("hide_a_key_quietly", lambda mask: hide_a_key(mask), "CompositeExplicitAutograd")
+torch.library.register_fake("tests::hide_a_key_quietly", lambda mask: None, lib=LIBRARY)
+
+
+def after(write):
+    def mask(queries, keys):
+        write(made := causal(queries, keys))
+        return made
+
+    return mask
+
+
 def drawn(queries, keys):
     """It hides nothing but for one call in a great many."""
     return torch.rand(queries, keys, device=WHERE) > 1e-12
@@ -54,6 +77,11 @@ MASKS = [
     (lambda q, k: causal(q, k).mT.contiguous(), 6, ["attn_mask"]),
     (lambda q, k: causal(q, k).half(), 6, ["attn_mask"]),
     (edited, 6, ["attn_mask"]),
+    (after(hide_a_key), 6, ["attn_mask"]),
+    (after(torch.ops.tests.hide_a_key_quietly), 6, ["attn_mask"]),
+    (after(lambda mask: torch.ops.tests.hide_a_key_quietly(mask[None][0])), 6, ["attn_mask"]),
+    (after(lambda mask: mask.data[2:, 1].fill_(False)), 6, ["attn_mask"]),
+    (after(lambda mask: (mask.sum(), mask[None] & mask.t())), 6, ["is_causal"]),
     (drawn, 6, ["attn_mask"]),
 ]
 
@@ -64,6 +92,28 @@ def test_masks(mask, queries, expected):
         return attend(q, k, k, attn_mask=mask(queries, 6))
 
     assert simplified(attention, randn(1, 2, queries, 8), randn(1, 2, 6, 8)) == expected
+
+
+@triton.jit
+def hide_one(mask):
+    tl.store(mask, False)
+
+
+@pytest.mark.gpu
+def test_a_mask_that_a_triton_kernel_writes_through_a_view():
+    def attention(q):
+        mask = after(lambda mask: hide_one[(1,)](mask[3]))(6, 6)
+        return attend(q, q, q, attn_mask=mask)
+
+    assert simplified(attention, randn(1, 2, 6, 8)) == ["attn_mask"]
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5, 0.5])
+def test_a_mask_stays_unless_the_scale_is_positive(scale):
+    def attention(q):
+        return attend(q, q, q, attn_mask=causal(6, 6), scale=scale)
+
+    assert simplified(attention, randn(1, 2, 6, 8)) == ["is_causal" if scale > 0 else "attn_mask"]
 
 
 @pytest.mark.parametrize(("offset", "expected"), [(0, "is_causal"), (1, "attn_mask")])

@@ -26,6 +26,8 @@ pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
 def rewriting(function, **options):
     """Gives the function under our passes, and a list that gets its graphs."""
     graphs = []
+    for name in dir(ops):  # the backend defines the operators before it rewrites
+        getattr(ops, name)
 
     def compile_half(module, _):
         view_to_reshape(module)
@@ -104,6 +106,17 @@ def test_gates(gate, expected):
     assert found == [expected]
 
 
+@pytest.mark.parametrize("cap", [7.0, 2000.0, 1e6])
+def test_a_cap_is_kept_however_far_out_it_lies(cap):
+    def layer(x, gate, up):
+        return f.silu(f.linear(x, gate)) * cap * torch.tanh(f.linear(x, up) / cap)
+
+    x, gate, up = tensors((5, 16), (16, 16), (16, 16))
+    ours, graphs = rewriting(layer)
+    torch.testing.assert_close(ours(x, gate, up * cap) / cap, layer(x, gate, up * cap) / cap)
+    assert fusions(graphs) == ["linears"]
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_training_with_the_halves_of_one_weight(order):
     def layer(x, both, bias, down):
@@ -176,6 +189,30 @@ def test_only_a_plain_rotation_is_folded(sign, also, kind):
 
     args = tensors((2, 40, 16), (2, 40, 8), (2, 40, 8), (16, 16), (16, 16))
     assert fused_in(layer, *args) == [kind]
+
+
+def test_two_rotated_pairs_of_one_input():
+    def layer(x, cos, sin, *weights):
+        heads = [f.linear(x, w).view(2, 40, -1, 8).transpose(1, 2) for w in weights]
+        crossed = [torch.cat([-h[..., 4:], h[..., :4]], -1) for h in heads]
+        pairs = zip(heads, crossed, strict=True)
+        return tuple(h * cos[:, None] + c * sin[:, None] for h, c in pairs)
+
+    args = tensors((2, 40, 16), (2, 40, 8), (2, 40, 8), *[(16, 16)] * 4)
+    assert fused_in(layer, *args) == ["rotary"] * 2
+
+
+@pytest.mark.parametrize("column", [0, 17, 299])
+def test_a_nan_among_the_logits_is_their_maximum(column):
+    def statistics(x, weight):
+        largest = (logits := f.linear(x, weight)).amax(1, keepdim=True)
+        return largest, (logits - largest).exp().sum(1, keepdim=True)
+
+    x, weight = tensors((5, 16), (300, 16))
+    weight[column, 3] = torch.nan
+    ours, graphs = rewriting(statistics)
+    assert all(result.isnan().all() for result in ours(x, weight))
+    assert fusions(graphs) == ["logits"]
 
 
 def test_the_softmax_in_the_form_that_a_gpu_has():
@@ -305,6 +342,10 @@ def test_what_inductor_would_compute_again_is_stored():
     torch.testing.assert_close(ours(*args), layers(*args))
     stored = [node.args[0].target for node in graphs[0].nodes if "force_stride" in str(node.target)]
     assert stored == [torch.ops.aten.add.Tensor, torch.ops.aten.cos.default]
+
+
+def test_an_angle_with_no_axes():
+    assert fused_in(lambda x, angle: x * angle.cos(), *tensors((1024, 1024), ())) == []
 
 
 @torch.no_grad()

@@ -20,9 +20,10 @@ from tilewright._compiler.nodes import example, is_call, name_of, same_strides
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import CHECKPOINT
 from tilewright._torch.machinery import recording_operators
-from tilewright._torch.symbolic import hint, same
+from tilewright._torch.symbolic import hint, is_fake, same
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+SYMBOLS = (torch.SymInt, torch.SymFloat, int, float)
 ALL = slice(None)
 NEW_AXIS = (("getitem", (ALL, ALL, None, ALL, ALL)), ("unsqueeze", 2))
 # Only these may lie between a copy and the attention, so that nothing is written meanwhile.
@@ -40,7 +41,6 @@ def simplify_attention(module: GraphModule) -> None:
 
 
 def _simplify(module: GraphModule, hides: Callable[[Node], Hidden | None]) -> None:
-    is_changed = False
     for node in module.graph.nodes:
         if is_call(node, CHECKPOINT):
             body = getattr(module, node.args[0].target)
@@ -48,19 +48,27 @@ def _simplify(module: GraphModule, hides: Callable[[Node], Hidden | None]) -> No
             _simplify(body, lambda mask, outer=outer: hides(outer.get(mask, mask)))  # type: ignore[misc]
         elif is_call(node, scaled_dot_product_attention) and _is_ours(node):
             given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
+            if not _has_positive_scale(given):
+                continue
             unmasked = _unmasked(given, hides)
             for wanted in (_with_shared_heads(unmasked, node), unmasked):
                 if wanted is not given and _can_replace(node, wanted):
                     # What nothing reads any longer is dropped once the graph is functional.
-                    node.args, node.kwargs, is_changed = (), wanted, True
+                    node.args, node.kwargs = (), wanted
                     break
-    if is_changed:
-        module.recompile()
 
 
 def _is_ours(node: Node) -> bool:
-    is_traced = all(example(known) is not None for known in (node, *node.all_input_nodes))
+    """Inside a transform such as `torch.func.grad`, tensors are wrappers that we cannot read."""
+    examples = [example(known) for known in (node, *node.all_input_nodes)]
+    is_traced = all(is_fake(each) or isinstance(each, SYMBOLS) for each in examples)
     return is_traced and example(node).dim() == 4 and probe(example(node).device) is not None
+
+
+def _has_positive_scale(given: Arguments) -> bool:
+    """A causal kernel scales after it hides, and would make NaN of its minus infinities."""
+    scale = given.get("scale")
+    return scale is None or (isinstance(scale, int | float) and scale > 0)
 
 
 def _unmasked(given: Arguments, hides: Callable[[Node], Hidden | None]) -> Arguments:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,22 @@ from tilewright._compiler.attention import simplify_attention
 from tilewright._compiler.converted import unconvert
 from tilewright._compiler.nodes import example, is_call
 from tilewright._compiler.rewrite import rewrite, rewrite_weight_only
+from tilewright._compiler.undo import undone_on_error
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
+from tilewright._core.model.calibration import constants_for
 from tilewright._core.store.bundle import open_store
 from tilewright._gpu.pool import POOL
-from tilewright._gpu.probe import interpreting
+from tilewright._gpu.probe import interpreting, probe
 from tilewright._torch.backward import carrying
 from tilewright._torch.inductor import Pass, compile_with_passes, options_of_mode
 from tilewright._torch.machinery import no_autocast
-from tilewright._torch.switches import is_deterministic
+from tilewright._torch.switches import (
+    are_convolutions_deterministic,
+    convolutions_use_tf32,
+    is_deterministic,
+    products_use_tf32,
+)
 from tilewright._torch.symbolic import same
 
 # Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
@@ -50,10 +58,13 @@ def compile_graph(
     patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     # A backward graph is compiled later, in autograd's thread.
     passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in passes.items()}
-    identity = (_source_digest(), settings.current().backends, interpreting(), _pinned_results())
-    unconvert(module)
-    hand_over_winners(module)
-    simplify_attention(module)
+    identity = (_source_digest(), _circumstances(example_inputs), _pinned_results())
+    parts = [part for part in module.modules() if isinstance(part, GraphModule)]
+    for prepare in (unconvert, hand_over_winners, simplify_attention):
+        with undone_on_error(prepare.__name__, *(part.graph for part in parts)):
+            prepare(module)
+    for part in parts:
+        part.recompile()
     return _with_settings(compile_with_passes(module, example_inputs, patches, passes, identity))
 
 
@@ -94,12 +105,23 @@ def _run(ours: Pass, overrides: dict[str, Any], graph: Graph) -> None:
         ours(graph)
 
 
+def _circumstances(inputs: Sequence[Any]) -> str:
+    """Describe all that decides a rewrite beside the graph, our code and the stored results."""
+    config = replace(settings.current(), store=Path(), bundle=None)
+    places = {value.device for value in inputs if isinstance(value, torch.Tensor)}
+    cards = [card for place in sorted(places, key=str) if (card := probe(place))]
+    switches = (are_convolutions_deterministic(), products_use_tf32(), convolutions_use_tf32())
+    with settings.repeatable(is_deterministic()):
+        models = [(card, constants_for(card)) for card in cards]
+    return repr((config, models, switches, is_deterministic(), interpreting()))
+
+
 def _pinned_results() -> tuple[str, ...] | None:
     """In a pinned mode, what is folded depends on what is stored."""
     if not (config := settings.current()).is_pinned:
         return None
     stored = sorted(repr((e.key, [*e.winners])) for e in open_store(config).entries())
-    return config.mode, config.effort, *stored
+    return tuple(stored)
 
 
 @cache

@@ -18,4 +18,3 @@ def unconvert(module: GraphModule) -> None:
                 if not (given.get("activation") or given.get("residual")):  # as a hook's might have
                     node.target, node.kwargs = torch.nn.functional.linear, {}
                     node.args = (given["x"], given["weight"], given.get("bias"))
-        part.recompile()

@@ -77,7 +77,7 @@ def _only_scales(user: Node, source: Node) -> bool:
 def _store(node: Node) -> None:
     """Its strides must be numbers, which those of its rows are when its length is not."""
     users, fake = list(node.users), value(node)
-    is_plain = is_contiguous(fake) and isinstance(fake.shape[-1], int)
+    is_plain = fake.dim() > 0 and is_contiguous(fake) and isinstance(fake.shape[-1], int)
     if not probe(fake.device) or not is_plain or any(user.op == "output" for user in users):
         return
     build = Builder(min(users))

@@ -24,6 +24,7 @@ from tilewright._compiler.nodes import (
 )
 from tilewright._compiler.problems import is_stored, pays, task_for
 from tilewright._compiler.recomputation import share_masks, store_angles, store_residuals
+from tilewright._compiler.undo import undone_on_error
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
@@ -40,20 +41,26 @@ STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
-    _start_all(join_adjoining(graph))
-    _start_all(fuse(graph))
-    _start_all(_replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)]))
+    for replace in (join_adjoining, fuse, replace_products):
+        with undone_on_error(replace.__name__, graph):
+            _start_all(replace(graph))
     for simplify in (sum_by_token, store_angles, store_residuals, share_masks):
-        simplify(graph)
+        with undone_on_error(simplify.__name__, graph):
+            simplify(graph)
     _erase_unused(list(graph.nodes))
 
 
 def rewrite_weight_only(graph: Graph) -> None:
     """This is `rewrite` for the products whose int8 weights the graph widens."""
-    found = [_as_one_matrix(node) for node in list(graph.nodes) if products.is_weight_only(node)]
-    if found:
-        _start_all(_replace_all(found))
-        _erase_unused(list(graph.nodes))
+    with undone_on_error("rewrite_weight_only", graph):
+        found = [node for node in graph.nodes if products.is_weight_only(node)]
+        if found:
+            _start_all(_replace_all([_as_one_matrix(node) for node in found]))
+            _erase_unused(list(graph.nodes))
+
+
+def replace_products(graph: Graph) -> Iterator[Task[Any]]:
+    return _replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)])
 
 
 def _as_one_matrix(product: Node) -> Node:

@@ -7,7 +7,13 @@ import torch
 from torch._higher_order_ops import triton_kernel_wrap, wrap
 from torch._inductor import config, custom_graph_pass, inductor_prims
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tilewright._core.patches import EXACT_PATTERNS
+from tilewright._torch import patterns
+from tilewright._torch.machinery import unobserved
 
 # Dynamo shows a user's kernel as a call of this, with the kernel itself in a table beside it.
 KERNEL_LAUNCH: Any = triton_kernel_wrap.triton_kernel_wrapper_mutation
@@ -29,6 +35,9 @@ def compile_with_passes(
     identity: Hashable,
 ) -> Any:
     """Each pass runs after the user's own in that hook. Inductor's cache is keyed by `identity`."""
+    patterns.make_exact(_is_compiling_for_us)
+    if EXACT_PATTERNS.fault:
+        options = options | {"pattern_matcher": False}
     for hook, ours in passes.items():
         theirs = options.get(hook, getattr(config, hook))
         # A newer Inductor takes a list, and knows best how to call and hash each of the user's.
@@ -36,6 +45,24 @@ def compile_with_passes(
         joined = _Pass(None if as_list else theirs, ours, identity)
         options = options | {hook: [*as_list(theirs), joined] if as_list else joined}
     return compile_fx(module, inputs, config_patches=options)
+
+
+def decomposed(function: Callable[..., Any], count: int) -> Graph:
+    """Trace a function of `count` vectors into the operators that Inductor's graphs have."""
+
+    def traced(*vectors: torch.Tensor) -> Any:
+        return function(*vectors)
+
+    with unobserved(), torch.inference_mode(False), torch.no_grad():
+        vectors = [torch.ones(2, dtype=torch.float32, device="cpu") for _ in range(count)]
+        graph: Graph = make_fx(traced, select_decomp_table())(*vectors).graph
+    return graph
+
+
+def _is_compiling_for_us() -> bool:
+    """Inductor has our options in force for a backward graph too, in whichever thread."""
+    given = config.post_grad_custom_post_pass
+    return any(isinstance(each, _Pass) for each in (given if isinstance(given, list) else [given]))
 
 
 class _Pass(custom_graph_pass.CustomGraphPass):

@@ -18,6 +18,11 @@ def _symbols() -> Any:
     return symbolic_shapes
 
 
+def is_fake(value: Any) -> bool:
+    """Whether it is a trace's plain tensor: no subclass, and no wrapper of a transform."""
+    return type(value) is FakeTensor
+
+
 def same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """The sizes must be equal for all values of the symbols. No guard is added."""
     if len(ours) != len(theirs):

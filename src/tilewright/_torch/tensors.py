@@ -37,6 +37,10 @@ def is_contiguous(fake: torch.Tensor) -> bool:
     return bool(is_surely_contiguous(fake, memory_format=torch.contiguous_format))
 
 
+def may_alias(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
 def was_written(fake: torch.Tensor) -> bool:
     """It, or a view of the same memory, has been changed in place, or cannot say."""
     return fake.is_inference() or fake._version > 0

@@ -1,12 +1,12 @@
 """These find a gate, `activation(x @ gate) * (x @ up)`, and its derivative in a backward pass."""
 
-from functools import partial
+from functools import cache
 from itertools import permutations, product
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
+from tilewright._compiler.formulas import Formula, formulas_of
 from tilewright._compiler.fusions.match import Linear, Match, past_reshapes
 from tilewright._compiler.fusions.pointwise import MAX_NODES, Expression, is_step
 from tilewright._compiler.nodes import CONVERT, aten, is_call, sole_user, value
@@ -24,7 +24,7 @@ def find_gate(last: Node) -> Match | None:
     if len({*linears.values()}) != 2 or len({linear.input for linear in linears.values()}) != 1:
         return None
     for leaves, name in product(permutations(linears), (*early_activations(), None)):
-        if found.computes(leaves, partial(_gate, name)):
+        if found.computes(leaves, _gate(name)):
             gate, up = linears[leaves[0]], linears[leaves[1]]
             dtype = value(gate.product).dtype
             if value(last).dtype is not dtype and is_call(user := sole_user(last), CONVERT):
@@ -44,7 +44,7 @@ def find_gate_gradient(node: Node) -> Match | None:
     for (gate, up), results, name in product(
         permutations(kept), permutations(ends), (*names, None)
     ):
-        if Expression(results).computes((gate, up, node), partial(_gate_gradient, name)):
+        if Expression(results).computes((gate, up, node), _gate_gradient(name)):
             arguments: dict[str, Any] = {"gate": gate, "up": up, "activation": name}
             if joined := _joined(*results):
                 arguments["gate_half"] = joined.all_input_nodes.index(results[0])
@@ -52,12 +52,14 @@ def find_gate_gradient(node: Node) -> Match | None:
     return None
 
 
-def _gate(name: str | None, gate: Tensor, up: Tensor) -> list[Tensor]:
-    return values_of(GATE, name, [gate, up], ())
+@cache
+def _gate(name: str | None) -> list[Formula] | None:
+    return formulas_of(lambda gate, up: values_of(GATE, name, [gate, up], ()), 2)
 
 
-def _gate_gradient(name: str | None, gate: Tensor, up: Tensor, grad: Tensor) -> list[Tensor]:
-    return values_of(GATE_GRADIENT, name, [grad], (gate, up))
+@cache
+def _gate_gradient(name: str | None) -> list[Formula] | None:
+    return formulas_of(lambda gate, up, grad: values_of(GATE_GRADIENT, name, [grad], (gate, up)), 3)
 
 
 def _gate_match(found: Expression, gate: Linear, up: Linear, name: str | None) -> Match | None:

@@ -28,23 +28,28 @@ class Rotation(NamedTuple):
 
 def find_rotary(graph: Graph) -> Iterator[Match]:
     """With few rows it is left to Inductor, which has a kernel to run for the cache anyway."""
-    waiting: dict[Any, Rotation] = {}
-    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        if (found := _rotation(node)) and not has_few_rows(found.linear.x):
-            key = (found.linear.input, _table(found.cos), _table(found.sin), found.eps)
-            if key not in waiting:
-                waiting[key] = found
-            elif match := _match(waiting.pop(key), found):
-                yield match
+    sums = graph.find_nodes(op="call_function", target=aten.add.Tensor)
+    rotations = [r for node in sums if (r := _rotation(node)) and not has_few_rows(r.linear.x)]
+    rotated = {rotation.linear for rotation in rotations}
+    waiting: dict[Any, Node] = {}
+    # Each is read again when its turn comes, as an earlier fusion may have replaced its nodes.
+    for node in (rotation.result for rotation in rotations):
+        if not node.users or not (k := _rotation(node)):
+            continue
+        key = (k.linear.input, _table(k.cos), _table(k.sin), k.eps)
+        if key not in waiting:
+            waiting[key] = node
+        elif (q := _rotation(waiting.pop(key))) and (match := _match(q, k, rotated)):
+            yield match
 
 
-def _match(q: Rotation, k: Rotation) -> Match | None:
+def _match(q: Rotation, k: Rotation, rotated: set[Linear]) -> Match | None:
     arguments = {"cos": _table(q.cos), "sin": _table(q.sin)}
     if q.eps is not None:
         arguments |= {"head_norm0": q.head_norm, "head_norm1": k.head_norm, "eps": q.eps}  # type: ignore[dict-item]
     match = Match(ROTARY, (q.linear, k.linear), (q.result, k.result), arguments)
     match = replace(match, views={q.result: q.views, k.result: k.views})
-    if found := _values(q.linear, k.linear):
+    if found := _values(q.linear, k.linear, rotated):
         linear, result, views = found
         match = replace(
             match,
@@ -55,14 +60,20 @@ def _match(q: Rotation, k: Rotation) -> Match | None:
     return match if match.is_closed else None
 
 
-def _values(q: Linear, k: Linear) -> tuple[Linear, Node, dict[Node, tuple[Node, ...]]] | None:
-    """V is the next product of the same input, or the rest of the same product."""
+def _values(
+    q: Linear, k: Linear, rotated: set[Linear]
+) -> tuple[Linear, Node, dict[Node, tuple[Node, ...]]] | None:
+    """Find V: the next product of the same input that is not rotated, or the rest of Q's."""
     if q.product is k.product:
         others = list(readers(q.product, *RESHAPES))
     else:
         others = sorted(readers(past_reshapes(q.x), *RESHAPES))
     for node in others:
-        if (linear := Linear.columns_of(node)) not in (None, q, k) and linear.input == q.input:
+        if (
+            (linear := Linear.columns_of(node))
+            and linear not in rotated
+            and linear.input == q.input
+        ):
             chain = [node]
             while (user := sole_user(chain[-1])) and len(chain) < 4:
                 chain.append(user)

@@ -21,7 +21,7 @@ class Activation:
     kernel: Function
     pytorch: TorchForm
     in_place: TorchForm | None = None  # which saves PyTorch's candidate an allocation
-    is_smooth: bool = True  # it costs a transcendental, and a graph's is recognised by its values
+    is_smooth: bool = True  # it costs a transcendental, and a graph's is recognised by its formula
     is_last: bool = False  # it comes after the residual, and only a convolution takes it
     vendor: str | None = None  # "relu" or "gelu", if NVIDIA's epilogue of that name is the same
     slope: Slope | None = None  # without it, a gate's backward pass is PyTorch's

@@ -80,16 +80,22 @@ def exp_below(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """A NaN wins, as it does in PyTorch. `tl.max` would pass over it."""
+    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def row_statistics(tile: tl.tensor, inside: tl.tensor) -> tl.tuple:
     """A softmax needs each row's largest value, and the sum of its exponentials below that."""
     tile = tl.where(inside, tile.to(tl.float32), -float("inf"))
-    largest = tl.max(tile, 1)[:, None]
+    largest = tl.reduce(tile, 1, larger)[:, None]
     return largest, tl.sum(exp_below(tile, largest), 1)[:, None]
 
 
 @triton.jit
 def merge_statistics(first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    largest = tl.maximum(first[0], second[0])
+    largest = larger(first[0], second[0])
     total = first[1] * exp_below(first[0], largest) + second[1] * exp_below(second[0], largest)
     return largest, total
 

@@ -7,6 +7,7 @@ from tilewright.ops._fused.kernels.arguments import Finish, Norm
 from tilewright.ops._fused.kernels.finish import (
     exp_below,
     finished,
+    larger,
     load_kept,
     merge_statistics,
     store_statistics,
@@ -72,7 +73,7 @@ def fused_statistics(
         cols = start + tl.arange(0, BLOCK_N)[None, :]
         inside = (rows < m) & (cols < n)
         values = tl.load(addresses(maxima, 0, rows, cols), inside, -float("inf")).to(tl.float32)
-        peak = tl.max(values, 1)[:, None]
+        peak = tl.reduce(values, 1, larger)[:, None]
         shares = exp_below(values, peak)
         if totals.ptr is not None:
             shares *= tl.load(addresses(totals, 0, rows, cols), inside, 0.0)

@@ -1,0 +1,170 @@
+"""Lists every place where we change, or lean on, the internals of another library.
+
+A new release may break any of them. Each then costs only what its `loss` says, with one warning,
+and results stay right. `tilewright doctor` tries them all.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+logger = logging.getLogger("tilewright")
+
+
+@dataclass(eq=False)
+class Patch:
+    name: str
+    library: str
+    change: str
+    where: str  # the module that makes it
+    loss: str
+    fault: str | None = None  # once it is known not to work in this process
+
+    def lose(self, cause: object) -> None:
+        """Note that the patch does not work, and warn if that is news."""
+        if self.fault is None:
+            text = repr(cause) if isinstance(cause, BaseException) else str(cause)
+            self.fault = " ".join(text.split())[:200]
+            logger.warning("%s", self)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """An error inside ends the block, and loses the patch."""
+        try:
+            yield
+        except Exception as error:
+            self.lose(error)
+
+    def __str__(self) -> str:
+        cause = f"tilewright's {self.name} does not work with this {self.library} ({self.fault})"
+        return f"{cause}, so {self.loss}"
+
+
+class PatchError(Exception):
+    """A compile worker found a patch broken. It holds the patch's name and the cause."""
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+PATCHES: dict[str, Patch] = {}
+
+
+def _listed(name: str, library: str, where: str, change: str, loss: str) -> Patch:
+    PATCHES[name] = Patch(name, library, change, where, loss)
+    return PATCHES[name]
+
+
+GLUON = _listed(
+    "Gluon helpers",
+    "Triton",
+    "_triton.gluon",
+    change="builds on Gluon's experimental and private names",
+    loss="the Hopper kernels that need them drop out, and the others run",
+)
+PTX_REWRITING = _listed(
+    "PTX rewriting",
+    "Triton",
+    "_triton.rewriting",
+    change="wraps CUDABackend.make_ptx, to write what Triton cannot emit",
+    loss="kernels with im2col loads, clusters or narrow tiles drop out, and the others run",
+)
+CACHE_KEY = _listed(
+    "short cache key",
+    "Triton",
+    "_triton.compiler",
+    change="replaces triton_key in the compile workers, as it hashes a 400 MB library",
+    loss="each compile worker starts more slowly",
+)
+FROM_IR = _listed(
+    "compiling from IR",
+    "Triton",
+    "_triton.from_ir",
+    change="stops a launch ahead of its compilation, and finishes that in a worker",
+    loss="your kernels' configs compile one after another, in this process",
+)
+IR_EFFECTS = _listed(
+    "reading of IR",
+    "Triton",
+    "_triton.effects",
+    change="walks a kernel's IR, to find which arguments it writes",
+    loss="a search saves and restores every tensor that a kernel takes",
+)
+WATCHED_LAUNCHES = _listed(
+    "watch on launches",
+    "Triton",
+    "_triton.launches",
+    change="wraps JITFunction.run while `tune` calls a function",
+    loss="`tune` cannot undo a function's writes, and predicts in place of searching",
+)
+BENCHMARKER = _listed(
+    "timer inside do_bench",
+    "Triton",
+    "_triton.benchmarker",
+    change="swaps the code of triton.testing.do_bench while a wrapper of it times a config",
+    loss="a `do_bench` of your own times each config in full",
+)
+INSTALL = _listed(
+    "`install`",
+    "Triton",
+    "_autotune.install",
+    change="replaces Autotuner.run",
+    loss="libraries' kernels are tuned by Triton itself",
+)
+INTERPRETER_FIXES = _listed(
+    "fixes to the interpreter",
+    "Triton",
+    "_triton.interpreter",
+    change="replaces the interpreter's dot, casts, splat and loop bounds",
+    loss="under TRITON_INTERPRET our ops run PyTorch's own, and bf16 kernels may be wrong",
+)
+BACKEND_NAME = _listed(
+    "entry among Dynamo's backends",
+    "torch",
+    "_torch.hooks",
+    change="adds the backend to Dynamo's private table, for a checkout that is not installed",
+    loss="the backend is found only if tilewright is installed",
+)
+RESTORED_WRITES = _listed(
+    "restoring of in-place kernels",
+    "torch",
+    "_torch.hooks",
+    change="wraps UserDefinedTritonKernel.get_kernel_and_metadata, to say what a kernel writes",
+    loss="a kernel under tilewright.autotune stays outside compiled graphs",
+)
+EXACT_PATTERNS = _listed(
+    "check of Inductor's patterns",
+    "torch",
+    "_torch.patterns",
+    change="wraps PatternMatcherPass.apply, to turn down matches that ignore a constant",
+    loss="our backend runs without Inductor's own patterns, such as its fused attention",
+)
+FLOP_FORMULAS = _listed(
+    "FLOP formulas",
+    "torch",
+    "_torch.flop_counter",
+    change="adds our operators to FlopCounterMode's private table",
+    loss="FlopCounterMode does not count our ops",
+)
+DRY_RUN = _listed(
+    "dry run",
+    "torch",
+    "_torch.dry_run",
+    change="answers torch's and Triton's questions about the GPU inside the scout's fork",
+    loss="a layer's later kernels are not compiled ahead",
+)
+FIRST_FORK_HOOK = _listed(
+    "first place among at-fork hooks",
+    "Python",
+    "_gpu.sandbox",
+    change="reorders the interpreter's hooks, so that the scout is confined before any runs",
+    loss="no scout is sent, and a layer's later kernels are not compiled ahead",
+)
+LOADER = _listed(
+    "reading of the loader's tables",
+    "transformers",
+    "_models.internals",
+    change="asks how tensors are renamed, and edits a model's lists of tied and ignored ones",
+    loss="from_pretrained takes only checkpoints that are plain and fit their model exactly",
+)

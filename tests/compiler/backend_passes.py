@@ -1,0 +1,49 @@
+"""Runs the backend with all its passes and Inductor's. Without a GPU, no code is generated."""
+
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from helpers import WHERE
+from torch._guards import detect_fake_mode
+from torch._inductor import compile_fx
+from torch._inductor.virtualized import V
+
+from tilewright._compiler.backend import PASSES, compile_graph
+
+
+def run_as_it_is(module, inputs, is_inference=False, **_):
+    """A C++ compiler would take most of a test's time."""
+    compile_fx.view_to_reshape(module)
+    with torch.no_grad(), V.set_fake_mode(detect_fake_mode(inputs)):
+        compile_fx.fake_tensor_prop(module, inputs)
+        compile_fx._recursive_post_grad_passes(module, is_inference=is_inference)
+
+    def run(inputs):
+        return module(*inputs)
+
+    run._boxed_call = True
+    return run
+
+
+def compiled(function, **options):
+    """Gives the function under the backend, and a list that gets the text of its graphs."""
+    graphs, last = [], "post_grad_custom_post_pass"
+
+    def noting(graph):
+        PASSES[last](graph)
+        graph.lint()
+        graphs.append(graph.python_code("self").src)
+
+    def backend(module, inputs):
+        inductor = compile_fx.compile_fx
+        if WHERE.type == "cpu":
+            inductor = partial(inductor, inner_compile=run_as_it_is)
+        with (
+            patch("tilewright._torch.inductor.compile_fx", inductor),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+        ):
+            uncached = {"fx_graph_cache": False}
+            return compile_graph(module, inputs, options=uncached, passes=PASSES | {last: noting})
+
+    return torch.compile(function, backend=backend, **options), graphs
