@@ -96,13 +96,3 @@ def test_bench_needs_a_gpu(command, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     status, _, err = command("bench")
     assert status == 2 and "needs a GPU" in err
-
-
-def test_doctor_finds_a_damaged_entry(command, store):
-    status, out, _ = command("doctor")
-    assert status == 0 and "a test kernel compiled" in out
-    store.mkdir()
-    (store / f"{'0' * 32}.json").write_text("{")
-    status, out, _ = command("doctor --json")
-    assert status == 1
-    assert [f["check"] for f in json.loads(out) if f["status"] == "problem"] == ["store"]

@@ -18,6 +18,25 @@ def test_one_key_tells_absent_and_misaligned_tensors_apart():
     assert [memo.find("key", tensors) for tensors in calls] == [*range(len(calls))]
 
 
+def test_slices_of_ever_longer_tensors_are_found_with_a_few_checks():
+    class Counted(torch.Tensor):
+        def data_ptr(self):
+            checks.append(1)
+            return super().data_ptr()
+
+    def last_token(length):
+        return torch.empty(2, length, 8)[:, -1:].as_subclass(Counted)
+
+    memo, checks = Memo(), []
+    for length in range(1, 3001):
+        memo.add("key", [last_token(length)], length)
+    checks.clear()
+    assert [memo.find("key", [last_token(n)]) for n in (1, 3000, 3001)] == [1, 3000, None]
+    assert len(checks) < 20
+    memo.forget("key")
+    assert memo.find("key", [last_token(1)]) is memo.find("key", [last_token(3000)]) is None
+
+
 def test_a_sparse_operand_goes_to_pytorch_before_and_after_a_dense_one(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_MODE", "predict")
     a, b = torch.randint(-2, 3, (2, 16, 16), device=WHERE).float()

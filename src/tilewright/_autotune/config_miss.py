@@ -71,7 +71,7 @@ class ConfigMiss(Miss[T]):
             return NotTunedError(
                 f"mode is frozen, and {self} was tuned with other configs, limits or effort"
             )
-        return not_tuned(str(self), self.key, (other.key for other in self.store.entries()))
+        return not_tuned(str(self), self.key, self.store.stored_keys())
 
     def predictions(self, entry: Entry) -> list[Estimate]:
         """This key's winners come first, then those of nearby keys, then `perf_model`'s order."""

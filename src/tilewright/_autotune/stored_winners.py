@@ -15,7 +15,7 @@ from tilewright._core import settings
 from tilewright._core.settings import Settings
 from tilewright._core.store.entry import Entry
 from tilewright._core.trial import Candidate
-from tilewright._triton.source import describe, source_digest, verbatim
+from tilewright._triton.source import describe, edition_of, source_digest, verbatim
 from tilewright._tuner.keys import platform_key
 
 
@@ -28,7 +28,7 @@ class StoredWinners(Winners):
         persists = options.cache_results
         if persists is None:
             persists = not hooked or tuner.cache_results  # hooks expect to see the trials
-        super().__init__(name, options, config, persists)
+        super().__init__(name, options, config, persists, edition_of(call.jit))
         self._identity = self._identify(call)
         with verbatim():
             self._verbatim_identity = self._identify(call)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,18 +10,18 @@ from tilewright._autotune.configs import Config, knobs_of
 from tilewright._autotune.options import Options
 from tilewright._core.search.neighbour_guide import Precedent
 from tilewright._core.settings import EFFORTS, Settings
-from tilewright._core.store import difference
+from tilewright._core.store import editions
 from tilewright._core.store.bundle import open_store
-from tilewright._core.store.entry import Entry, Scope
+from tilewright._core.store.entry import Edition, Entry, Scope
 from tilewright._core.store.folder import Store, call_of
+from tilewright._core.store.nearby import NearbyEntries
 from tilewright._core.trial import Candidate
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton.source import describe
 
 logger = logging.getLogger("tilewright")
 
-# A new key is compared with this many earlier ones, however many there are.
-MAX_PRECEDENTS = 256
+MAX_PRECEDENTS = 64  # the nearest of all stored keys
 # Stands for the effort of a search in which the first right config wins, whatever its time.
 DETERMINISTIC = "deterministic"
 
@@ -30,9 +29,12 @@ DETERMINISTIC = "deterministic"
 class Winners:
     advice = "Return only the tensors that must agree, or pass a reference as verify="
 
-    def __init__(self, name: str, options: Options, config: Settings, persists: bool) -> None:
+    def __init__(
+        self, name: str, options: Options, config: Settings, persists: bool, edition: Edition | None
+    ) -> None:
         self.store = open_store(config, name) if persists else Store(config.store, persists=False)
         self.options, self._has_warned = options, False
+        self._edition = edition if persists and not config.is_pinned else None
 
     def scope(
         self, listed: Sequence[Config], candidates: Iterable[Candidate], effort: str
@@ -58,7 +60,10 @@ class Winners:
         """In a pinned mode a timed winner is as fixed as the first right config is."""
         efforts = [*[config.effort] * config.is_pinned, self.effort(config)]
         scopes = (self.scope(listed, candidates, effort) for effort in dict.fromkeys(efforts))
-        return next(filter(None, (self._winner(entry, s, candidates) for s in scopes)), None)
+        found = next(filter(None, (self._winner(entry, s, candidates) for s in scopes)), None)
+        if found and self._edition:
+            editions.note_use(self.store, entry, self._edition)
+        return found
 
     def warn_of_dispute(self, key: dict[str, Any]) -> None:
         """The warning comes once for a kernel, however many keys it affects."""
@@ -72,20 +77,23 @@ class Winners:
             )
 
     def save(self, key: dict[str, Any], change: Callable[[Entry], Entry]) -> Entry:
-        entry = self.store.update(key, change) if self._remembers else change(Entry(key))
-        self._history.append((difference.fields(key), entry))
+        used = Entry(key, editions=frozenset(filter(None, [self._edition])))
+        if self._remembers:
+            entry = self.store.update(key, lambda stored: change(used.overlaid(stored)))
+        else:
+            entry = change(used)
+        if self._edition:
+            editions.note_use(self.store, entry, self._edition)
+        self._nearby.add(entry)
         return entry
 
     def precedents(self, key: dict[str, Any]) -> list[Precedent]:
         """The nearest come first. Other cards, builds and source versions count as far off."""
-        ours = difference.fields(key)
-        found = [
+        return [
             Precedent(distance, winner, entry.trials, entry.is_disputed(winner))
-            for theirs, entry in list(self._history)
-            if (distance := difference.distance(ours, theirs))
+            for distance, entry in self._nearby.nearest(key, MAX_PRECEDENTS)
             for winner in list(entry.winners.values())[:1]
         ]
-        return sorted(found, key=lambda precedent: precedent.distance)
 
     def _winner(
         self, entry: Entry, scope: Scope, candidates: Mapping[Candidate, Config]
@@ -104,9 +112,8 @@ class Winners:
         return self.store.persists or bool(self.options.bucket)
 
     @cached_property
-    def _history(self) -> deque[tuple[difference.Fields, Entry]]:
-        stored = self.store.entries(MAX_PRECEDENTS)
-        return deque(((difference.fields(r.key), r) for r in stored), MAX_PRECEDENTS)
+    def _nearby(self) -> NearbyEntries:
+        return NearbyEntries(self.store)
 
 
 def digest(texts: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """`tilewright cache` lists, ships, merges and prunes results."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,10 +14,16 @@ from tilewright._cli.options import AsJson, Source, StoreFolder
 from tilewright._cli.output import Row, print_json, print_long_table, print_table
 from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
-from tilewright._core.store import catalogue
+from tilewright._core.store import catalogue, editions
 from tilewright._core.store.bundle import Bundle
 from tilewright._core.store.entry import Entry, NewerFormatError, candidate_to_json
-from tilewright._core.store.folder import UNREADABLE, card_name, entry_id, read_entry
+from tilewright._core.store.folder import (
+    UNREADABLE,
+    began_as_an_entry,
+    card_name,
+    entry_id,
+    read_entry,
+)
 from tilewright._core.trial import Candidate
 from tilewright.ops._framework.registry import OPS, subject_of, summary_of
 
@@ -28,6 +35,10 @@ Match = Annotated[
 DISPUTES = " A disputed winner may be wrong: its kernel's configs disagree, with no majority."
 SHORT_ID = 10
 DAY_S = 86400
+# A file that is being written, a turn to search, and a wait for one.
+DRAFT_NAME = re.compile(
+    r"[0-9a-f]{32}\.([0-9a-f]{32}\.tmp|[0-9a-f]{8}\.(turn|[0-9a-f]{32}\.waiting))"
+)
 ABANDONED_S = 3600  # no writer takes this long over a file
 
 
@@ -110,7 +121,10 @@ def import_(
 @cache.command()
 def prune(
     stale: Annotated[
-        bool, typer.Option("--stale", help="Results of another Triton, torch or version of an op.")
+        bool,
+        typer.Option(
+            "--stale", help="Results of another Triton or torch, or of code since edited."
+        ),
     ] = False,
     older_than: Annotated[
         float | None, typer.Option(min=0, metavar="DAYS", help="Results written before that.")
@@ -150,12 +164,9 @@ def _to_prune(
     root: Path, stale: bool, days: float | None, match: str | None
 ) -> Iterator[tuple[Path, str]]:
     now = time.time()
-    patterns = [f"{'?' * 32}.*.{suffix}" for suffix in ("tmp", "turn", "waiting")]
-    for draft in (
-        d for folder in catalogue.folders(root) for p in patterns for d in folder.glob(p)
-    ):
+    for draft in (path for folder in catalogue.folders(root) for path in folder.glob("*")):
         with suppress(OSError):
-            if draft.stat().st_mtime < now - ABANDONED_S:
+            if DRAFT_NAME.fullmatch(draft.name) and draft.stat().st_mtime < now - ABANDONED_S:
                 yield draft, f"{draft.name}: left by a writer that died"
     for path in catalogue.paths(root).values():
         try:
@@ -163,11 +174,13 @@ def _to_prune(
         except (NewerFormatError, OSError):
             continue  # someone else can read it
         except UNREADABLE:
-            yield path, f"{path.name}: damaged"
+            if began_as_an_entry(path):
+                yield path, f"{path.name}: damaged"
             continue
         is_asked = stale or days is not None or match
         is_chosen = age_s >= (days or 0) * DAY_S or not days
-        if is_asked and is_chosen and _matches(entry, match) and (not stale or _is_stale(entry)):
+        is_chosen &= not stale or _is_stale(entry) or editions.is_outdated(root, entry)
+        if is_asked and is_chosen and _matches(entry, match):
             yield path, f"{subject_of(entry.key)}, on {card_name(entry.key)}"
 
 

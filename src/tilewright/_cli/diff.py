@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,7 +42,7 @@ def diff(
 
 def _results(source: Path) -> Iterator[tuple[tuple[str, str], Row]]:
     """Each winner goes by what it is a result for, and then by its builds."""
-    for entry in catalogue.entries(source):
+    for entry in filterfalse(catalogue.replaced_in(source), catalogue.entries(source)):
         about = {name: value for name, value in entry.key.items() if name not in BUILDS}
         for scope, winner in entry.winners.items():
             name = json.dumps([about, scope.backends, scope.effort], sort_keys=True)

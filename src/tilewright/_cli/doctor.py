@@ -3,9 +3,12 @@
 import os
 import platform
 import re
+from collections import Counter
 from collections.abc import Iterator
+from difflib import get_close_matches
 from importlib import import_module
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import typer
 
@@ -15,7 +18,7 @@ from tilewright._cli.output import print_json, print_table
 from tilewright._core import settings
 from tilewright._core.store import catalogue
 from tilewright._core.store.bundle import Bundle
-from tilewright._core.store.folder import UNREADABLE, read_entry
+from tilewright._core.store.folder import UNREADABLE, card_name, read_entry
 
 OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6), "numpy": (1, 26)}
 
@@ -33,10 +36,12 @@ def doctor(store: StoreFolder = None, as_json: AsJson = False) -> None:
         Finding("python", "ok", platform.python_version()),
         *map(_package, OLDEST_VERSIONS),
     ]
-    if all(finding.status == "ok" for finding in findings):
+    can_run = all(finding.status == "ok" for finding in findings)
+    if can_run:
         findings += _card_and_compiler()
+    findings += _variables()
     with settings.settings(store=store):
-        findings += _settings_and_store()
+        findings += _settings_and_store(can_run)
     if as_json:
         print_json([finding._asdict() for finding in findings])
     else:
@@ -90,7 +95,46 @@ def _card_and_compiler() -> Iterator[Finding]:
         yield Finding("kernel", "ok", f"a test kernel {done}; {usable_cores()} cores can compile")
 
 
-def _settings_and_store() -> Iterator[Finding]:
+def _variables() -> Iterator[Finding]:
+    for variable in sorted(os.environ):
+        prefix, _, name = variable.upper().partition("_")
+        if prefix == "TILEWRIGHT" and (name not in settings.VARIABLES or not variable.isupper()):
+            near = get_close_matches(name, settings.VARIABLES, n=1)
+            hint = f"; did you mean TILEWRIGHT_{near[0]}?" if near else ""
+            yield Finding("settings", "problem", f"{variable} is set, and nothing reads it{hint}")
+
+
+def _bundle(path: Path, can_run: bool) -> Finding:
+    try:
+        counts = Counter(_platform_name(entry.key) for entry in Bundle(path))
+    except tilewright.ArgumentError as error:
+        return Finding("bundle", "problem", str(error))
+    if not counts:
+        return Finding("bundle", "problem", f"{path} is empty")
+    here = _platform_here() if can_run else None
+    if here is None or here not in counts:
+        theirs = f"{path} has results only for {'; '.join(sorted(counts))}"
+        return Finding("bundle", "problem", f"{theirs}, and this is {here or 'no supported GPU'}")
+    return Finding("bundle", "ok", f"{counts.total()} results in {path}, {counts[here]} for here")
+
+
+def _platform_here() -> str | None:
+    import torch
+
+    from tilewright._gpu.probe import current_gpu, probe
+    from tilewright._tuner.keys import platform_key
+
+    card = probe(current_gpu() or torch.device("cpu"))
+    return _platform_name(platform_key(card)) if card else None
+
+
+def _platform_name(key: dict[str, Any]) -> str:
+    card = key.get("device")
+    sms = card.get("sm_count") if isinstance(card, dict) else None
+    return f"{card_name(key)} ({sms} SMs), Triton {key.get('triton')}, torch {key.get('torch')}"
+
+
+def _settings_and_store(can_run: bool) -> Iterator[Finding]:
     try:
         config = settings.current()
     except tilewright.ArgumentError as error:
@@ -105,11 +149,7 @@ def _settings_and_store() -> Iterator[Finding]:
             "store", "problem", f"{config.store} cannot be written: results will not last"
         )
     if config.bundle:
-        try:
-            count = sum(1 for _ in Bundle(config.bundle))
-            yield Finding("bundle", "ok", f"{count} results in {config.bundle}")
-        except tilewright.ArgumentError as error:
-            yield Finding("bundle", "problem", str(error))
+        yield _bundle(config.bundle, can_run)
     entries = catalogue.paths(config.store).values()
     yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
     for path in entries:

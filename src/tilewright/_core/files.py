@@ -1,7 +1,9 @@
 """These read and lock files that other processes, hosts and people also write."""
 
 import fcntl
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +32,29 @@ def lock(file: IO[Any] | int) -> None:
     """The file must be open for writing. It is held until closed, where the file system can."""
     with suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_EX)
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Hold off others who read, change and replace `path`, by a file beside it for the while."""
+    beside = path.with_name(f".{path.name}.lock")
+    while True:
+        with open(beside, "a") as file:
+            lock(file)
+            if not _is_at(beside, file):  # its last holder has removed it
+                continue
+            try:
+                yield
+            finally:
+                beside.unlink(missing_ok=True)
+            return
+
+
+def _is_at(path: Path, file: IO[Any]) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def try_lock(file: IO[Any]) -> bool:

@@ -14,6 +14,9 @@ from tilewright._core.errors import ArgumentError
 MODES = ("tune", "predict", "background", "frozen", "serve")
 BACKENDS = ("triton", "torch")
 EFFORTS = ("quick", "default", "exhaustive")
+# Each variable is TILEWRIGHT_ and one of these.
+VARIABLES = ["MODE", "BACKENDS", "EFFORT", "STORE", "BUNDLE", "BUCKETS"]
+VARIABLES += ["LOOK_AHEAD", "PRINT_JSON", "RECORD", "RECORDER"]
 TRUTHS = {"1": True, "true": True, "0": False, "false": False}
 
 

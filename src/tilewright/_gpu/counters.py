@@ -1,21 +1,26 @@
 """A kernel's programs hand over partial sums by these counters.
 
 A kernel leaves them at zero, so launches that never overlap can share: those of one stream, and
-those that one stream adds to one graph.
+those that one stream adds to one graph. A graph gives its counters back when it is destroyed.
 """
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from tilewright._core.launch import COUNTER_COUNT
-from tilewright._gpu.cuda_driver import capture_id
+from tilewright._gpu.cuda_driver import GraphWatch, capture_id
 from tilewright._gpu.probe import capturing
 
 SETS_AT_ONCE = 64
 
-_owned: dict[tuple[int, int, int], Tensor] = {}  # by device, stream and graph
+Owner = tuple[int, int, int]  # a device, a stream and a graph
+
+_owned: dict[Owner, Tensor] = {}
+_watches: dict[Owner, GraphWatch] = {}
+_lending = threading.Lock()
 _spare: dict[int, list[Tensor]] = {}  # by device
 
 
@@ -29,16 +34,28 @@ def of(where: torch.device, stream: int) -> Tensor:
     if is_captured and torch.version.hip:
         return new(where)
     spare = _spare.setdefault(where.index, [])
+    owner = (where.index, stream, capture_id(stream) if is_captured else -1)
+    if len(spare) < SETS_AT_ONCE // 2 and not (is_captured and owner in _owned):
+        _take_back()
     if len(spare) < SETS_AT_ONCE // 2 and not is_captured:
         with ThreadPoolExecutor(1) as thread:
             spare += thread.submit(_zeroed, torch.cuda.current_stream(where)).result()
-    owner = (where.index, stream, capture_id(stream) if is_captured else -1)
     if owner not in _owned:
         try:
             _owned[owner] = spare.pop()
         except IndexError:
             return new(where)
+        if is_captured:
+            _watches[owner] = GraphWatch(stream)
     return _owned[owner]
+
+
+def _take_back() -> None:
+    with _lending:
+        for owner, watch in list(_watches.items()):
+            if watch.has_ended():
+                del _watches[owner]
+                _spare[owner[0]].append(_owned.pop(owner))
 
 
 def _zeroed(stream: torch.cuda.Stream) -> tuple[Tensor, ...]:

@@ -32,6 +32,8 @@ TENSOR_MAP_TYPES = {"i16": 1, "i32": 3, "fp16": 6, "fp32": 7, "bf16": 9, "tf32":
 TENSOR_MAP_TYPES |= dict.fromkeys(("i8", "fp8e4nv", "fp8e5"), 0)
 L2_PROMOTION = 2
 SM_RESOURCE = 1
+NO_SYNC = MOVE_OWNERSHIP = 1  # the flags of a user object, and of a graph's hold on one
+SEMAPHORE_BYTES = 64  # more than a sem_t has
 RESOURCE_WORDS, SM_COUNT_WORD = 64, 24  # of a CUdevResource, with room to spare
 
 
@@ -103,10 +105,43 @@ def _is_current(device_index: int) -> bool:
 
 def capture_id(stream: int) -> int:
     """The id is that of the graph that `stream` is being captured into, and is never reused."""
-    status, found = c_int32(), c_uint64()
+    return _capture(stream)[0]
+
+
+def _capture(stream: int) -> tuple[int, c_void_p]:
+    status, found, graph = c_int32(), c_uint64(), c_void_p()
     query = _driver().cuStreamGetCaptureInfo_v2
-    _check(query(c_void_p(stream), byref(status), byref(found), None, None, None))
-    return found.value
+    _check(query(c_void_p(stream), byref(status), byref(found), byref(graph), None, None))
+    return found.value, graph
+
+
+class GraphWatch:
+    """Tells when the graph that a stream is being captured into can never run again.
+
+    The graph and its executables hold a user object, whose destructor posts a semaphore. One
+    written in Python would need the GIL, in a thread of the driver's, even while Python exits.
+    """
+
+    def __init__(self, stream: int) -> None:
+        libc, driver, held = _libc(), _driver(), c_void_p()
+        self._semaphore = c_void_p(libc.malloc(SEMAPHORE_BYTES))
+        libc.sem_init(self._semaphore, 0, 0)
+        _check(driver.cuUserObjectCreate(byref(held), self._semaphore, libc.sem_post, 1, NO_SYNC))
+        _check(driver.cuGraphRetainUserObject(_capture(stream)[1], held, 1, MOVE_OWNERSHIP))
+
+    def has_ended(self) -> bool:
+        """Ask no more once the answer has been yes."""
+        if _libc().sem_trywait(self._semaphore):
+            return False
+        _libc().free(self._semaphore)
+        return True
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.PyDLL(None)
+    libc.malloc.restype = c_void_p
+    return libc
 
 
 @cache

@@ -13,12 +13,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import triton.language as tl
 from triton import KernelInterface
 
+from tilewright._core.store.entry import Edition
 from tilewright._triton.jit import innermost
 
 SCALARS = (bool, int, str, type(None))
@@ -56,7 +58,28 @@ def describe(value: Any) -> Any:
     return ADDRESS.sub("", repr(value))
 
 
-def source_digest(function: Any) -> str:
+def edition_of(function: Any) -> Edition | None:
+    """Name where a kernel or a function is defined, and its code, but no constant that it reads.
+
+    What it closes over is a part of the place: a factory's kernels are no edits of each other.
+    """
+    own = _function(function)
+    if not inspect.isfunction(own) or own.__name__ == "<lambda>":
+        return None
+    is_script = own.__module__ == "__main__"
+    home = Path(own.__globals__.get("__file__", "")).name if is_script else own.__module__
+    place = [str(home), own.__qualname__]
+    code, is_kernel = [source_digest(function, with_values=False)], own is not function
+    for cell in own.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            held = cell.cell_contents
+            place.append(str(describe(held)) if is_kernel else launched_digest(held))
+    if not is_kernel:
+        code.append(launched_digest(function, with_values=False))
+    return Edition(_digest(place), _digest(code))
+
+
+def source_digest(function: Any, with_values: bool = True) -> str:
     """The digest covers a function and, for a kernel, all that it uses, wherever defined."""
     seen, waiting, texts = set(), [function], []
     while waiting:
@@ -70,22 +93,26 @@ def source_digest(function: Any) -> str:
                     if _is_code(value) or inspect.isclass(value):
                         is_tritons = str(_function(value).__module__).startswith("triton.")
                         waiting += [value] * (not is_tritons)
-                    elif not callable(value) or isinstance(value, tl.constexpr):
+                    elif with_values and (not callable(value) or isinstance(value, tl.constexpr)):
                         texts.append(f"{name}={describe(value)}")
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
+    return _digest(texts)
 
 
-def launched_digest(function: Any) -> str:
+def launched_digest(function: Any, with_values: bool = True) -> str:
     """The digest covers the kernels that a Python function reaches by name, through any others."""
     seen, waiting, digests = {}, [function], set()
     while waiting:
         if id(item := waiting.pop()) not in seen:
             seen[id(item)] = item  # which keeps the id its own
             if isinstance(item, KernelInterface):
-                digests.add(source_digest(innermost(item)))
+                digests.add(source_digest(innermost(item), with_values))
             else:
                 waiting += _named_by(item)
-    return hashlib.sha256("\n".join(sorted(digests)).encode()).hexdigest()[:16]
+    return _digest(sorted(digests))
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 
 
 def _named_by(item: Any) -> list[Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
+
 from tilewright._gpu.probe import sms_of_stream
 from tilewright._torch.tensors import guard_for
 
@@ -10,6 +12,7 @@ T = TypeVar("T")
 Guard = tuple[int, int | None, Any]  # a position, and its tensor's alignment and check, or Nones
 
 LIMIT = 16384
+CROWD = 6  # entries of one key that are tried in turn
 
 
 class Memo(Generic[T]):
@@ -21,6 +24,7 @@ class Memo(Generic[T]):
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, list[tuple[list[Guard], T]]] = {}
+        self._crowded: dict[Hashable, set[Hashable]] = {}  # the longer keys of a key's others
         self._count = 0
 
     def find(self, key: Hashable, tensors: Sequence[Any]) -> T | None:
@@ -33,7 +37,7 @@ class Memo(Generic[T]):
                     break
             else:
                 return value
-        return None
+        return self.find(_with_layouts(key, tensors), tensors) if key in self._crowded else None
 
     def find_for_stream(self, key: Hashable, tensors: Sequence[Any]) -> tuple[Hashable, T | None]:
         """A stream with part of a card has keys of its own. Asking is too slow for every call."""
@@ -48,16 +52,26 @@ class Memo(Generic[T]):
     def add(self, key: Hashable, tensors: Sequence[Any], value: T) -> None:
         if self._count >= LIMIT:
             self._entries.clear()
+            self._crowded.clear()
             self._count = 0
         # One guard for all would refuse a tensor that is passed twice.
         checks = [None if tensor is None else guard_for(tensor) for tensor in tensors]
         guards = [*zip(range(len(tensors)), _alignments(tensors), checks, strict=True)]
+        if len(self._entries.get(key, ())) >= CROWD:
+            self._crowded.setdefault(key, set()).add(longer := _with_layouts(key, tensors))
+            key = longer
         # The optional tensors come last, and tell two entries apart at the least cost.
         self._entries.setdefault(key, []).append((guards[::-1], value))
         self._count += 1
 
     def forget(self, key: Hashable) -> None:
-        self._count -= len(self._entries.pop(key, ()))
+        for each in (key, *self._crowded.pop(key, ())):
+            self._count -= len(self._entries.pop(each, ()))
+
+
+def _with_layouts(key: Hashable, values: Sequence[Any]) -> Hashable:
+    """Slices of ever longer tensors have the same number of elements, and differ in a stride."""
+    return key, *[(value.shape, value.stride()) for value in values if isinstance(value, Tensor)]
 
 
 def _alignments(tensors: Sequence[Any]) -> list[int | None]:

@@ -133,6 +133,25 @@ def test_a_graph_replays_beside_eager_launches():
             assert_right(rival.out, rival.expected)
 
 
+def test_graphs_that_are_dropped_give_their_counters_back():
+    product, stream = Product(*operands(128, 256, 16384)), torch.cuda.Stream()
+    launch, allocated, kept = product.load(sharing_configs(product)[0]), [], []
+    for turn in range(1000):
+        with torch.cuda.stream(stream):
+            launch(product.values)
+            (graph := torch.cuda.CUDAGraph()).capture_begin()
+            launch(product.values)
+            graph.capture_end()
+            graph.replay()
+        kept += [graph] * (turn < 3)
+        allocated.append(torch.cuda.memory_allocated())
+    assert allocated[-1] - allocated[100] <= 2**19  # 4 KiB for each would be seven times this
+    for graph in kept:
+        product.out.zero_()
+        graph.replay()
+        assert_right(product.out, product.expected)
+
+
 def test_a_first_call_during_capture_is_predicted_and_not_stored(store):
     (a, b), graph = operands(200, 264, 2048), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

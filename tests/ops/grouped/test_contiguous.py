@@ -167,6 +167,22 @@ def test_indices_out_of_range_count_as_padding(ours):
     rounded_once(expected, BF16)(getattr(grouped, BY_ROWS[2])(a, b, d, (groups, rows)))
 
 
+@pytest.mark.parametrize("position", [0, 1, 2])
+@pytest.mark.parametrize("name", [BY_ROWS[0], ALONG_K[0]])
+def test_a_call_that_needs_gradients_is_refused(name, position, ours, new_compiler):
+    arguments, expected = (
+        along_k(name, [5], 24, 16, False) if name in ALONG_K else by_rows(name, [5], 24, 16)
+    )
+    function = getattr(grouped, name)
+    function(*arguments)  # so that the call is known
+    arguments[position].requires_grad_()
+    for call in (function, torch.compile(function, backend="aot_eager")):
+        with pytest.raises(ArgumentError, match="has no derivative"):
+            call(*arguments)
+    with torch.no_grad():
+        rounded_once(expected, BF16)(function(*arguments).detach())
+
+
 def test_errors_name_what_is_wrong():
     (a, b, d, groups), _ = by_rows(BY_ROWS[0], [5, 5], 24, 16)
     (x, y, sums, (indices, starts, ends), _), _ = along_k(ALONG_K[0], [5, 5], 24, 16, False)

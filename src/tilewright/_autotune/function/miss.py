@@ -26,7 +26,7 @@ from tilewright._core.errors import NotTunedError
 from tilewright._core.search.neighbour_guide import Precedent
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.search import Trials
-from tilewright._core.store.entry import Entry
+from tilewright._core.store.entry import Edition, Entry
 from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
@@ -42,6 +42,7 @@ class Request:
     configs: list[Config]
     name: str
     sources: list[str]  # digests of the code whose editing drops a result
+    edition: Edition | None
     arguments: dict[str, Any] | None  # None if the result is not to be stored
     mutates: list[Tensor]
     options: Options
@@ -79,7 +80,9 @@ class FunctionMiss(ConfigMiss[Result]):
             "dtypes": {},
             **platform_key(self._device),
         }
-        winners = Winners(request.name, request.options, settings.current(), persists)
+        winners = Winners(
+            request.name, request.options, settings.current(), persists, request.edition
+        )
         super().__init__(winners, key, request.configs, named(request.configs))
         self._identity = json.dumps(key, sort_keys=True), self.scope
 

@@ -5,7 +5,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from operator import index
 from pathlib import Path
@@ -21,6 +21,7 @@ from tilewright._core.store.folder import (
     cause_of,
     entry_id,
     folder_of,
+    key_in,
 )
 
 logger = logging.getLogger("tilewright")
@@ -76,6 +77,13 @@ class Bundle:
     def find(self, name: str) -> Entry | None:
         line = self._line_of(name)
         return None if line is None else self._parse(line, f"entry {name}")
+
+    def keys_of(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
+        with open(self.path, "rb") as file:
+            for name in names:
+                file.seek(self.offsets[name])
+                with suppress(*UNREADABLE):  # whoever loads the entry is told
+                    yield key_in(file.readline(MAX_LINE_BYTES))
 
     def _line_of(self, name: str) -> bytes | None:
         """Bisection finds it, so that a large bundle costs nothing at start-up."""
@@ -159,12 +167,14 @@ class BundledStore(Store):
             return super().load(key)
         return shipped if self._is_pinned else super().load(key).overlaid(shipped)
 
-    def entries(self, limit: int | None = None) -> Iterator[Entry]:
-        yield from super().entries(limit)
-        names: list[str] = []
-        with _unless_serving():
-            names = [n for n in self._bundle.offsets if n.rpartition("/")[0] == self._subfolder]
-        yield from filter(None, map(self._shipped, names[:limit]))
+    def entries(self) -> Iterator[Entry]:
+        yield from super().entries()
+        yield from filter(None, map(self._shipped, self._names()))
+
+    def stored_keys(self) -> Iterator[dict[str, Any]]:
+        yield from super().stored_keys()
+        if names := self._names():
+            yield from self._bundle.keys_of(names)
 
     def is_empty(self) -> bool:
         return False
@@ -174,6 +184,11 @@ class BundledStore(Store):
 
     def platforms(self) -> list[Any]:
         return super().platforms() + self._bundle.platforms
+
+    def _names(self) -> list[str]:
+        with _unless_serving():
+            return [n for n in self._bundle.offsets if n.rpartition("/")[0] == self._subfolder]
+        return []
 
     def _shipped(self, name: str) -> Entry | None:
         with _unless_serving():

@@ -14,6 +14,8 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from tilewright._core.errors import ArgumentError
+from tilewright._core.files import exclusively
+from tilewright._core.store import editions
 from tilewright._core.store.bundle import Bundle, entry_line, header_line
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import (
@@ -56,6 +58,7 @@ def merge(root: Path, incoming: Iterable[Entry]) -> int:
         subfolder = entry_id(entry.key).rpartition("/")[0]
         store = stores.setdefault(subfolder, Store(root / subfolder))
         if (stored := store.load(entry.key)).overlaid(entry) != stored:
+            editions.forget_others(store.folder, entry)
             store.update(entry.key, lambda latest, entry=entry: latest.overlaid(entry))  # type: ignore[misc]
             if not store.is_saved(entry.key):
                 raise ArgumentError(f"cannot write {store.path(entry.key)}")
@@ -64,29 +67,51 @@ def merge(root: Path, incoming: Iterable[Entry]) -> int:
 
 
 def export(root: Path, target: Path, wanted: Callable[[Entry], bool]) -> int:
-    """What `target` holds already is kept. The result is the number of entries."""
+    """Add the store's results to a bundle, and count all that it then holds.
+
+    What it held is kept, unless an edit to a kernel has put another result in its place.
+    """
+    target = target.resolve()  # or the rename would replace a link
+    try:
+        with exclusively(target):
+            return _write(target, _joined(root, target, wanted))
+    except OSError as error:
+        raise ArgumentError(f"cannot write to {target}: {error.strerror}") from None
+
+
+def replaced_in(root: Path, wanted: Callable[[Entry], bool] = bool) -> Callable[[Entry], bool]:
+    """Make a test of whether the store holds, for an edited kernel, what replaces an entry."""
+    kernels = (entry for folder in folders(root)[1:] for entry in Store(folder).entries())
+    return editions.replaced_by(root, (e for e in kernels if e.winners and wanted(e)))
+
+
+def _joined(root: Path, target: Path, wanted: Callable[[Entry], bool]) -> Iterator[Entry]:
     earlier: Iterable[Entry | None] = ()
     if target.exists() and (target.is_dir() or target.stat().st_size):
         bundle = Bundle(target)
         earlier = map(bundle.find, sorted(bundle.offsets))
     ours = (entry for entry in entries(root) if entry.winners and wanted(entry))
     named = [((entry_id(r.key), r) for r in side if r) for side in (earlier, ours)]
+    is_replaced = replaced_in(root, wanted)
+    for _, pairs in groupby(heapq.merge(*named, key=_first), key=_first):
+        if not is_replaced(entry := reduce(Entry.overlaid, [entry for _, entry in pairs])):
+            yield entry
+
+
+def _write(target: Path, contents: Iterable[Entry]) -> int:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     count, last, platforms = 0, None, dict[str, Any]()
     try:
         with open(draft, "wb") as file, TemporaryFile(dir=draft.parent) as body:
-            for name, pairs in groupby(heapq.merge(*named, key=_first), key=_first):
-                versions = [entry for _, entry in pairs]
-                body.write(entry_line(reduce(Entry.overlaid, versions)))
-                platform = platform_of(versions[0].key)
+            for entry in contents:
+                body.write(entry_line(entry))
+                platform = platform_of(entry.key)
                 platforms[json.dumps(platform, sort_keys=True)] = platform
-                count, last = count + 1, name
+                count, last = count + 1, entry_id(entry.key)
             file.write(header_line(map(platforms.__getitem__, sorted(platforms)), count, last))
             body.seek(0)
             copyfileobj(body, file)
         draft.replace(target)
-    except OSError as error:
-        raise ArgumentError(f"cannot write to {target}: {error.strerror}") from None
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from tilewright._core.errors import NotTunedError
 
@@ -22,9 +22,16 @@ def distance(ours: Fields, theirs: Fields) -> float:
     total = 0.0
     for name in _differing(ours, theirs):
         a, b = ours.get(name), theirs.get(name)
-        are_sizes = type(a) is int and type(b) is int and a >= 0 and b >= 0
-        total += abs(math.log2(a + 0.5) - math.log2(b + 0.5)) if are_sizes else UNLIKE  # type: ignore[operator]
+        total += abs(doublings(a) - doublings(b)) if is_size(a) and is_size(b) else UNLIKE
     return total
+
+
+def is_size(value: Any) -> TypeGuard[int]:
+    return type(value) is int and value >= 0
+
+
+def doublings(size: int) -> float:
+    return math.log2(size + 0.5)
 
 
 def not_tuned(subject: str, key: dict[str, Any], stored: Iterable[dict[str, Any]]) -> NotTunedError:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright._core.launch import Resources
 from tilewright._core.trial import Candidate, Status, Trial
@@ -25,12 +25,20 @@ class Scope:
     configs: str = ""  # for a user's kernel: which configs, under which limits
 
 
+class Edition(NamedTuple):
+    """One state of a user's kernel or function. An edit changes the second digest alone."""
+
+    origin: str  # of where it is defined
+    code: str
+
+
 @dataclass(frozen=True)
 class Entry:
     key: dict[str, Any]
     trials: dict[Candidate, Trial] = field(default_factory=dict)
     winners: dict[Scope, Candidate] = field(default_factory=dict)
     disputed: frozenset[Scope] = frozenset()  # whose winner has no majority for its result
+    editions: frozenset[Edition] = frozenset()  # of the user's code that have used it
 
     def merged(
         self,
@@ -43,7 +51,7 @@ class Entry:
         joined = self.overlaid(Entry(self.key, dict(trials)))
         # Whoever has seen the configs disagree disputes any winner among them.
         disputed = joined.disputed | {scope} if is_disputed else joined.disputed
-        return Entry(self.key, joined.trials, {scope: winner} | joined.winners, disputed)
+        return replace(joined, winners={scope: winner} | joined.winners, disputed=disputed)
 
     def overlaid(self, other: "Entry") -> "Entry":
         """The other entry has the same key, and decides wherever the two differ."""
@@ -56,7 +64,8 @@ class Entry:
         kept = {
             s for s, c in winners.items() if s in self.disputed and other.winners.get(s, c) == c
         }
-        return Entry(self.key, trials, winners | other.winners, other.disputed | kept)
+        editions = self.editions | other.editions
+        return Entry(self.key, trials, winners | other.winners, other.disputed | kept, editions)
 
     def is_disputed(self, candidate: Candidate) -> bool:
         return any(self.winners.get(scope) == candidate for scope in self.disputed)
@@ -87,6 +96,7 @@ class Entry:
                 for scope, candidate in self.winners.items()
             ],
             "trials": [trial_to_json(trial) for trial in self.trials.values()],
+            **({"editions": sorted(map(list, self.editions))} if self.editions else {}),
         }
 
     @classmethod
@@ -105,7 +115,11 @@ class Entry:
             winners[scope := Scope(backends, effort, configs)] = winner.candidate
             if _typed(item.get("disputed", False), bool):
                 disputed.add(scope)
-        return cls(_typed(data["key"], dict), trials, winners, frozenset(disputed))
+        editions = frozenset(
+            Edition(_typed(origin, str), _typed(code, str))
+            for origin, code in data.get("editions", ())
+        )
+        return cls(_typed(data["key"], dict), trials, winners, frozenset(disputed), editions)
 
 
 def candidate_to_json(candidate: Candidate) -> dict[str, Any]:

@@ -19,6 +19,8 @@ logger = logging.getLogger("tilewright")
 KERNELS_FOLDER = "kernels"  # holds a store for each of the users' kernels, by name
 PLATFORMS_FILE = ".platforms"  # lets a key's counterparts on other cards be found without a scan
 MAX_ENTRY_BYTES = 64 * 2**20
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.json")
+ENTRY_START = b'{"format": 0, "key": {"op": '  # with any digit
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
@@ -33,6 +35,21 @@ def read_entry(path: Path) -> Entry:
     if path.name != _file_name(entry.key):
         raise ValueError("it belongs to another key")
     return entry
+
+
+def began_as_an_entry(path: Path) -> bool:
+    """Whether a file that cannot be read is one of ours. Others name files by digests too."""
+    with suppress(OSError), open(path, "rb") as file:
+        start = re.sub(rb"\d", b"0", file.read(len(ENTRY_START)))
+        return bool(start) and ENTRY_START.startswith(start)
+    return False
+
+
+def key_in(text: bytes) -> dict[str, Any]:
+    """Parse only the key of an entry's JSON, which is a small part of it."""
+    start = text.index(b"{", text.index(b'"key"'))
+    key: dict[str, Any] = json.JSONDecoder().raw_decode(text[start:].decode())[0]
+    return key
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -85,24 +102,31 @@ class Store:
         self._warned: set[Path] = set()
 
     def paths(self) -> list[Path]:
-        return sorted(self.folder.glob("?" * 32 + ".json"))
+        return sorted(p for p in self.folder.glob("*.json") if ENTRY_NAME.fullmatch(p.name))
 
     def is_empty(self) -> bool:
         """The answer takes no longer for a large store."""
         with suppress(OSError), os.scandir(self.folder) as files:
-            if any(file.name.endswith(".json") for file in files):
+            if any(ENTRY_NAME.fullmatch(file.name) for file in files):
                 return False
         return not self._unsaved
 
     def path(self, key: dict[str, Any]) -> Path:
         return self.folder / _file_name(key)
 
-    def entries(self, limit: int | None = None) -> Iterator[Entry]:
-        """Unreadable ones are left out. If there are more than `limit`, these are a sample."""
+    def entries(self) -> Iterator[Entry]:
+        """Unreadable ones are left out."""
         yield from list(self._unsaved.values())
-        for path in self.paths()[:limit] if self.persists else ():
+        for path in self.paths() if self.persists else ():
             with suppress(*UNREADABLE):
                 yield read_entry(path)
+
+    def stored_keys(self) -> Iterator[dict[str, Any]]:
+        """List the keys, far faster than `entries`. Some may turn out not to load."""
+        yield from [entry.key for entry in list(self._unsaved.values())]
+        for path in self.paths() if self.persists else ():
+            with suppress(*UNREADABLE):
+                yield key_in(read_bytes(path, MAX_ENTRY_BYTES))
 
     def load(self, key: dict[str, Any]) -> Entry:
         """The entry is empty if there is no usable one."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tilewright._core.errors import ArgumentError
-from tilewright._core.files import read_bytes
+from tilewright._core.files import exclusively, read_bytes
 from tilewright._core.store.folder import UNREADABLE, write_whole
 from tilewright._workloads.moe.space import Config
 
@@ -32,6 +32,20 @@ def write(
     Other batch sizes keep what the file has, or else get the `engines` own: an engine takes the
     nearest size in a file, however far off. If it `needs_down`, the engine ships such a file.
     """
+    prepare(paths[0].parent)
+    try:
+        with exclusively(paths[0]):
+            return _merge(paths, tuned, engines, needs_down)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {paths[0]}: {error.strerror}") from None
+
+
+def _merge(
+    paths: Sequence[Path],
+    tuned: Mapping[int, Config],
+    engines: Mapping[int, Config],
+    needs_down: bool,
+) -> list[Path]:
     ups, old_downs = _read(paths[0]), _read(paths[1]) if paths[1:] else {}
     kept = {size: c | {"down": old_downs.get(size, c)} for size, c in ups.items()}
     configs = dict(sorted({**engines, **kept, **tuned}.items()))

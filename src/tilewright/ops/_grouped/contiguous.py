@@ -66,6 +66,7 @@ class _ContiguousCall(ProductCall):
     @classmethod
     def call_operator(cls, op: str, options: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
         a, b, _, residual, d, *tables = values
+        _refuse_gradients(op, a, b, d)
         axes = varying("m.", d.shape)
         if cls is _AlongK:
             axes = "k" if varying(".k", a.shape) + varying("k.", b.shape) else ""
@@ -77,10 +78,6 @@ class _ContiguousCall(ProductCall):
     @property
     def result_shape(self) -> tuple[int, ...]:
         return tuple(self.tensors["d"].shape)
-
-    @property
-    def needs_gradient(self) -> bool:
-        return False
 
     def plain_route(self) -> Route:
         return partial(looped_contiguous, self.options["gathered"])
@@ -107,6 +104,7 @@ class _ContiguousCall(ProductCall):
             self.check_dtype(name, (torch.int32,))
             self.check_rank(name, 1)
         self.check_distinct_elements("d")
+        _refuse_gradients(self.op, *(self.tensors[name] for name in "abd"))
 
 
 class _ByRows(_ContiguousCall):
@@ -144,6 +142,14 @@ class _AlongK(_ContiguousCall):
         self.check_shape("k_indices", (len(b) if self.options["gathered"] == "a" else a.shape[1],))
         self.check_shape("k_end", (groups,))
         self.check_shape("d", (groups, len(a), b.shape[1]))
+
+
+def _refuse_gradients(op: str, a: Tensor, b: Tensor, d: Tensor) -> None:
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or d.requires_grad):
+        raise ArgumentError(
+            f"{op} writes into `d` and has no derivative, but an argument needs a gradient. Call "
+            "it under torch.no_grad() or in an autograd.Function, or use ops.grouped_mm"
+        )
 
 
 def _operator(d: Tensor, a: Tensor, b: Tensor, *others: Any) -> None:
