@@ -129,6 +129,29 @@ assert kernel.best_config.kwargs == {"KIND": "good"} and kernel.bench_time < 60
     assert trials["endless"].status is Status.SKIPPED and "compiling" in trials["endless"].reason
 
 
+def test_what_ptxas_refuses_is_a_trials_reason_and_is_not_printed(run):
+    printed = run("""
+@triton.jit
+def rough(x, IS_BOGUS: tl.constexpr):
+    if IS_BOGUS:
+        tl.inline_asm_elementwise("bogus $0;", "=r", [], tl.float32, False, 1)
+    tl.store(x, 1.0)
+
+def launch(config):
+    rough[(1,)](x := zeros(1), **config)
+    return x
+
+def warm_up_first(config):  # which compiles in this process
+    rough.warmup(zeros(1), grid=(1,), **config)
+    return launch(config)
+
+for function in (launch, warm_up_first):
+    result = tilewright.tune(function, [{"IS_BOGUS": True}, {"IS_BOGUS": False}])
+    assert result.best == {"IS_BOGUS": False} and "ptxas" in repr(result.trials)
+""")
+    assert printed == ""
+
+
 def test_a_cold_call_in_the_background_waits_for_one_compile(run):
     printed = run("""
 @triton.jit

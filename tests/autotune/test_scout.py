@@ -75,6 +75,18 @@ print(json.dumps([step(torch.float, extra=extra)[0], [call.item() for call in ca
     assert len(list(tmp_path.glob("*.pt"))) == 1
 
 
+def test_large_state_on_the_host_is_updated_once_and_not_copied(run):
+    (found,) = run("""
+state = torch.zeros(2**25, dtype=torch.uint8)
+
+def extra(x, _):
+    assert (state.add_(1).untyped_storage().device.type == "meta") == SCOUT.is_dry_run
+
+print(json.dumps([step(torch.float, extra=extra)[0], state.max().item()]))
+""")
+    assert found == [BOTH, 1]
+
+
 def test_offsets_keep_their_values_and_the_card_can_be_asked_about(run):
     (ahead,) = run("""
 def size(x, offsets):

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import operands
+from helpers import operands, run_python
 
 import tilewright
 from tilewright import ops
 from tilewright._cli import doctor
 from tilewright._core import settings
+from tilewright._core.patches import PATCHES
 from tilewright._core.store import catalogue
 
 
@@ -19,6 +20,7 @@ from tilewright._core.store import catalogue
 def problems(command, monkeypatch):
     """Leaves out the slow checks, of the compiler and of the patches."""
     monkeypatch.setattr(doctor, "_card_and_compiler", list)
+    monkeypatch.setattr(doctor, "_patches", list)
 
     def run():
         status, out, _ = command("doctor --json")
@@ -31,9 +33,10 @@ def problems(command, monkeypatch):
     return run
 
 
-def test_a_sound_installation(command):
-    status, out, _ = command("doctor")
-    assert status == 0 and "a test kernel compiled" in out
+def test_a_sound_installation():
+    done = run_python("-m", "tilewright", "doctor")
+    assert done.returncode == 0 and "a test kernel compiled" in done.stdout, done.stdout
+    assert f"all {len(PATCHES)} work" in done.stdout
 
 
 def test_a_damaged_entry(problems, store):

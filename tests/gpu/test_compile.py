@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from every_config import Forced
-from helpers import dense_problem, run_python
+from helpers import copy_of_the_package, dense_problem, edit, run_python
 
 from tilewright import ops
 from tilewright._core.device import DEVICES
@@ -90,6 +90,25 @@ def test_the_compiler_has_the_last_word_on_shared_memory():
     with pytest.raises(CandidateError, match="shared memory") as caught:
         wait_for_binaries(start_compiling(plan, H100), H100)
     assert caught.value.status is Status.TOO_BIG
+
+
+PAIRED = """
+from tilewright._core.device import DEVICES
+from tilewright._triton.compiler import compile_kernel
+from tilewright._workloads.cases import Case
+task = Case("mm", (4096, 4096, 4096)).task(DEVICES["h100"])
+ranking = task.rank(("triton",), "default")
+paired = next(e.candidate for e in ranking if "cluster" in dict(e.candidate.params))
+print(compile_kernel(task.plan(paired).launches[-1].spec(task.device.target)).asm["ptx"])
+"""
+
+
+def test_an_edit_to_a_rewriter_gets_past_tritons_cache(tmp_path):
+    copy, variables = copy_of_the_package(tmp_path)
+    variables |= {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TRITON_INTERPRET": "0"}
+    assert "is_other" in run_python("-c", PAIRED, **variables).stdout
+    edit(copy / "_triton" / "clusters.py", ".reg .b32 thread;", ".reg .b32 thread, mended;")
+    assert "mended" in run_python("-c", PAIRED, **variables).stdout
 
 
 def test_equal_specs_compile_once():

@@ -8,7 +8,9 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from helpers import run_python
 
 from tilewright._gpu import sandbox
 from tilewright._gpu.sandbox import in_sandbox
@@ -73,3 +75,56 @@ def test_it_runs_none_of_the_programs_signal_handlers():
 def test_a_hang_ends(monkeypatch):
     monkeypatch.setattr(sandbox, "LIMIT_S", 1)
     assert attempt(lambda: time.sleep(20)) == ["before"]
+
+
+def test_one_that_ignores_signals_ends_too(monkeypatch):
+    def hang():
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        time.sleep(5)
+
+    monkeypatch.setattr(sandbox, "LIMIT_S", 0.3)
+    assert attempt(hang) == ["before"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="it cannot be measured")
+@pytest.mark.parametrize("writer", ["sandbox", "program"])
+def test_it_ends_before_it_has_copied_much(monkeypatch, writer):
+    def work(send):
+        if writer == "sandbox":
+            state[:] += 1
+        time.sleep(5)
+        send("after")
+
+    monkeypatch.setattr(sandbox, "LIMIT_BYTES", 2**27, raising=False)
+    state = np.ones(2**28, np.uint8)
+    messages = in_sandbox(work)
+    if writer == "program":
+        state += 1
+    assert list(messages) == []
+
+
+HOOKED = """
+import ctypes, os, sys, time
+def hook():
+    try:
+        open(sys.argv[1], "w")
+    except PermissionError:
+        pass
+    if not (started := ctypes.CDLL(None).fork()):  # as a library's own C code might
+        time.sleep(20)
+    helpers.append(started)
+
+helpers = []
+os.register_at_fork(after_in_child=hook)
+from tilewright._gpu import sandbox
+sandbox.LIMIT_S = 0.5
+(helper,) = sandbox.in_sandbox(lambda send: send(helpers[0]))
+time.sleep(0.1)
+status = f"/proc/{helper}/status"
+print(os.path.exists(status) and "zombie" not in open(status).read())
+"""
+
+
+def test_a_librarys_at_fork_hook_is_confined_and_leaves_nothing_running(tmp_path):
+    done = run_python("-c", HOOKED, str(tmp_path / "file"))
+    assert done.stdout == "False\n" and not (tmp_path / "file").exists(), done.stderr

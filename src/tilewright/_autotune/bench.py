@@ -118,7 +118,7 @@ class KernelBench(ConfigBench):
 
     def _load(self, config: Config, build: Build) -> tuple[float, Any]:
         try:
-            return build.finish(), loaded_kernel(self._call, config)
+            return build.finish(), loaded_kernel(self._call, config, build)
         except Exception as error:
             if any(self._hooks):  # they see this trial too, though it never reaches the GPU
                 self._between_hooks(config, partial(_raise, error))

@@ -8,8 +8,11 @@ from typing import Any
 from tilewright._autotune.call import Call
 from tilewright._autotune.configs import Config
 from tilewright._autotune.scout import SCOUT
+from tilewright._core.patches import FROM_IR
+from tilewright._core.trial import PatchError
 from tilewright._gpu.pool import POOL, URGENT, WANTED, Job
 from tilewright._triton import jit
+from tilewright._triton.compiler import describe_error
 from tilewright._triton.jit import Arguments, Compilation, FrontEnd
 
 
@@ -20,6 +23,7 @@ class Build:
     compilation: Compilation | None = None  # None if the pool has nothing to do
     job: Job | None = None
     launcher: Thread | None = None
+    doubt: str = ""  # why the pool could not do it: the kernel's own fault, or that of our patch
 
     def done(self) -> bool:
         return self.job is None or self.job.done()
@@ -30,9 +34,21 @@ class Build:
             self.launcher.join()
         if self.job is None or self.compilation is None:
             return 0.0
-        entry = self.job.result()
+        try:
+            entry = self.job.result()
+        except PatchError as error:
+            self.doubt = str(error)
+            return 0.0
         self.compilation.adopt(entry)
         return float(entry.compile_s)
+
+    def confirm(self, kernel: Any) -> None:
+        """This process has got the kernel. If the pool's work went to waste, the patch is lost."""
+        with FROM_IR.guard():
+            if self.doubt:
+                FROM_IR.lose(self.doubt)
+            elif self.job and self.compilation and self.compilation.is_missed_by(kernel):
+                FROM_IR.lose("Triton looks for the binary under another key")
 
 
 class Builder:
@@ -52,17 +68,19 @@ class Builder:
         return self.plan_launch(call.jit, arguments) if arguments else Build()
 
     def plan_launch(self, kernel: Any, arguments: Arguments) -> Build:
-        if not kernel.device_caches:  # its first launch, so a second or two of set-up is coming
+        if not getattr(
+            kernel, "device_caches", None
+        ):  # its first launch: a second or two to set up
             POOL.start()
         jit.start_hashing_triton()
         try:
             compilation = jit.missing_compilation(kernel, arguments)
-        except Exception:
-            return Build()  # as above
-        if compilation is None:
-            return Build()
-        signature, options = compilation.source.signature, vars(compilation.options)
-        launcher = jit.start_building_launcher(signature, compilation.target, options)
+            if compilation is None:
+                return Build()
+            signature, options = compilation.source.signature, vars(compilation.options)
+            launcher = jit.start_building_launcher(signature, compilation.target, options)
+        except Exception as error:
+            return Build(doubt=describe_error(error))  # as above
         return Build(compilation, launcher=launcher)
 
     def submit(self, builds: Iterable[Build], urgent: bool = False) -> None:
@@ -72,8 +90,8 @@ class Builder:
                 jit.start_hashing_triton().join()
                 try:
                     build.job = self._job(build.compilation, urgent)
-                except Exception:
-                    build.compilation = None  # as above
+                except Exception as error:
+                    build.compilation, build.doubt = None, describe_error(error)  # as above
 
     def _job(self, compilation: Compilation, urgent: bool) -> Job | None:
         cache_hash = compilation.cache_hash
@@ -88,10 +106,12 @@ class Builder:
         return self._jobs.get(cache_hash)
 
 
-def loaded_kernel(call: Call, config: Config) -> Any:
+def loaded_kernel(call: Call, config: Config, build: Build | None = None) -> Any:
     """The result is Triton's CompiledKernel, if one can be found. Errors are a launch's own."""
     arguments = call.rehearsed(config).jit_arguments(config)
     kernel = arguments and jit.compiled_kernel(call.jit, arguments)
     if kernel is not None:
+        if build:
+            build.confirm(kernel)
         kernel._init_handles()
     return kernel

@@ -13,6 +13,7 @@ from tilewright._autotune.dispatch import State, launch, launcher
 from tilewright._autotune.options import Options
 from tilewright._core.errors import ArgumentError
 from tilewright._core.trial import CandidateError
+from tilewright._torch.hooks import restores_writes
 
 
 class TunedKernel(Autotuner):  # type: ignore[misc]
@@ -20,6 +21,15 @@ class TunedKernel(Autotuner):  # type: ignore[misc]
         return launch(self, grid, warmup, args, kwargs)
 
     __getitem__ = launcher
+
+    @property
+    def use_cuda_graph(self) -> bool:
+        """Dynamo leaves a kernel that has this out of its graphs, where no trial's writes stay."""
+        return self._use_cuda_graph or not restores_writes()
+
+    @use_cuda_graph.setter
+    def use_cuda_graph(self, is_asked: bool) -> None:
+        self._use_cuda_graph = is_asked
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Every config that the pruners leave is compiled, in parallel."""

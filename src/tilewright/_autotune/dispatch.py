@@ -27,6 +27,7 @@ from tilewright._torch.machinery import never_trace, unobserved, untraced
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted
+from tilewright._triton.quiet import quiet_assembler
 from tilewright._tuner.policy import SEARCHING, resolve
 
 logger = logging.getLogger("tilewright")
@@ -178,7 +179,8 @@ def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Confi
         return config
 
     winners = state.stored(call, settings.current())
-    found = resolve(KernelMiss(call, winners, earlier, keep, lambda: state.cached(tuner, key)))
+    with quiet_assembler():
+        found = resolve(KernelMiss(call, winners, earlier, keep, lambda: state.cached(tuner, key)))
     if call.kwargs.get("warmup"):
         return found.config if isinstance(found, Guess) else found
     if earlier is None:

@@ -4,6 +4,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright._core.patches import INSTALL
+
+# What we read of an Autotuner.
+FIELDS = ["fn", "arg_names", "configs", "keys", "cache", "cache_results", "prune_configs"]
+FIELDS += ["early_config_prune", "perf_model", "configs_top_k", "reset_to_zero", "restore_value"]
+
 
 @dataclass
 class _Installation:
@@ -17,11 +23,15 @@ _installed: _Installation | None = None
 def install() -> None:
     """Every Triton autotuner in this process now tunes our way, whenever it was decorated."""
     global _installed
+    if not _installed:
+        with INSTALL.guard():
+            _installed = _take_over()
+
+
+def _take_over() -> _Installation:
     from triton.runtime.autotuner import Autotuner
 
-    if _installed:
-        return
-    installation = _installed = _Installation(Autotuner.run)
+    installation = _Installation(Autotuner.run)
     launch: Any = None
 
     # Without the marks that a library has left on the previous `run` to say that it wrapped it.
@@ -31,10 +41,11 @@ def install() -> None:
         if _installed is not installation:  # a library's wrapper still calls this function
             return installation.previous(self, *args, grid=grid, warmup=warmup, **kwargs)
         if launch is None:  # imports torch, which a program may be in the middle of doing
-            launch = _launcher(installation)
+            launch = _launcher(installation, self)
         return launch(self, grid, warmup, args, kwargs)
 
     Autotuner.run = installation.ours = run
+    return installation
 
 
 def uninstall() -> None:
@@ -52,14 +63,17 @@ def is_installed() -> bool:
     return _installed is not None
 
 
-def _launcher(installation: _Installation) -> Any:
+def _launcher(installation: _Installation, first: Any) -> Any:
     import torch
 
-    from tilewright._autotune.dispatch import launch
-
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or accelerator.type == "cuda":
-        return launch
+    with INSTALL.guard():
+        from tilewright._autotune.dispatch import launch
+
+        for name in FIELDS:
+            getattr(first, name)
+        if accelerator is None or accelerator.type == "cuda":
+            return launch
     return lambda tuner, grid, warmup, args, kwargs: installation.previous(
         tuner, *args, grid=grid, warmup=warmup, **kwargs
     )

@@ -104,7 +104,7 @@ class KernelMiss(ConfigMiss[Config | Guess]):
         builder.submit([build := builder.plan(self._call, config)], urgent=True)
         try:
             build.finish()
-            loaded_kernel(self._call, config)
+            loaded_kernel(self._call, config, build)
         except Exception as error:
             self._errors.append(error)
             raise CandidateError(Status.COMPILE_ERROR, describe_error(error)) from None

@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 
 
 def doctor(store: StoreFolder = None, as_json: AsJson = False) -> None:
-    """Check versions, the card, the compiler and the store. Exit status 1 means a problem."""
+    """Check versions, the card, the compiler, our patches and the store. A problem exits with 1."""
     findings = [
         Finding("tilewright", "ok", tilewright.__version__),
         Finding("python", "ok", platform.python_version()),
@@ -39,6 +39,7 @@ def doctor(store: StoreFolder = None, as_json: AsJson = False) -> None:
     can_run = all(finding.status == "ok" for finding in findings)
     if can_run:
         findings += _card_and_compiler()
+        findings += _patches()
     findings += _variables()
     with settings.settings(store=store):
         findings += _settings_and_store(can_run)
@@ -93,6 +94,14 @@ def _card_and_compiler() -> Iterator[Finding]:
     else:
         done = "compiled, ran and is right" if where else f"compiled for {card.name}"
         yield Finding("kernel", "ok", f"a test kernel {done}; {usable_cores()} cores can compile")
+
+
+def _patches() -> list[Finding]:
+    from tilewright._cli.patch_trials import try_all
+
+    tried = list(try_all())
+    lost = [Finding("patches", "problem", str(patch)) for patch in tried if patch.fault]
+    return lost or [Finding("patches", "ok", f"all {len(tried)} work with these libraries")]
 
 
 def _variables() -> Iterator[Finding]:

@@ -32,6 +32,18 @@ class Lowered(NamedTuple):
     digest: str
 
 
+class Loss(NamedTuple):
+    """A worker sends this ahead of its reply, for each patch that it has found not to work."""
+
+    patch: str
+    cause: str
+
+
+class Failure(NamedTuple):
+    reason: str
+    blames_patch: bool  # rather than the kernel
+
+
 @dataclass(frozen=True)
 class CacheEntry:
     cache_hash: str  # another spec's, if that one lowered to the same code

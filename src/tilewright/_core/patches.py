@@ -37,18 +37,12 @@ class Patch:
             self.lose(error)
 
     def __str__(self) -> str:
-        cause = f"tilewright's {self.name} does not work with this {self.library} ({self.fault})"
+        cause = f'the patch "{self.name}" does not work with this {self.library} ({self.fault})'
         return f"{cause}, so {self.loss}"
 
 
-class PatchError(Exception):
-    """A compile worker found a patch broken. It holds the patch's name and the cause."""
-
-    def __str__(self) -> str:
-        return ": ".join(self.args)
-
-
 PATCHES: dict[str, Patch] = {}
+LOST_KERNELS: set[str] = set()  # ours that need a patch which is lost, as "module:function"
 
 
 def _listed(name: str, library: str, where: str, change: str, loss: str) -> Patch:
@@ -68,7 +62,7 @@ PTX_REWRITING = _listed(
     "Triton",
     "_triton.rewriting",
     change="wraps CUDABackend.make_ptx, to write what Triton cannot emit",
-    loss="kernels with im2col loads, clusters or narrow tiles drop out, and the others run",
+    loss="the Hopper kernels that need it drop out, and the others run",
 )
 CACHE_KEY = _listed(
     "short cache key",
@@ -83,6 +77,13 @@ FROM_IR = _listed(
     "_triton.from_ir",
     change="stops a launch ahead of its compilation, and finishes that in a worker",
     loss="your kernels' configs compile one after another, in this process",
+)
+QUIET_ASSEMBLER = _listed(
+    "silencing of ptxas",
+    "Triton",
+    "_triton.quiet",
+    change="shadows `print` in the NVIDIA backend, which prints the PTX that ptxas refuses",
+    loss="a config that ptxas refuses may print its PTX during a search",
 )
 IR_EFFECTS = _listed(
     "reading of IR",
@@ -106,7 +107,7 @@ BENCHMARKER = _listed(
     loss="a `do_bench` of your own times each config in full",
 )
 INSTALL = _listed(
-    "`install`",
+    "install",
     "Triton",
     "_autotune.install",
     change="replaces Autotuner.run",
@@ -117,7 +118,7 @@ INTERPRETER_FIXES = _listed(
     "Triton",
     "_triton.interpreter",
     change="replaces the interpreter's dot, casts, splat and loop bounds",
-    loss="under TRITON_INTERPRET our ops run PyTorch's own, and bf16 kernels may be wrong",
+    loss="under TRITON_INTERPRET our ops run PyTorch's own, and yours get Triton's bf16",
 )
 BACKEND_NAME = _listed(
     "entry among Dynamo's backends",
@@ -139,6 +140,13 @@ EXACT_PATTERNS = _listed(
     "_torch.patterns",
     change="wraps PatternMatcherPass.apply, to turn down matches that ignore a constant",
     loss="our backend runs without Inductor's own patterns, such as its fused attention",
+)
+PRIVATE_PRODUCTS = _listed(
+    "use of private products",
+    "torch",
+    "_torch.kernels",
+    change="calls _addmm_activation, _scaled_mm, _int_mm and _grouped_mm, to race our kernels",
+    loss="the one that is missing leaves the races",
 )
 FLOP_FORMULAS = _listed(
     "FLOP formulas",

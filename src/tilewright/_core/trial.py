@@ -40,6 +40,13 @@ class CandidateError(NoKernelError):
         self.status = status
 
 
+class PatchError(CandidateError):
+    """The compilation has failed through a patch of ours, so the kernel itself may be sound."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.COMPILE_ERROR, reason)
+
+
 @dataclass(frozen=True)
 class Trial:
     candidate: Candidate

@@ -9,10 +9,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from tilewright._core.compilation import IrSpec, Lowered
+from tilewright._core.compilation import Failure, IrSpec, Loss, Lowered
 from tilewright._core.counts import COUNTS
 from tilewright._core.launch import KernelSpec
-from tilewright._core.trial import CandidateError, Status
+from tilewright._core.patches import LOST_KERNELS, PATCHES
+from tilewright._core.trial import CandidateError, PatchError, Status
 from tilewright._gpu.workers import ForkServer, Worker, usable_cores
 
 IDLE_S = 30  # the workers hold memory, so they do not outstay the tuning
@@ -62,7 +63,6 @@ class CompilePool:
 
     def _reset(self) -> None:
         self._server.disown()
-        self._server = ForkServer()
         self._changed = threading.Condition()
         self._queue: list[Job] = []
         self._jobs: dict[Spec, Job] = {}
@@ -71,6 +71,7 @@ class CompilePool:
         self._idle_threads = 0
         self._closed = False
         self._idle_ranks: Callable[[], int] = int
+        self._server = ForkServer()  # last, as a sandbox refuses its socket
 
     def start(self) -> None:
         """The workers' import of Triton then overlaps with what comes before the first job."""
@@ -161,6 +162,9 @@ class CompilePool:
         module = job.spec.kernel.partition(":")[0] if isinstance(job.spec, KernelSpec) else ""
         try:
             worker = worker or Worker(self._server, module)
+        except Exception as error:
+            return PatchError(f"no compile worker starts: {error!r}"), None
+        try:
             job.started = time.perf_counter()
             worker.connection.send(job.spec)
             while not job.abandoned and job.running_s < COMPILE_LIMIT_S:
@@ -168,14 +172,14 @@ class CompilePool:
                     self._make_way(job)
                     continue
                 reply = worker.connection.recv()
-                if isinstance(reply, str):
-                    return CandidateError(Status.COMPILE_ERROR, reply), worker
-                if not isinstance(reply, Lowered):
-                    return reply, worker
-                worker.connection.send(self._claim(job, reply.digest))
-        except Exception as error:
-            ending = worker.stop() if worker else repr(error)
-            reason = f"the compiler's process ended with {ending}"
+                if isinstance(reply, Loss):
+                    PATCHES[reply.patch].lose(reply.cause)
+                elif isinstance(reply, Lowered):
+                    worker.connection.send(self._claim(job, reply.digest))
+                else:
+                    return _error_of(job, reply) if isinstance(reply, Failure) else reply, worker
+        except Exception:
+            reason = f"the compiler's process ended with {worker.stop()}"
             return CandidateError(Status.COMPILE_ERROR, reason), None
         worker.stop()
         status = Status.SKIPPED if job.abandoned else Status.COMPILE_ERROR
@@ -208,6 +212,14 @@ class CompilePool:
             job.set_exception(outcome)
         else:
             job.set_result(outcome)
+
+
+def _error_of(job: Job, failure: Failure) -> CandidateError:
+    if not failure.blames_patch:
+        return CandidateError(Status.COMPILE_ERROR, failure.reason)
+    if isinstance(job.spec, KernelSpec):
+        LOST_KERNELS.add(job.spec.kernel)
+    return PatchError(failure.reason)
 
 
 POOL = CompilePool()

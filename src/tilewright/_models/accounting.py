@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tilewright._core.errors import ArgumentError, naming
+from tilewright._core.patches import LOADER
 from tilewright._models import formats
 from tilewright._models.checkpoint import Checkpoint
 from tilewright._models.formats import FLOATS, Header
@@ -65,6 +66,16 @@ def account_for(
 ) -> Account:
     """Match the checkpoint's tensors to a model that has no weights yet, or refuse it."""
     return _Accountant(model, checkpoint, quantisation, key_mapping, may_mismatch).run()
+
+
+def account_for_plain(checkpoint: Checkpoint, quantisation: Quantisation | None) -> Account:
+    """Without transformers' tables, refuse every checkpoint that shows a sign of quantisation."""
+    odd = [
+        key for key, header in checkpoint.headers.items() if header.dtype not in (*FLOATS, "I64")
+    ]
+    if quantisation or odd:
+        raise ArgumentError(f"{min(odd, default='the checkpoint')} is quantised, and {LOADER}")
+    return Account()
 
 
 def matrix_headers(source: Source, headers: Mapping[str, Header]) -> dict[str, Header]:

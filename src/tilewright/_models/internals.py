@@ -60,6 +60,13 @@ class Renamer:
         return [transform.reverse_transform() for transform in reversed(in_order)]
 
 
+def check(model: Any) -> None:
+    """Raise if transformers lacks anything that the functions here use."""
+    renamer, name = Renamer(model), next(iter(model.state_dict()))
+    renamer.place_of(renamer.saved_name(name))
+    spare_patterns(model), tied_sources(model), stays_in_fp32(model, name, torch.float16)
+
+
 def spare_patterns(model: Any) -> re.Pattern[str]:
     """Match the tensors that the model's class is known to have no use for."""
     patterns = model._keys_to_ignore_on_load_unexpected or ["(?!)"]

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from tilewright._core.errors import ArgumentError
+from tilewright._core.patches import LOADER
 from tilewright._gpu.probe import current_gpu
+from tilewright._models import internals
 from tilewright._models.classes import experts_per_token, named_class
 from tilewright._models.convert import convert
 from tilewright._models.methods import MODELOPT_FILE, from_modelopt_file, read_quantisation
@@ -51,9 +53,13 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
     files = [] if kwargs.get("gguf_file") else checkpoint.files_of(name, hub_options, *how)
     saved = checkpoint.Checkpoint(files, kwargs.get("weights_only", True))
     may_mismatch = bool(kwargs.get("ignore_mismatched_sizes"))
-    account = accounting.account_for(
-        skeleton, saved, quantisation, kwargs.get("key_mapping"), may_mismatch
-    )
+    with LOADER.guard():
+        internals.check(skeleton)
+    if LOADER.fault:
+        account = accounting.account_for_plain(saved, quantisation)
+    else:
+        mapping = kwargs.get("key_mapping")
+        account = accounting.account_for(skeleton, saved, quantisation, mapping, may_mismatch)
     if quantisation:
         stated = fields.get("quantization_config") or fields["compression_config"]
         config.quantization_config = {"quant_method": quantiser.METHOD, "checkpoint": stated}
@@ -68,6 +74,8 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
     # transformers has given these random values, for a new head that is to be trained.
     if quantisation and info["missing_keys"]:
         raise ArgumentError(f"{min(info['missing_keys'])} is not in the checkpoint")
+    if LOADER.fault and info["unexpected_keys"]:
+        raise ArgumentError(f"{min(info['unexpected_keys'])} is no tensor of this model")
     if kwargs.get("device_map") is None and (gpu := current_gpu()):
         loaded.to(gpu)
     return (convert(loaded), info) if wants_info else convert(loaded)

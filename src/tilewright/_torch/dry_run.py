@@ -7,6 +7,7 @@ there: their device guards call CUDA, which a fork cannot use.
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -18,8 +19,28 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from tilewright._core.patches import DRY_RUN
+
 META = torch.device("meta")
 MAX_OFFSETS = 2**16
+MAX_HOST_BYTES = 2**24  # a larger tensor on the host loses its data too, as a write would copy it
+CUDA_QUESTIONS = ["cuda._is_in_bad_fork", "cuda.graphs._cuda_isCurrentStreamCapturing"]
+CUDA_QUESTIONS += ["cuda._exchange_device", "cuda._maybe_exchange_device"]
+CUDA_QUESTIONS += ["_C._cuda_getDevice", "_C._cuda_setDevice"]
+
+
+def is_possible(where: torch.device) -> bool:
+    """A dry run ends silently at any error, so the private names that it needs are tried here."""
+    with DRY_RUN.guard():
+        attrgetter("autograd.function.BackwardCFunction.apply", "_C.PyTorchFileWriter")(torch)
+        attrgetter("_backward_cls._forward_cls")(_Empty)
+        if where.type == "cuda":
+            attrgetter(*CUDA_QUESTIONS)(torch)
+    return DRY_RUN.fault is None
+
+
+class _Empty(torch.autograd.Function):
+    pass
 
 
 def may_be_in_function() -> bool:
@@ -105,7 +126,9 @@ class _WithoutData(TorchFunctionMode):
             return self._offsets[id(value)]
         if isinstance(value, torch.device | str):
             return META if str(value).partition(":")[0] == self._where.type else value
-        if not isinstance(value, Tensor) or value.device.type != self._where.type:
+        if not isinstance(value, Tensor) or value.is_meta:
+            return value
+        if value.device.type != self._where.type and value.nbytes <= MAX_HOST_BYTES:
             return value
         size = value.untyped_storage().nbytes() // value.itemsize
         storage = torch.empty(size, dtype=value.dtype, device=META)

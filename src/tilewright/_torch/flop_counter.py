@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils import _python_dispatch
 
 from tilewright._core.imports import after_import
+from tilewright._core.patches import FLOP_FORMULAS
 
 MODULE = "torch.utils.flop_counter"
 
@@ -22,13 +23,16 @@ def register(packet: Any, formula: Callable[..., Any]) -> None:
 
 def update_active_counters() -> None:
     """A counter copies the formulas when it is made, which may be before an op is first loaded."""
-    for mode in _get_current_dispatch_mode_stack():
-        if (known := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
-            known.update(_formulas | known)
+    with FLOP_FORMULAS.guard():
+        for mode in _python_dispatch._get_current_dispatch_mode_stack():
+            counter = getattr(mode, "counter", None)
+            if (known := getattr(counter, "flop_registry", None)) is not None:
+                known.update(_formulas | known)
 
 
 def _publish() -> None:
-    sys.modules[MODULE].flop_registry.update(_formulas)
+    with FLOP_FORMULAS.guard():
+        sys.modules[MODULE].flop_registry.update(_formulas)
 
 
 after_import(MODULE, _publish)  # it imports Triton, so it is left for whoever counts to import

@@ -7,6 +7,8 @@ from typing import Any
 
 import triton.testing
 
+from tilewright._core.patches import BENCHMARKER
+
 _stock = triton.testing.do_bench
 
 
@@ -17,7 +19,8 @@ def intercepting(call: Callable[[], Any], time_ms: Callable[[], float]) -> Itera
     Wrappers hold the function itself, in imports, partials and closures, so it is its code that
     is swapped. Only one thread may do so at a time.
     """
-    if not isinstance(_stock, FunctionType) or _stock.__closure__:  # someone else's patch
+    if not isinstance(_stock, FunctionType) or _stock.__closure__:
+        BENCHMARKER.lose("do_bench is not a plain function")
         yield
         return
     code, keyword_defaults = _stock.__code__, _stock.__kwdefaults__

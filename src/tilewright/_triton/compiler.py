@@ -24,9 +24,10 @@ from tilewright._core.launch import (
     leaves,
     map_leaves,
 )
+from tilewright._core.patches import CACHE_KEY
 from tilewright._triton.build import triton_build
 
-_stock_key = cache.triton_key
+_stock_key = getattr(cache, "triton_key", None)
 
 
 def find_kernel(name: str) -> Any:
@@ -48,17 +49,16 @@ def compile_kernel(spec: KernelSpec) -> Any:
             constants[path] = find_kernel(arg.name) if isinstance(arg, Function) else arg
         elif arg.divisor > 1:
             hints[path] = [["tt.divisibility", arg.divisor]]
-    source_type = ASTSource
-    if kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        from tilewright._triton.rewriting import install_rewriting
-
-        install_rewriting()
-        source_type = GluonASTSource
-    source = source_type(kernel, signature, constants, hints)
     options = {"enable_fp_fusion": True, **dict(spec.options)}  # Triton 3.10 turns it off
-    return triton.compile(source, target=GPUTarget(*spec.target), options=options)
+    build = partial(triton.compile, target=GPUTarget(*spec.target), options=options)
+    if not kernel.is_gluon():
+        return build(ASTSource(kernel, signature, constants, hints))
+    from tilewright._triton import rewriting
+
+    rewriting.install()
+    compiled = build(rewriting.Source(kernel, signature, constants, hints))
+    rewriting.check(compiled)
+    return compiled
 
 
 def build_binary(spec: KernelSpec) -> Binary:
@@ -66,7 +66,10 @@ def build_binary(spec: KernelSpec) -> Binary:
     start = time.perf_counter()
     # Triton identifies itself by hashing a 400 MB library: slower than compiling most kernels.
     # Other targets keep that key, as the launching process looks their kernels up again.
-    cache.triton_key = triton_build if spec.target.backend == "cuda" else _stock_key
+    with CACHE_KEY.guard():
+        if "triton_key" not in cache.get_cache_key.__code__.co_names:
+            raise NameError("get_cache_key no longer calls triton_key")
+        cache.triton_key = triton_build if spec.target.backend == "cuda" else _stock_key
     compiled = compile_kernel(spec)
     metadata = compiled.metadata
     if spec.target.backend == "cuda":

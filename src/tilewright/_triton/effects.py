@@ -9,9 +9,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from triton._C.libtriton import ir
+from triton._C import libtriton
 from triton.compiler import make_backend
 
+from tilewright._core.patches import IR_EFFECTS
 from tilewright._triton.jit import new_context
 
 READERS = {
@@ -56,14 +57,20 @@ _known: dict[str, Effects | None] = {}
 
 
 def effects(kernel: Any) -> Effects | None:
-    """The result is None if Triton did not keep the IR."""
+    """The result is None if Triton did not keep the IR, or if it cannot be read."""
+    with IR_EFFECTS.guard():
+        return _effects(kernel)
+    return None
+
+
+def _effects(kernel: Any) -> Effects | None:
     source_hash = kernel.src.hash()
     if source_hash not in _known:
         files = {name.rpartition(".")[2]: path for name, path in kernel.metadata_group.items()}
         _known[source_hash] = None
         if path := files.get("ttir") or files.get("ttgir"):
             context = new_context(make_backend(kernel.metadata.target))
-            _known[source_hash] = _Flow(ir.parse_mlir_module(path, context)).effects()
+            _known[source_hash] = _Flow(libtriton.ir.parse_mlir_module(path, context)).effects()
     return _known[source_hash]
 
 

@@ -8,14 +8,27 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.language.core import base_value
 
-tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+# Our name for each, with its module, its new name and its old one.
+RENAMED = {
+    "tma_load": (tma, "async_load", "async_copy_global_to_shared"),
+    "tma_store": (tma, "async_store", "async_copy_shared_to_global"),
+    "async_load": (async_copy, "async_load", "async_copy_global_to_shared"),
+}
 _shared = gl.shared_memory_descriptor
 _reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
 
 # Registers for a thread of each multiplying warpgroup and of the loading warp, by warpgroups.
 REGISTERS = {1: (232, 40), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
+
+
+def __getattr__(name: str) -> Any:
+    """If Gluon has neither name, only the kernels that import it are lost."""
+    if name not in RENAMED:
+        raise AttributeError(name)
+    module, new, old = RENAMED[name]
+    if found := getattr(module, new, None) or getattr(module, old, None):
+        return found
+    raise ImportError(f"{module.__name__} has neither {new} nor {old}")
 
 
 @builtin

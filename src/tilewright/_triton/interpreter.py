@@ -7,12 +7,21 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tilewright._core.patches import INTERPRETER_FIXES
+
 
 @cache
 def install_fixes() -> None:
-    _fix_bf16()
-    _fix_loop_bounds()
-    _fix_scalar_masks()
+    with INTERPRETER_FIXES.guard():
+        scalar(0, "i32")
+        _fix_bf16()
+        _fix_loop_bounds()
+        _fix_scalar_masks()
+
+
+def of(function: Any) -> Any:
+    """Make a kernel that runs in the interpreter, whatever TRITON_INTERPRET says."""
+    return interpreter.InterpretedFunction(function)
 
 
 def scalar(value: float, dtype: str) -> Any:

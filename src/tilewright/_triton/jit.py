@@ -14,11 +14,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from triton import knobs
-from triton._C.libtriton import get_cache_invalidating_env_vars, ir
+from triton._C import libtriton
 from triton.compiler import make_backend
-from triton.runtime import JITFunction, driver
+from triton.runtime import JITFunction, cache as triton_cache, driver
 from triton.runtime.autotuner import Heuristics
-from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
 
 from tilewright._core.compilation import CacheEntry, IrSpec
 from tilewright._core.launch import Target
@@ -97,25 +96,28 @@ class Compilation:
 
     @property
     def cache_hash(self) -> str:
-        backend, variables = make_backend(self.target), get_cache_invalidating_env_vars()
-        return hashlib.sha256(
-            get_cache_key(self.source, backend, self.options, variables).encode()
-        ).hexdigest()
+        backend, variables = make_backend(self.target), libtriton.get_cache_invalidating_env_vars()
+        key = triton_cache.get_cache_key(self.source, backend, self.options, variables)
+        return hashlib.sha256(key.encode()).hexdigest()
 
     @property
     def metadata_name(self) -> str:
         return f"{self.source.name[:150]}.json"
 
     def is_on_disk(self) -> bool:
-        files = get_cache_manager(self.cache_hash).get_group(self.metadata_name) or {}
-        return self.metadata_name in files
+        manager = triton_cache.get_cache_manager(self.cache_hash)
+        return self.metadata_name in (manager.get_group(self.metadata_name) or {})
+
+    def is_missed_by(self, kernel: Any) -> bool:
+        """Whether Triton has compiled this very source, and filed it under another key."""
+        return bool(kernel.hash != self.cache_hash and kernel.src.hash() == self.source.hash())
 
     def adopt(self, entry: CacheEntry) -> None:
         """This files another config's identical binary under this one's key."""
         cache_hash = self.cache_hash
         if entry.cache_hash == cache_hash:
             return
-        manager = get_cache_manager(cache_hash)
+        manager = triton_cache.get_cache_manager(cache_hash)
         with suppress(OSError):  # then the launch compiles it
             contents = {name: Path(path).read_bytes() for name, path in entry.files.items()}
             metadata = json.loads(contents[self.metadata_name])
@@ -138,6 +140,8 @@ def missing_compilation(jit: Any, arguments: Arguments) -> Compilation | None:
         source = jit.ASTSource(jit, signature, constants, rest[0])
         missing.append(Compilation(source, options, jit.device_caches[device][2]))
 
+    if not hasattr(jit, "_do_compile"):  # the probe would compile, with no one the wiser
+        raise AttributeError("a JITFunction has no _do_compile")
     probe = _copy_of(jit)  # the original may be launching on another thread
     probe._do_compile, probe.pre_run_hooks = note, []
     probe.run(*arguments[0], **arguments[1] | {"warmup": True})
@@ -165,7 +169,7 @@ class FrontEnd:
             self._ir(compilation),
             source.fn.is_gluon(),
             source.hash(),
-            triton_key(),
+            triton_cache.triton_key(),
             Target(target.backend, target.arch, target.warp_size),
             dict(vars(options)),
             os.environ | {"TRITON_CACHE_DIR": cache_folder(), "TRITON_INTERPRET": "0"},
@@ -195,8 +199,8 @@ class _WatchedOptions:
 
 
 def new_context(backend: Any) -> Any:
-    context = ir.context()
-    ir.load_dialects(context)
+    context = libtriton.ir.context()
+    libtriton.ir.load_dialects(context)
     backend.load_dialects(context)
     return context
 
@@ -230,7 +234,7 @@ def in_background(work: Callable[[], Any]) -> threading.Thread:
 @cache
 def start_hashing_triton() -> threading.Thread:
     """Triton's cache keys hash a 400 MB library first, which needs no GIL."""
-    return in_background(triton_key)
+    return in_background(lambda: triton_cache.triton_key())
 
 
 _launchers: dict[tuple[str, ...], threading.Thread] = {}

@@ -18,6 +18,8 @@ from tilewright._core.launch import (
     Target,
     map_leaves,
 )
+from tilewright._core.patches import INTERPRETER_FIXES, LOST_KERNELS
+from tilewright._core.trial import PatchError
 from tilewright._triton import interpreter
 from tilewright._triton.compiler import compile_kernel, find_kernel
 
@@ -26,6 +28,9 @@ Launcher = Callable[[Sequence[Any], int], None]  # the slots' values, and a stre
 
 def interpreted(launch: Launch) -> Launcher:
     interpreter.install_fixes()
+    if INTERPRETER_FIXES.fault:
+        LOST_KERNELS.add(launch.kernel)
+        raise PatchError(INTERPRETER_FIXES.fault)
     kernel = find_kernel(launch.kernel)
 
     def run(values: Sequence[Any], stream: int) -> None:

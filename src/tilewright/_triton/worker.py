@@ -6,21 +6,30 @@ a compilation that is no longer wanted costs next to nothing.
 
 import importlib
 import os
+import re
 import shutil
 import signal
 import socket
 import sys
 import tempfile
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from tilewright._core.compilation import IrSpec
+from tilewright._core.compilation import Failure, IrSpec, Loss
+from tilewright._core.launch import KernelSpec
+from tilewright._core.patches import GLUON, PATCHES, PTX_REWRITING
+from tilewright._core.trial import PatchError
 from tilewright._triton.compiler import build_binary, describe_error
-from tilewright._triton.from_ir import build_cache_entry, warm_up
 
 NICENESS = 5  # the process that waits for us has timing and a C compiler to run
+
+# By name, as Triton wraps what a kernel raises in an error of its own.
+CHANGED_API = re.compile(r"\b(Attribute|Import|ModuleNotFound|Name|Type)Error\b")
+MALFORMED_PTX = re.compile(r"ptxas .*, line \d+; (error|fatal)")
 
 
 def serve_forks(control: socket.socket) -> NoReturn:
@@ -28,7 +37,8 @@ def serve_forks(control: socket.socket) -> NoReturn:
     scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="tilewright-")
     workers = set()
     try:
-        warm_up()
+        with suppress(Exception):  # the jobs that need it will say what is wrong
+            importlib.import_module("tilewright._triton.from_ir").warm_up()
         while (message := socket.recv_fds(control, 4096, 2))[0]:
             (command, _, subject), descriptors = message[0].decode().partition(" "), message[1]
             if command == "start":
@@ -46,8 +56,9 @@ def serve_forks(control: socket.socket) -> NoReturn:
 
 
 def _start(module: str, descriptors: list[int], control: socket.socket) -> int:
-    if module.startswith("tilewright."):  # our kernels cannot bring the server down
-        importlib.import_module(module)
+    if module.startswith("tilewright."):  # the server takes no one else's code
+        with suppress(Exception):  # the job will meet it again, and report it
+            importlib.import_module(module)
     if pid := os.fork():
         os.setpgid(pid, pid)  # so that its ptxas ends with it
         for descriptor in descriptors:
@@ -77,12 +88,36 @@ def _serve(pool: Connection) -> None:
 
     while True:
         spec = pool.recv()
-        reply: object
-        try:
-            reply = build_cache_entry(spec, ask) if isinstance(spec, IrSpec) else build_binary(spec)
-        except Exception as error:
-            reply = describe_error(error)
+        reply = _from_ir(spec, ask) if isinstance(spec, IrSpec) else _from_source(spec)
+        for patch in PATCHES.values():
+            if patch.fault:
+                pool.send(Loss(patch.name, patch.fault))
         pool.send(reply)
+
+
+def _from_ir(spec: IrSpec, ask: Callable[[object], bool]) -> object:
+    try:
+        from tilewright._triton.from_ir import build_cache_entry
+
+        return build_cache_entry(spec, ask)
+    except Exception as error:
+        reason = describe_error(error)
+        return Failure(reason, bool(CHANGED_API.search(reason)) or "Parse MLIR" in reason)
+
+
+def _from_source(spec: KernelSpec) -> object:
+    try:
+        return build_binary(spec)
+    except Exception as error:
+        reason, patch = describe_error(error), None
+        story = "".join(traceback.format_exception(error)).lower()
+        if isinstance(error, PatchError) or ("rewriting" in story and MALFORMED_PTX.search(story)):
+            patch = PTX_REWRITING
+        elif "gluon" in story and (change := CHANGED_API.search(reason)):
+            patch, reason = GLUON, reason[change.start() :]
+        if patch:
+            patch.lose(reason)
+        return Failure(reason, patch is not None)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from tilewright._core import settings, workload_log
 from tilewright._core.errors import NoKernelError, NotTunedError
 from tilewright._core.model.calibration import constants_for
+from tilewright._core.patches import LOST_KERNELS
 from tilewright._core.search import buckets
 from tilewright._core.search.model_guide import BUDGETS, ModelGuide
 from tilewright._core.search.ranking import Estimate
@@ -20,7 +21,7 @@ from tilewright._core.store.difference import not_tuned
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.store.folder import Store
 from tilewright._core.store.journal import Journal
-from tilewright._core.trial import Candidate, Trial
+from tilewright._core.trial import Candidate, PatchError, Trial
 from tilewright._gpu.probe import capturing
 from tilewright._gpu.program import is_compiled, start_compiling, wait_for_binaries
 from tilewright._torch.machinery import unobserved
@@ -29,11 +30,13 @@ from tilewright._tuner.live_bench import LiveBench
 from tilewright._tuner.policy import Miss, resolve
 from tilewright._tuner.stored import (
     Shipped,
+    is_lost,
     ranking_of,
     shipped,
     shipped_ranking,
     times_beside,
     winner_of,
+    without_lost,
 )
 from tilewright._tuner.task import Task
 
@@ -226,6 +229,8 @@ class _OpMiss(Miss[Choice]):
         return at_bucket.trials | super().known_trials(entry)
 
     def compile(self, estimate: Estimate) -> Choice:
+        if is_lost(self._task, estimate.candidate):
+            raise PatchError("it needs a patch that does not work")
         device, plan = self._task.device, self._task.plan(estimate.candidate)
         binaries = wait_for_binaries(start_compiling(plan, device, urgent=True), device)
         trial = Trial(estimate.candidate, resources=binaries[-1].resources if binaries else None)
@@ -248,14 +253,38 @@ class _OpMiss(Miss[Choice]):
         return _compiling.get((self.store.path(self.key), self.scope), bool)()
 
     def search(self, entry: Entry, trials: Trials, journal: Journal) -> tuple[Trial, bool]:
+        """If a kernel is lost on the way, the budget that it took goes to the others."""
         _compiling.pop((self.store.path(self.key), self.scope), None)
+        while True:
+            try:
+                winner = self._race(trials, journal)
+            except NoKernelError:
+                if not self._drop_lost():
+                    raise
+            else:
+                if not self._drop_lost():
+                    return winner, False
+
+    def save(self, change: Callable[[Entry], Entry]) -> Entry:
+        """What won without its best rivals is not written, or it would outlast their loss."""
+        whole = self._task.rank(self.scope.backends, self.scope.effort) if LOST_KERNELS else ()
+        is_whole = len(whole) <= len(self.ranking)
+        return self.store.update(self.key, change, publishes=is_whole)
+
+    def _drop_lost(self) -> bool:
+        if len(without_lost(self._task, self.ranking)) == len(self.ranking):
+            return False
+        del self.ranking, self.candidates
+        return True
+
+    def _race(self, trials: Trials, journal: Journal) -> Trial:
         # The interpreter's times mean nothing, so it spends as little as it can on them.
         effort = "quick" if self._task.device.interpreted else self.scope.effort
         guide = guide_for(self._task, self.ranking, effort, reuses=True)
         first = guide.first_candidates
         first += [c for c in self._winners_elsewhere() if c in self.candidates and c not in first]
         bench = LiveBench(self._task, self.where, [c for c in first if c not in trials], journal)
-        return search(guide, bench, FINALS[effort], trials, guide.handicaps), False
+        return search(guide, bench, FINALS[effort], trials, guide.handicaps)
 
     def measured(self, entry: Entry, trials: Trials, took_s: float) -> Choice:
         trial = entry.trials[entry.winners[self.scope]]

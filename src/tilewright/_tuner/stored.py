@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.model.calibration import constants_for
+from tilewright._core.patches import LOST_KERNELS
 from tilewright._core.problem import Problem
 from tilewright._core.search import buckets
 from tilewright._core.search.ranking import Estimate, Ranking
@@ -31,8 +32,19 @@ def winner_of(task: Task[Any], entry: Entry, scope: Scope) -> Estimate | None:
 def ranking_of(task: Task[Any], scope: Scope) -> Sequence[Estimate]:
     """A server meets a bucket again with each new size in it, so there its ranking is kept."""
     if not settings.current().is_pinned:
-        return task.rank(scope.backends, scope.effort)
-    return _ranking(type(task), task.problem, task.device, scope, constants_for(task.device))
+        return without_lost(task, task.rank(scope.backends, scope.effort))
+    kept = _ranking(type(task), task.problem, task.device, scope, constants_for(task.device))
+    return without_lost(task, kept)
+
+
+def is_lost(task: Task[Any], candidate: Candidate) -> bool:
+    """Whether it has a kernel that needs a patch which does not work."""
+    launches = task.plan(candidate).launches if LOST_KERNELS else ()
+    return any(launch.kernel in LOST_KERNELS for launch in launches)
+
+
+def without_lost(task: Task[Any], ranking: Sequence[Estimate]) -> Sequence[Estimate]:
+    return [e for e in ranking if not is_lost(task, e.candidate)] if LOST_KERNELS else ranking
 
 
 @lru_cache(maxsize=256)

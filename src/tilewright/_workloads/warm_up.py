@@ -15,7 +15,7 @@ from tilewright._core.search.ranking import Estimate
 from tilewright._core.store.bundle import open_bundle, open_store
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.store.folder import UNREADABLE, platform_of
-from tilewright._core.trial import CandidateError
+from tilewright._core.trial import CandidateError, PatchError
 from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import current_gpu, probe
@@ -58,6 +58,8 @@ def warm_up() -> None:
     for plan in plans:
         try:
             program.load(plan, device, where)
+        except PatchError:
+            pass  # the patch has warned
         except CandidateError as error:
             logger.warning("%s cannot be loaded: %s", plan.launches[-1].kernel, error)
 

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from tilewright._autotune.builds import Build, Builder
 from tilewright._autotune.function.memory import FunctionMemory, Output
+from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.timer import Run
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.operations import watching_operations
 from tilewright._triton import interpreter, jit
-from tilewright._triton.launches import watching_launches
+from tilewright._triton.launches import can_watch, watching_launches
 from tilewright._tuner.policy import SEARCHING
 
 # For one config and kernel. An autotuner inside the function would start anew for each of its own.
@@ -49,6 +50,8 @@ class Calls:
         self._compile_s: dict[Hashable, float] = defaultdict(float)
 
     def __enter__(self) -> "Calls":
+        if not can_watch():
+            raise CannotRestoreError("its launches cannot be watched")
         with ExitStack() as stack:
             stack.enter_context(SEARCHING)
             # A backward pass then launches from this thread, where it is seen.
@@ -106,5 +109,6 @@ class Calls:
             raise _NotCompiled
         self._compile_s[name] += build.finish()
         compiled = jit.compiled_kernel(kernel, arguments)
+        build.confirm(compiled)
         compiled._init_handles()
         return compiled

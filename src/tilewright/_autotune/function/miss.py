@@ -33,6 +33,7 @@ from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.probe import capturing, current_gpu, interpreting
 from tilewright._triton.compiler import describe_error
 from tilewright._triton.jit import FrontEnd
+from tilewright._triton.launches import can_watch
 from tilewright._tuner.keys import platform_key
 
 
@@ -84,6 +85,7 @@ class FunctionMiss(ConfigMiss[Result]):
             request.name, request.options, settings.current(), persists, request.edition
         )
         super().__init__(winners, key, request.configs, named(request.configs))
+        self.may_search = can_watch()
         self._identity = json.dumps(key, sort_keys=True), self.scope
 
     def stored(self, entry: Entry) -> Result | None:

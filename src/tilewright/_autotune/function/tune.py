@@ -14,6 +14,7 @@ from tilewright._autotune.function.miss import FunctionMiss, Request
 from tilewright._autotune.function.result import Result
 from tilewright._autotune.options import Options
 from tilewright._core.errors import ArgumentError
+from tilewright._triton.quiet import quiet_assembler
 from tilewright._triton.source import describe, edition_of, launched_digest, source_digest
 from tilewright._tuner.policy import resolve
 
@@ -65,7 +66,8 @@ def tune(
         _tensors(mutates),
         options,
     )
-    return resolve(FunctionMiss(request))
+    with quiet_assembler():
+        return resolve(FunctionMiss(request))
 
 
 def _unwrapped(function: Any) -> Any:

@@ -153,13 +153,18 @@ class Store:
         """The answer is no if the last update could not be written."""
         return self.path(key) not in self._unsaved
 
-    def update(self, key: dict[str, Any], change: Callable[[Entry], Entry]) -> Entry:
-        """`change` gets what is stored right now, so that writers build on one another."""
+    def update(
+        self, key: dict[str, Any], change: Callable[[Entry], Entry], publishes: bool = True
+    ) -> Entry:
+        """`change` gets what is stored right now, so that writers build on one another.
+
+        Unless it `publishes`, the entry lasts only as long as this process.
+        """
         path = self.path(key)
         with self._lock():
             stored, replaceable = self._read(key)
             entry = self._unsaved[path] = change(stored)
-            if replaceable and self._publish(path, entry):
+            if publishes and replaceable and self._publish(path, entry):
                 del self._unsaved[path]
         return entry
 

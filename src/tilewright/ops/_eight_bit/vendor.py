@@ -1,5 +1,6 @@
 """Each of PyTorch's routes takes its options, and then the slots' values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ def native(problem: EightBit, device: Device) -> Candidate | None:
     """PyTorch's 8-bit call must really take the problem: a prediction is not tried first."""
     is_regular = problem.a.has_aligned_rows and problem.b.transposed.has_aligned_rows
     if device.interpreted or not is_regular or problem.k % 16 or problem.n % 16:
+        return None
+    if not torch_kernels.has("int_mm" if problem.is_int8 else "scaled_mm"):
         return None
     if problem.is_int8:
         return INT_MM if problem.m > 16 and device.capability >= 80 else None
@@ -45,9 +48,8 @@ def scaled_mm(
         scale_a = scale_a.expand(len(a)).contiguous().view(-1, 1)
         scale_b = scale_b.expand(b.shape[1]).contiguous().view(1, -1)
     bias = None if bias is None else bias.view(-1)
-    return torch_kernels.scaled_mm(
-        a, b, scale_a, scale_b, bias, out_dtype=dtype, use_fast_accum=fast
-    )
+    product: Callable[..., Tensor] = torch_kernels.scaled_mm
+    return product(a, b, scale_a, scale_b, bias, out_dtype=dtype, use_fast_accum=fast)
 
 
 def int_mm(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any, *rest: Any) -> Tensor:

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tilewright._core import settings, workload_log
 from tilewright._core.errors import ArgumentError, NoKernelError
 from tilewright._core.settings import fingerprint
-from tilewright._core.trial import CandidateError
+from tilewright._core.trial import CandidateError, PatchError
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
 from tilewright._torch.machinery import (
@@ -26,6 +26,7 @@ from tilewright._torch.machinery import (
 from tilewright._torch.symbolic import without_guards
 from tilewright._tuner.choose import Choice, choose, pytorchs_own, workload_entry
 from tilewright._tuner.memo import Memo
+from tilewright._tuner.stored import is_lost
 from tilewright._tuner.task import Route, Task
 from tilewright.ops._framework.autocast import switched_off
 from tilewright.ops._framework.call import Call, Values
@@ -172,8 +173,13 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
 
 def _choose(call: Call, task: Task[Any]) -> tuple[Choice, Route]:
     try:
-        choice = choose(task, call.values[0].device)
-        return choice, chosen_route(call, task, choice.candidate)
+        while True:
+            choice = choose(task, call.values[0].device)
+            try:
+                return choice, chosen_route(call, task, choice.candidate)
+            except PatchError:
+                if not is_lost(task, choice.candidate):  # or else it is passed over next time
+                    raise
     except (CandidateError, NoKernelError) as error:
         if settings.current().mode != "serve":
             raise

@@ -35,14 +35,14 @@ def is_native(problem: Grouped, device: Device) -> bool:
         problem.along_k or b.strides[0] > 0
     )
     is_regular &= problem.out.has_whole_vectors and problem.groups <= MAX_GROUPS
-    return a.dtype == "bf16" and is_readable and is_regular
+    return a.dtype == "bf16" and is_readable and is_regular and torch_kernels.has("grouped_mm")
 
 
 def native(a: Tensor, b: Tensor, _: None, __: None, out: Any, offs: Tensor, *rest: None) -> Tensor:
     """PyTorch trusts the offsets, and leaves what no group covers as the allocator had it."""
     along_k = b.dim() == 2
     ends = offs.clamp(0, a.shape[along_k]).cummax(0).values
-    result = torch_kernels.grouped_mm(a, b, ends)
+    result: Tensor = torch_kernels.grouped_mm(a, b, ends)
     if along_k:
         is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
         return result.masked_fill_(is_empty[:, None, None], 0)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
-from tilewright._torch.kernels import addmm_activation
+from tilewright._torch import kernels as torch_kernels
 from tilewright._tuner.task import Route
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.problem import Matmul
@@ -22,7 +22,7 @@ def candidates(problem: Matmul, device: Device) -> list[Candidate]:
     found, bias = activation_named(problem.activation), problem.bias
     is_row = bias is not None and bias.strides == (0, 0, 1) and problem.batch == 1
     fuses = found and found.vendor and is_row and not device.interpreted
-    return [CUBLASLT, CUBLAS] if fuses else [CUBLAS]
+    return [CUBLASLT, CUBLAS] if fuses and torch_kernels.has("addmm_activation") else [CUBLAS]
 
 
 def route(candidate: Candidate, activation: str | None, out_dtype: torch.dtype) -> Route:
@@ -33,7 +33,8 @@ def route(candidate: Candidate, activation: str | None, out_dtype: torch.dtype) 
         a: Tensor, b: Tensor, bias: Any, residual: Any, out: Any, alpha: float, beta: float
     ) -> Tensor:
         if fused:
-            result = addmm_activation(bias, a, b, use_gelu=fused.vendor == "gelu", out=out)
+            is_gelu = fused.vendor == "gelu"
+            result = torch_kernels.addmm_activation(bias, a, b, use_gelu=is_gelu, out=out)
         elif bias is not None:
             result = torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
         elif out_dtype is a.dtype:
