@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 from functools import wraps
-from types import FunctionType
+from types import CodeType, FunctionType
 
 
 def delete(path, *names):
@@ -23,15 +23,18 @@ def delete(path, *names):
 def rename(old, new, importer="triton", keeps_alias=False):
     """The module's own functions go on working, and so does an `importer` of the old name."""
 
+    def renamed(code):
+        names = tuple(new if name == old else name for name in code.co_names)
+        inner = tuple(renamed(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+        return code.replace(co_names=names, co_consts=inner)
+
     def act(module):
         importlib.import_module(importer)
         vars(module)[new] = vars(module)[old] if keeps_alias else vars(module).pop(old)
         for value in vars(module).values():
             function = getattr(value, "__dict__", {}).get("__wrapped__", value)
             if isinstance(function, FunctionType) and function.__globals__ is vars(module):
-                code = function.__code__
-                names = tuple(new if name == old else name for name in code.co_names)
-                function.__code__ = code.replace(co_names=names)
+                function.__code__ = renamed(function.__code__)
 
     return act
 
