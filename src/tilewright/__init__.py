@@ -21,7 +21,7 @@ if _typing.TYPE_CHECKING:
     from tilewright._models.loading import from_pretrained
     from tilewright._workloads.warm_up import warm_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArgumentError",
     "NoKernelError",

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from helpers import WHERE
 from torch._dynamo.testing import CompileCounter
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import fresh_cache, run_and_get_code
 from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench as stock_do_bench
@@ -306,8 +306,9 @@ def test_a_kernel_that_writes_through_a_descriptor_writes_once_in_a_graph(backen
         kernel[(8,)](TensorDescriptor.from_tensor(x, [64]))
         return x * 2
 
-    x = zeros(512)
-    assert (torch.compile(step, fullgraph=True, backend=backend)(x) == 2).all() and (x == 1).all()
+    with fresh_cache():  # where a config that Inductor has picked before would spare the trials
+        result = torch.compile(step, fullgraph=True, backend=backend)(x := zeros(512))
+    assert (result == 2).all() and (x == 1).all()
 
 
 @pytest.mark.gpu

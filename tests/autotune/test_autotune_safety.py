@@ -74,6 +74,29 @@ def test_buffers_behind_a_pointer_table_are_found():
     assert all((target == 1).all() for target in targets)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_table_that_leads_outside_pytorchs_allocator_is_written_once(others, caplog):
+    targets = [torch.zeros(10).pin_memory(), *[zeros(10)] * others]
+    table = torch.tensor([target.data_ptr() for target in targets], device=WHERE)
+    tuned(add_through_table)[(len(targets),)](table, 10)
+    torch.cuda.synchronize()
+    assert all((target == 1).all() for target in targets)
+    (warning,) = warnings(caplog)
+    assert "cannot tune" in warning
+
+
+@triton.jit
+def add_by_own_address(x, n, BLOCK: tl.constexpr):
+    add_one(x.to(tl.int64).to(tl.pointer_type(tl.float32)), n, BLOCK)
+
+
+@pytest.mark.gpu
+def test_an_address_that_is_made_of_an_argument_is_no_obstacle(caplog):
+    tuned(add_by_own_address)[cover(10)](x := zeros(10), 10)
+    assert (x == 1).all() and not warnings(caplog)
+
+
 @triton.jit
 def add_maybe(x, absent, broadcast, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -11,6 +11,9 @@ from torch._inductor.virtualized import V
 
 from tilewright._compiler.backend import PASSES, compile_graph
 
+# On a GPU, Inductor fuses no attention in strict fp32.
+OF_FUSED_ATTENTION = torch.half if WHERE.type == "cuda" else torch.float32
+
 
 def run_as_it_is(module, inputs, is_inference=False, **_):
     """A C++ compiler would take most of a test's time."""

@@ -12,7 +12,7 @@ from itertools import islice
 
 import pytest
 import torch
-from backend_passes import compiled
+from backend_passes import OF_FUSED_ATTENTION, compiled
 from helpers import WHERE, randn
 from torch.nn import functional as f
 from torch.nn.functional import scaled_dot_product_attention as attend
@@ -154,7 +154,7 @@ REWRITES = {
     "shared mask": (shared_mask, lambda: [randn(2, 2, 8, 8), randn(8, 8) > -1], "attention"),
     "Inductor's attention": (
         lambda q, k, v, mask: (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v,
-        lambda: floats(*[(2, 2, 8, 8)] * 4),
+        lambda: [*randn(4, 2, 2, 8, 8, dtype=OF_FUSED_ATTENTION, scale=0.4)],
         "attention",
     ),
 }

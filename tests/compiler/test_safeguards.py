@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backend_passes import compiled
+from backend_passes import OF_FUSED_ATTENTION, compiled
 from helpers import WHERE, randn
 from torch.nn import functional as f
 
@@ -14,10 +14,11 @@ FP32 = torch.float32
 pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
 
 
-def graphs_of(function, *shapes):
-    args = [randn(*shape, dtype=FP32) for shape in shapes]
+def graphs_of(function, *shapes, dtype=FP32):
+    args = [randn(*shape, dtype=dtype) for shape in shapes]
     ours, graphs = compiled(function, fullgraph=True)
-    torch.testing.assert_close(ours(*args), function(*args), rtol=1e-3, atol=1e-3)
+    bound = 1e-3 if dtype is FP32 else 1e-2
+    torch.testing.assert_close(ours(*args), function(*args), rtol=bound, atol=bound)
     return "".join(graphs)
 
 
@@ -45,7 +46,7 @@ def test_attention_that_is_written_out(divisor, axis, is_fused, has_mask):
         scores = q @ k.mT / divisor
         return (scores + mask if has_mask else scores).softmax(axis) @ v
 
-    graphs = graphs_of(attention, *[(2, 2, 8, 8)] * 4)
+    graphs = graphs_of(attention, *[(2, 2, 8, 8)] * 4, dtype=OF_FUSED_ATTENTION)
     assert is_fused in (None, "scaled_dot_product" in graphs)
 
 

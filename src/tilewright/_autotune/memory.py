@@ -13,7 +13,7 @@ from torch import Tensor
 from tilewright._autotune.call import Call, is_descriptor, tensors_in
 from tilewright._autotune.configs import Config
 from tilewright._core.launch import leaves
-from tilewright._gpu.pointer_tables import pointed_at
+from tilewright._gpu.pointer_tables import CannotRestoreError, pointed_at
 from tilewright._gpu.snapshot import Region, Snapshot, digest, is_alive, synchronize
 from tilewright._torch.tensors import keeping_versions
 from tilewright._triton.effects import Access, Effects, effects
@@ -103,7 +103,7 @@ class Memory:
         self.has_atomics |= found.has_atomics if found else False
         self.follows_addresses |= bool(found and (found.indirect.reads or found.indirect.writes))
         if found and found.indirect.writes:
-            self._guard_tables(found.indirect)
+            self._guard_tables(found)
 
     @property
     def may_stray(self) -> bool:
@@ -143,10 +143,9 @@ class Memory:
             _warn_of_copy(self._call.jit.__name__)
         return self._snapshot.watch(tensor, reread)
 
-    def _guard_tables(self, access: Access) -> None:
-        call = self._call
-        for block in behind_addresses(call.jit.__name__, call.named, call.where):
-            self._snapshot.watch(block, access.reads)
+    def _guard_tables(self, found: Effects) -> None:
+        for block in behind_addresses(found, self._call.named, self._call.where):
+            self._snapshot.watch(block, found.indirect.reads)
 
 
 def poison_like(tensor: Tensor) -> Tensor:
@@ -166,15 +165,11 @@ def accesses_of(
     return [(name, t, Access()) for name, value in values.items() for t in tensors_in(value)]
 
 
-def behind_addresses(kernel: str, values: dict[str, Any], where: torch.device) -> list[Tensor]:
+def behind_addresses(found: Effects, values: dict[str, Any], where: torch.device) -> list[Tensor]:
     """A kernel that writes through addresses may reach these blocks of memory."""
-    blocks = list(pointed_at([leaf for _, leaf in leaves(tuple(values.values()))], where))
-    if not blocks:
-        logger.warning(
-            "%s writes through addresses that lead to no PyTorch tensor; "
-            "what its trials write there cannot be undone",
-            kernel,
-        )
+    blocks = pointed_at([leaf for _, leaf in leaves(tuple(values.values()))], where)
+    if not blocks and not found.casts_pointers:
+        raise CannotRestoreError("it writes through addresses that lead to no PyTorch tensor")
     return blocks
 
 

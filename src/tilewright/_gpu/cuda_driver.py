@@ -31,6 +31,7 @@ TENSOR_MAP_BYTES = 128
 TENSOR_MAP_TYPES = {"i16": 1, "i32": 3, "fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 TENSOR_MAP_TYPES |= dict.fromkeys(("i8", "fp8e4nv", "fp8e5"), 0)
 L2_PROMOTION = 2
+MEMORY_TYPE = 2
 SM_RESOURCE = 1
 NO_SYNC = MOVE_OWNERSHIP = 1  # the flags of a user object, and of a graph's hold on one
 SEMAPHORE_BYTES = 64  # more than a sem_t has
@@ -101,6 +102,12 @@ def green_sm_count(device_index: int, stream: int) -> int | None:
 def _is_current(device_index: int) -> bool:
     device = c_int32()
     return not _driver().cuCtxGetDevice(byref(device)) and device.value == device_index
+
+
+def is_known_memory(address: int) -> bool:
+    """Whether CUDA has allocated, mapped or registered memory at the address."""
+    status = _driver().cuPointerGetAttribute(byref(c_uint32()), MEMORY_TYPE, c_uint64(address))
+    return not status
 
 
 def capture_id(stream: int) -> int:

@@ -51,6 +51,7 @@ class Effects:
     arguments: tuple[Access, ...]  # for each pointer or descriptor, in order
     indirect: Access  # through addresses that the kernel was given as integers
     has_atomics: bool
+    casts_pointers: bool  # to integers, so that such an address may be its own argument's
 
 
 _known: dict[str, Effects | None] = {}
@@ -82,7 +83,7 @@ class _Flow:
         self._read: list[Hashable] = []
         self._written: list[Hashable] = []
         self._blocks: set[int] = set()
-        self._has_atomics = False
+        self._has_atomics = self._casts_pointers = False
         module.walk(self._visit)
 
     def effects(self) -> Effects:
@@ -90,7 +91,7 @@ class _Flow:
         *arguments, indirect = (
             Access(root in read, root in written) for root in (*self._parameters, FROM_INTEGERS)
         )
-        return Effects(tuple(arguments), indirect, self._has_atomics)
+        return Effects(tuple(arguments), indirect, self._has_atomics, self._casts_pointers)
 
     def _visit(self, op: Any) -> None:
         name, block = op.get_name(), op.get_block()
@@ -113,6 +114,7 @@ class _Flow:
             self._read += operands * (name not in WRITERS)
             self._written += operands * (name not in READERS)
             self._has_atomics |= "atomic" in name or name == "tt.descriptor_reduce"
+            self._casts_pointers |= name == "tt.ptr_to_int"
 
     def _merge(self, nodes: list[Hashable]) -> None:
         for node in nodes[1:]:

@@ -103,7 +103,7 @@ class FunctionMemory:
                 self._save(tensor)
         self.has_atomics |= bool(found and found.has_atomics)
         if found and found.indirect.writes:
-            for block in behind_addresses(name, values, self._where):
+            for block in behind_addresses(found, values, self._where):
                 self._save(block)
 
     def outputs(self, returned: Any) -> list[Output]:
