@@ -192,6 +192,7 @@ def test_two_threads_make_one_search():
     assert len(judge.judged) == 2
 
 
+@pytest.mark.oldest_only
 def test_ranks_that_share_a_store_end_on_one_winner(tmp_path):
     path = script(
         tmp_path,
@@ -267,6 +268,7 @@ def test_a_first_call_during_capture_is_a_guess(store):
     assert (x == 2).all() and len(kernel.cache) == 1
 
 
+@pytest.mark.oldest_only
 def test_memory_does_not_grow_with_calls_and_many_keys_stay_quick():
     @triton.jit
     def nothing(x, n, BLOCK: tl.constexpr):

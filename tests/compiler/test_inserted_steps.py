@@ -309,6 +309,7 @@ def programs(module, args, kind, generator):
 
 
 @pytest.mark.parametrize("name", REWRITES)
+@pytest.mark.oldest_only
 def test_one_more_step(name):
     function, arguments, mark = REWRITES[name]
     module, args = graph_of(function, arguments())

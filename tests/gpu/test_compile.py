@@ -24,6 +24,7 @@ from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._matmul.task import MatmulTask
 
 H100 = DEVICES["h100"]
+ARCHITECTURES = ("h100", "b200", "mi300x")  # the ones that a new Triton changes most
 BIAS = Operand.of("fp16", (1, 200, 4096), (0, 0, 1))
 PROBLEMS = {
     "fused": dense_problem(200, 4096, 8192, "fp16", bias=BIAS, residual=BIAS, activation="gelu"),
@@ -55,8 +56,12 @@ def small_spec():
     return plan.launches[0].spec(H100.target)
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-@pytest.mark.parametrize("card", DEVICES)
+def on_the_newest(values, *kept):
+    return [v if v in kept else pytest.param(v, marks=pytest.mark.oldest_only) for v in values]
+
+
+@pytest.mark.parametrize("name", on_the_newest(PROBLEMS, "fused"))
+@pytest.mark.parametrize("card", on_the_newest(DEVICES, *ARCHITECTURES))
 def test_each_familys_first_pick_compiles_and_fits(card, name):
     device = DEVICES[card]
     problem = replace(PROBLEMS[name], tf32=name == "fp32" and device.has_tf32)
@@ -71,7 +76,9 @@ def test_each_familys_first_pick_compiles_and_fits(card, name):
                 Parameters(launch, binary)
 
 
-@pytest.mark.parametrize("card", ["t4", "a100", "l4", "h100", "b200", "mi300x"])
+@pytest.mark.parametrize(
+    "card", on_the_newest(["t4", "a100", "l4", *ARCHITECTURES], *ARCHITECTURES)
+)
 def test_the_other_ops_first_picks_compile_and_fit(card):
     device, jobs = DEVICES[card], []
     for name, call in CALLS.items():
@@ -103,6 +110,7 @@ print(compile_kernel(task.plan(paired).launches[-1].spec(task.device.target)).as
 """
 
 
+@pytest.mark.oldest_only
 def test_an_edit_to_a_rewriter_gets_past_tritons_cache(tmp_path):
     copy, variables = copy_of_the_package(tmp_path)
     variables |= {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TRITON_INTERPRET": "0"}

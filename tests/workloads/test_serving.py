@@ -43,6 +43,7 @@ def logits_of(model, words):
     return torch.stack(model.generate(words, min_new_tokens=2, **given, **options).logits)
 
 
+@pytest.mark.oldest_only
 def test_a_bundle_serves_requests_in_any_order(command, tmp_path, monkeypatch):
     folder, bundle = tmp_path / "model", tmp_path / "tuned.jsonl"
     plain = saved(transformers.LlamaConfig(**SIZES, tie_word_embeddings=True), folder)

@@ -184,6 +184,7 @@ def test_an_empty_batch(ours):
 
 @pytest.mark.parametrize("kind", ["3x3", "1x1", "depthwise"])
 @pytest.mark.parametrize("layout", [FIRST, LAST], ids=str)
+@pytest.mark.oldest_only
 def test_cudnn_races_our_kernels_and_nothing_is_rejected(caplog, kind, layout):
     *sizes, knobs = KINDS[kind]
     x, weight = tensors(*sizes, layout, groups=knobs.get("groups", 1))
