@@ -32,7 +32,7 @@ def test_slices_of_ever_longer_tensors_are_found_with_a_few_checks():
         memo.add("key", [last_token(length)], length)
     checks.clear()
     assert [memo.find("key", [last_token(n)]) for n in (1, 3000, 3001)] == [1, 3000, None]
-    assert len(checks) < 20
+    assert len(checks) == 2
     memo.forget("key")
     assert memo.find("key", [last_token(1)]) is memo.find("key", [last_token(3000)]) is None
 

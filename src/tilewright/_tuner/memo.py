@@ -12,7 +12,7 @@ T = TypeVar("T")
 Guard = tuple[int, int | None, Any]  # a position, and its tensor's alignment and check, or Nones
 
 LIMIT = 16384
-CROWD = 6  # entries of one key that are tried in turn
+CROWD = 4  # with more entries than this, a key takes in the tensors' layouts too
 
 
 class Memo(Generic[T]):
@@ -23,12 +23,12 @@ class Memo(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, list[tuple[list[Guard], T]]] = {}
-        self._crowded: dict[Hashable, set[Hashable]] = {}  # the longer keys of a key's others
+        self._entries: dict[Hashable, list[tuple[list[Guard], T, Hashable]]] = {}
+        self._crowded: dict[Hashable, set[Hashable]] = {}  # each key with its longer ones
         self._count = 0
 
     def find(self, key: Hashable, tensors: Sequence[Any]) -> T | None:
-        for guards, value in self._entries.get(key, ()):
+        for guards, value, _ in self._entries.get(key, ()):
             for position, alignment, accepts in guards:
                 if (tensor := tensors[position]) is None:
                     if accepts:
@@ -57,12 +57,14 @@ class Memo(Generic[T]):
         # One guard for all would refuse a tensor that is passed twice.
         checks = [None if tensor is None else guard_for(tensor) for tensor in tensors]
         guards = [*zip(range(len(tensors)), _alignments(tensors), checks, strict=True)]
-        if len(self._entries.get(key, ())) >= CROWD:
-            self._crowded.setdefault(key, set()).add(longer := _with_layouts(key, tensors))
-            key = longer
         # The optional tensors come last, and tell two entries apart at the least cost.
-        self._entries.setdefault(key, []).append((guards[::-1], value))
+        entries = self._entries.setdefault(key, [])
+        entries.append((guards[::-1], value, _with_layouts(key, tensors)))
         self._count += 1
+        if len(entries) > CROWD or key in self._crowded:
+            for entry in self._entries.pop(key):
+                self._entries.setdefault(entry[-1], []).append(entry)
+                self._crowded.setdefault(key, set()).add(entry[-1])
 
     def forget(self, key: Hashable) -> None:
         for each in (key, *self._crowded.pop(key, ())):
