@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.testing
 from helpers import assert_right, exact, operands, randn
-from user_kernels import add_one, blocks, cover, double, ramp, zeros
+from user_kernels import add_one, add_through_table, blocks, cover, double, ramp, zeros
 
 import tilewright
 from tilewright import ops
@@ -44,6 +44,10 @@ def compiled_kernel():
     import compile_only  # noqa: F401
 
     assert len(in_place_kernel().configs_timings) == 2
+    if (x := zeros(10)).is_cuda:
+        kernel = tilewright.autotune(blocks(16, 32), ["n"])(add_through_table)
+        kernel[(1,)](torch.tensor([x.data_ptr()], device=x.device), 10)
+        assert (x == 1).all()
 
 
 def function():

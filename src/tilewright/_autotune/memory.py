@@ -102,8 +102,8 @@ class Memory:
                     self.outputs.append(Output(name, tensor, region))
         self.has_atomics |= found.has_atomics if found else False
         self.follows_addresses |= bool(found and (found.indirect.reads or found.indirect.writes))
-        if found and found.indirect.writes:
-            self._guard_tables(found)
+        for block in behind_addresses(found, self._call.named, self._call.where):
+            self._snapshot.watch(block, found is None or found.indirect.reads)
 
     @property
     def may_stray(self) -> bool:
@@ -143,10 +143,6 @@ class Memory:
             _warn_of_copy(self._call.jit.__name__)
         return self._snapshot.watch(tensor, reread)
 
-    def _guard_tables(self, found: Effects) -> None:
-        for block in behind_addresses(found, self._call.named, self._call.where):
-            self._snapshot.watch(block, found.indirect.reads)
-
 
 def poison_like(tensor: Tensor) -> Tensor:
     element = torch.full((16,), POISON, dtype=torch.uint8, device="cpu").view(tensor.dtype)[0]
@@ -165,10 +161,14 @@ def accesses_of(
     return [(name, t, Access()) for name, value in values.items() for t in tensors_in(value)]
 
 
-def behind_addresses(found: Effects, values: dict[str, Any], where: torch.device) -> list[Tensor]:
-    """A kernel that writes through addresses may reach these blocks of memory."""
+def behind_addresses(
+    found: Effects | None, values: dict[str, Any], where: torch.device
+) -> list[Tensor]:
+    """Find what a kernel may write through addresses. If nothing was `found`, any may."""
+    if found and not found.indirect.writes:
+        return []
     blocks = pointed_at([leaf for _, leaf in leaves(tuple(values.values()))], where)
-    if not blocks and not found.casts_pointers:
+    if found and not blocks and not found.casts_pointers:
         raise CannotRestoreError("it writes through addresses that lead to no PyTorch tensor")
     return blocks
 

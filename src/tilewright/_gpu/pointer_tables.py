@@ -26,7 +26,7 @@ def pointed_at(arguments: Iterable[Any], where: torch.device) -> list[Tensor]:
     """
     addresses, blocks = _addresses_among(arguments), []
     is_foreign = np.ones(len(addresses), bool)
-    for segment in _segments(where):
+    for segment in _segments(where) if len(addresses) else ():
         extent = segment["address"], segment["address"] + segment["total_size"]
         is_foreign[slice(*np.searchsorted(addresses, extent))] = False
         for block in segment["blocks"]:

@@ -100,6 +100,8 @@ def _blaming_the_config() -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
+        if isinstance(error, KeyError):
+            cause = f"it does not know {cause}"
         raise ArgumentError(f"transformers cannot use the model's config: {cause}") from error
 
 

@@ -102,9 +102,8 @@ class FunctionMemory:
             if access.writes:
                 self._save(tensor)
         self.has_atomics |= bool(found and found.has_atomics)
-        if found and found.indirect.writes:
-            for block in behind_addresses(found, values, self._where):
-                self._save(block)
+        for block in behind_addresses(found, values, self._where):
+            self._save(block)
 
     def outputs(self, returned: Any) -> list[Output]:
         """If nothing is returned, they are the lasting tensors that the first call wrote."""

@@ -2,7 +2,8 @@
 
 import filecmp
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tilewright._core.errors import ArgumentError
@@ -32,29 +33,16 @@ def write(
     Other batch sizes keep what the file has, or else get the `engines` own: an engine takes the
     nearest size in a file, however far off. If it `needs_down`, the engine ships such a file.
     """
-    prepare(paths[0].parent)
-    try:
-        with exclusively(paths[0]):
-            return _merge(paths, tuned, engines, needs_down)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {paths[0]}: {error.strerror}") from None
-
-
-def _merge(
-    paths: Sequence[Path],
-    tuned: Mapping[int, Config],
-    engines: Mapping[int, Config],
-    needs_down: bool,
-) -> list[Path]:
-    ups, old_downs = _read(paths[0]), _read(paths[1]) if paths[1:] else {}
-    kept = {size: c | {"down": old_downs.get(size, c)} for size, c in ups.items()}
-    configs = dict(sorted({**engines, **kept, **tuned}.items()))
-    ups = {size: {k: v for k, v in c.items() if k != "down"} for size, c in configs.items()}
-    downs = {size: config.get("down", ups[size]) for size, config in configs.items()}
-    # Without a file of its own, the down projection takes the other's configs.
-    written = list(paths if downs != ups or old_downs or needs_down else paths[:1])
-    for path, contents in zip(written, (ups, downs), strict=False):
-        _write(path, json.dumps(contents, indent=4) + "\n")
+    with _writing(paths[0]), exclusively(paths[0]):
+        ups, old_downs = _read(paths[0]), _read(paths[1]) if paths[1:] else {}
+        kept = {size: c | {"down": old_downs.get(size, c)} for size, c in ups.items()}
+        configs = dict(sorted({**engines, **kept, **tuned}.items()))
+        ups = {size: {k: v for k, v in c.items() if k != "down"} for size, c in configs.items()}
+        downs = {size: config.get("down", ups[size]) for size, config in configs.items()}
+        # Without a file of its own, the down projection takes the other's configs.
+        written = list(paths if downs != ups or old_downs or needs_down else paths[:1])
+        for path, contents in zip(written, (ups, downs), strict=False):
+            write_whole(path, json.dumps(contents, indent=4) + "\n")
     return written
 
 
@@ -62,7 +50,8 @@ def copy_shipped(shipped: Path, folder: Path) -> None:
     """Copy the engine's own files to a folder that hides them, except where that has its own."""
     for source in shipped.glob("configs/*/*.json"):
         if not (target := folder / source.relative_to(shipped)).exists():
-            _write(target, source.read_text())
+            with _writing(target):
+                write_whole(target, source.read_text())
 
 
 def remove_copies(shipped: Path, folder: Path, names: Sequence[str]) -> None:
@@ -73,10 +62,11 @@ def remove_copies(shipped: Path, folder: Path, names: Sequence[str]) -> None:
             copy.unlink()
 
 
-def _write(path: Path, text: str) -> None:
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     prepare(path.parent)
     try:
-        write_whole(path, text)
+        yield
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
