@@ -249,7 +249,7 @@ def groups_of(a, b, offs):
 
 
 def scaled(a, b, scale_a, scale_b, bias):
-    scale_a, scale_b = (torch.tensor(1) if s is None else s for s in (scale_a, scale_b))
+    scale_a, scale_b = (a.new_ones(1) if s is None else s for s in (scale_a, scale_b))
     result = a @ b * scale_a.reshape(scale_a.numel(), 1) * scale_b.reshape(1, scale_b.numel())
     return result if bias is None else result + bias
 

@@ -212,7 +212,8 @@ def test_tensors_with_no_memory_on_either_side(split):
         torch.cuda.empty_cache()
         neighbours = []
         forced = Forced.of(ops.grouped_mm, *map(alone, inputs), offs)
-        forced.call.values[OUT] = alone(torch.empty_like(product, dtype=BF16))
+        out, values = alone(torch.empty_like(product, dtype=BF16)), forced.call.values
+        forced.call.values = (*values[:OUT], out, *values[OUT + 1 :])
         neighbours.clear()
         torch.cuda.empty_cache()
         check_configs([(forced, rounded_once(product, BF16))])

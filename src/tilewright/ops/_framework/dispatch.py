@@ -212,6 +212,9 @@ def _fall_back(call: Call, subject: str) -> Route:
 def _naming_the_type(op: str, name: str, route: Route, *values: Any) -> Any:
     try:
         return route(*values)
-    except NotImplementedError as error:
+    except RuntimeError as error:
+        is_cudnns_refusal = "not supported for" in str(error)
+        if not (isinstance(error, NotImplementedError) or is_cudnns_refusal):
+            raise
         found = f"has dtype {values[0].dtype}, which PyTorch does not take here either"
         raise ArgumentError(f"{op}: `{name}` {found}: {error}") from None
