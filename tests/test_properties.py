@@ -250,7 +250,8 @@ def groups_of(a, b, offs):
 
 def scaled(a, b, scale_a, scale_b, bias):
     scale_a, scale_b = (a.new_ones(1) if s is None else s for s in (scale_a, scale_b))
-    result = a @ b * scale_a.reshape(scale_a.numel(), 1) * scale_b.reshape(1, scale_b.numel())
+    by_row = scale_a.flatten()[:, None] if a.dim() > 1 else scale_a.flatten()
+    result = a @ b * by_row * scale_b.flatten()
     return result if bias is None else result + bias
 
 
