@@ -68,9 +68,8 @@ class Builder:
         return self.plan_launch(call.jit, arguments) if arguments else Build()
 
     def plan_launch(self, kernel: Any, arguments: Arguments) -> Build:
-        if not getattr(
-            kernel, "device_caches", None
-        ):  # its first launch: a second or two to set up
+        # Its first launch, so a second or two of set-up is coming.
+        if not getattr(kernel, "device_caches", None):
             POOL.start()
         jit.start_hashing_triton()
         try:

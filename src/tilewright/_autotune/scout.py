@@ -17,7 +17,7 @@ from tilewright._autotune.configs import Config
 from tilewright._core.compilation import IrSpec
 from tilewright._core.settings import is_switched_on
 from tilewright._gpu.pool import AHEAD, POOL, Job
-from tilewright._gpu.sandbox import Send, can_confine, in_sandbox
+from tilewright._gpu.sandbox import Send, in_sandbox
 from tilewright._torch.dry_run import dry_run, is_possible, may_be_in_function, offsets_among
 from tilewright._triton import jit
 from tilewright._triton.jit import Arguments, FrontEnd
@@ -46,7 +46,8 @@ class Scout:
             return
         with suppress(Exception):  # such as no memory for a fork: the search needs no scout
             # CUDA refuses a fork's calls, which other runtimes are not known to do.
-            if jit.targets_cuda() and may_be_in_function() and _can_look_ahead(call):
+            is_wanted = jit.targets_cuda() and may_be_in_function()
+            if is_wanted and can_watch() and is_possible(call.where):
                 run = partial(dry_run, call.where, offsets_among(call.tensors))
                 found = in_sandbox(partial(self._explore, run, jit.device_properties()))
                 self._listener = jit.in_background(partial(self._compile, found))
@@ -86,10 +87,6 @@ class Scout:
             with self._lock:
                 if (key := (spec.cache_hash, spec.cache_folder)) not in self._jobs:
                     self._jobs[key] = POOL.submit(spec, AHEAD + rank)
-
-
-def _can_look_ahead(call: Call) -> bool:
-    return can_confine() and can_watch() and is_possible(call.where)
 
 
 SCOUT = Scout()

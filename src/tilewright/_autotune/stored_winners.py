@@ -10,12 +10,12 @@ from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.configs import Config
 from tilewright._autotune.options import Options
 from tilewright._autotune.stopwatch import judge_of
-from tilewright._autotune.winners import Winners, digest
+from tilewright._autotune.winners import Winners
 from tilewright._core import settings
 from tilewright._core.settings import Settings
 from tilewright._core.store.entry import Entry
 from tilewright._core.trial import Candidate
-from tilewright._triton.source import describe, edition_of, source_digest, verbatim
+from tilewright._triton.source import describe, digest, source_digest, verbatim
 from tilewright._tuner.keys import platform_key
 
 
@@ -28,7 +28,7 @@ class StoredWinners(Winners):
         persists = options.cache_results
         if persists is None:
             persists = not hooked or tuner.cache_results  # hooks expect to see the trials
-        super().__init__(name, options, config, persists, edition_of(call.jit))
+        super().__init__(name, options, config, persists, call.jit)
         self._identity = self._identify(call)
         with verbatim():
             self._verbatim_identity = self._identify(call)

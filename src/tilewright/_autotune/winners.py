@@ -1,6 +1,5 @@
 """`Winners` is the part of the store that belongs to one kernel or function of a user's."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,12 +11,12 @@ from tilewright._core.search.neighbour_guide import Precedent
 from tilewright._core.settings import EFFORTS, Settings
 from tilewright._core.store import editions
 from tilewright._core.store.bundle import open_store
-from tilewright._core.store.entry import Edition, Entry, Scope
+from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.store.folder import Store, call_of
 from tilewright._core.store.nearby import NearbyEntries
 from tilewright._core.trial import Candidate
 from tilewright._torch.switches import is_deterministic
-from tilewright._triton.source import describe
+from tilewright._triton.source import describe, digest, edition_of
 
 logger = logging.getLogger("tilewright")
 
@@ -30,11 +29,13 @@ class Winners:
     advice = "Return only the tensors that must agree, or pass a reference as verify="
 
     def __init__(
-        self, name: str, options: Options, config: Settings, persists: bool, edition: Edition | None
+        self, name: str, options: Options, config: Settings, persists: bool, definition: Any
     ) -> None:
+        """`definition` is the kernel or function whose edits put results out of date, if any."""
         self.store = open_store(config, name) if persists else Store(config.store, persists=False)
         self.options, self._has_warned = options, False
-        self._edition = edition if persists and not config.is_pinned else None
+        follows_edits = definition is not None and persists and not config.is_pinned
+        self._edition = edition_of(definition) if follows_edits else None
 
     def scope(
         self, listed: Sequence[Config], candidates: Iterable[Candidate], effort: str
@@ -114,7 +115,3 @@ class Winners:
     @cached_property
     def _nearby(self) -> NearbyEntries:
         return NearbyEntries(self.store)
-
-
-def digest(texts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]

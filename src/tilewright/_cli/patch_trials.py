@@ -4,6 +4,7 @@ import io
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout, suppress
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -46,7 +47,8 @@ def try_all() -> Iterator[Patch]:
 
 
 def _tries(*tried: Patch) -> Callable[[Callable[[], None]], None]:
-    return lambda trial: TRIALS.update(dict.fromkeys(tried, trial))
+    """Register a trial. One that serves several patches runs once."""
+    return lambda trial: TRIALS.update(dict.fromkeys(tried, cache(trial)))
 
 
 def _expect(holds: Any, or_else: str) -> None:

@@ -16,6 +16,7 @@ from tilewright._core.errors import ArgumentError, naming
 from tilewright._core.patches import LOADER
 from tilewright._models import formats
 from tilewright._models.checkpoint import Checkpoint
+from tilewright._models.classes import target_classes
 from tilewright._models.formats import FLOATS, Header
 from tilewright._models.internals import Renamer, spare_patterns
 from tilewright._models.schemes import Quantisation, Scheme
@@ -150,7 +151,7 @@ class _Accountant:
 
     def _quantised_module(self, path: str, sources: list[Source]) -> QuantisedModule:
         module = self._modules[path]
-        classes = {kind.__name__ for kind in type(module).__mro__} | {"Linear"}
+        classes = target_classes(module)
         scheme, *others = {self._scheme_of(source, path, classes) for source in sources}
         with naming(sources[0].name):
             if others:

@@ -16,6 +16,11 @@ def named_class(transformers: Any, config: Any) -> Any:
     return None
 
 
+def target_classes(module: Any) -> set[str]:
+    """Name the classes by which a quantisation may target a module. Experts count as Linear too."""
+    return {kind.__name__ for kind in type(module).__mro__} | {"Linear"}
+
+
 def experts_per_token(model: Any, path: str) -> int | None:
     """Find how many of the experts at `path` a token chooses. The result is None if unknown."""
     block = model.get_submodule(path.rpartition(".")[0])

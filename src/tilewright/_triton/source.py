@@ -9,7 +9,7 @@ import re
 import sys
 import textwrap
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -76,7 +76,7 @@ def edition_of(function: Any) -> Edition | None:
             place.append(str(describe(held)) if is_kernel else launched_digest(held))
     if not is_kernel:
         code.append(launched_digest(function, with_values=False))
-    return Edition(_digest(place), _digest(code))
+    return Edition(digest(place), digest(code))
 
 
 def source_digest(function: Any, with_values: bool = True) -> str:
@@ -95,7 +95,7 @@ def source_digest(function: Any, with_values: bool = True) -> str:
                         waiting += [value] * (not is_tritons)
                     elif with_values and (not callable(value) or isinstance(value, tl.constexpr)):
                         texts.append(f"{name}={describe(value)}")
-    return _digest(texts)
+    return digest(texts)
 
 
 def launched_digest(function: Any, with_values: bool = True) -> str:
@@ -108,10 +108,10 @@ def launched_digest(function: Any, with_values: bool = True) -> str:
                 digests.add(source_digest(innermost(item), with_values))
             else:
                 waiting += _named_by(item)
-    return _digest(sorted(digests))
+    return digest(sorted(digests))
 
 
-def _digest(texts: list[str]) -> str:
+def digest(texts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 
 

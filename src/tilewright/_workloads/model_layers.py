@@ -15,7 +15,7 @@ from torch import nn
 from tilewright._core.columns import cdiv
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.program import TORCH_DTYPES
-from tilewright._models.classes import experts_per_token, named_class
+from tilewright._models.classes import experts_per_token, named_class, target_classes
 from tilewright._models.internals import Renamer, stays_in_fp32
 from tilewright._models.schemes import Scheme
 from tilewright._models.widening import is_widened
@@ -211,7 +211,7 @@ class _Layers:
         names = {parameter.rpartition(".")[0], saved.removesuffix(".weight")}
         for name in list(names):
             names |= {prefix + name.removeprefix("model.") for prefix in INNER_PREFIXES}
-        classes = {kind.__name__ for kind in type(module).__mro__} | {"Linear"}
+        classes = target_classes(module)
         if quantisation.excludes(names, classes):
             return None
         return quantisation.scheme_for(names, classes)

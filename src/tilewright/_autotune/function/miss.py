@@ -18,7 +18,7 @@ from tilewright._autotune.function.bench import FunctionBench
 from tilewright._autotune.function.calls import Calls
 from tilewright._autotune.function.result import Result, result_of
 from tilewright._autotune.options import Options
-from tilewright._autotune.winners import Winners, digest
+from tilewright._autotune.winners import Winners
 from tilewright._core import settings
 from tilewright._core.counts import COUNTS
 from tilewright._core.device import Device
@@ -26,7 +26,7 @@ from tilewright._core.errors import NotTunedError
 from tilewright._core.search.neighbour_guide import Precedent
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.search import Trials
-from tilewright._core.store.entry import Edition, Entry
+from tilewright._core.store.entry import Entry
 from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
@@ -34,6 +34,7 @@ from tilewright._gpu.probe import capturing, current_gpu, interpreting
 from tilewright._triton.compiler import describe_error
 from tilewright._triton.jit import FrontEnd
 from tilewright._triton.launches import can_watch
+from tilewright._triton.source import digest
 from tilewright._tuner.keys import platform_key
 
 
@@ -43,7 +44,7 @@ class Request:
     configs: list[Config]
     name: str
     sources: list[str]  # digests of the code whose editing drops a result
-    edition: Edition | None
+    definition: Callable[..., Any] | None  # None if its edits cannot be told from other functions
     arguments: dict[str, Any] | None  # None if the result is not to be stored
     mutates: list[Tensor]
     options: Options
@@ -82,7 +83,7 @@ class FunctionMiss(ConfigMiss[Result]):
             **platform_key(self._device),
         }
         winners = Winners(
-            request.name, request.options, settings.current(), persists, request.edition
+            request.name, request.options, settings.current(), persists, request.definition
         )
         super().__init__(winners, key, request.configs, named(request.configs))
         self.may_search = can_watch()

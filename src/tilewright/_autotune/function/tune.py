@@ -15,7 +15,7 @@ from tilewright._autotune.function.result import Result
 from tilewright._autotune.options import Options
 from tilewright._core.errors import ArgumentError
 from tilewright._triton.quiet import quiet_assembler
-from tilewright._triton.source import describe, edition_of, launched_digest, source_digest
+from tilewright._triton.source import describe, launched_digest, source_digest
 from tilewright._tuner.policy import resolve
 
 PLAIN = (bool, int, float, str, type(None), torch.dtype)
@@ -55,13 +55,13 @@ def tune(
     # A name of the caller's says which functions are the same.
     sources = [launched_digest(function), *([] if name else [source_digest(own)])]
     # What a partial or a method is bound to may hold other kernels, with no edit at all.
-    has_editions = inspect.isfunction(function) and name is None and key is not None
+    has_editions = inspect.isfunction(function) and name is None
     request = Request(
         function,
         _listed(configs),
         name or own.__name__,
         sources,
-        edition_of(own) if has_editions else None,
+        own if has_editions else None,
         None if key is None else _arguments(key),
         _tensors(mutates),
         options,

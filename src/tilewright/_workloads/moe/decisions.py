@@ -5,6 +5,7 @@ import copy
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -41,6 +42,7 @@ def refined_block(
     return None
 
 
+@cache  # each batch size asks, and the answer takes parsing several files
 def server_arguments(folder: Path, device: Device, experts: Experts) -> list[str]:
     """The options that make sure that the engine runs the kernel that we tune."""
     options = folder / "engine" / "arg_utils.py"

@@ -17,10 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._autotune.winners import digest
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
-from tilewright._triton.source import source_digest
+from tilewright._triton.source import digest, source_digest
 from tilewright._workloads.moe.excerpt import MISREAD, Excerpt, MissingError, Module
 from tilewright._workloads.moe.experts import ENGINES, Experts
 from tilewright._workloads.moe.files import VARIABLES
