@@ -50,3 +50,9 @@ def test_each_folder_of_tests_has_its_folder_of_source():
     sources = {str(f.parent.relative_to(SOURCE)) for f in SOURCE.rglob("__init__.py")}
     folders = {str(f.parent.relative_to(TESTS)) for f in TESTS.rglob("test_*.py")}
     assert folders <= {re.sub(r"(^|/)_", r"\1", folder) for folder in sources}
+
+
+def test_ci_chooses_tests_by_marker_and_not_by_substring():
+    """`-k "not t4"` would also leave out every test of int4."""
+    script = (TESTS.parent / ".ci" / "run").read_text()
+    assert 'scripts/test -m "not oldest_only"' in script and " -k " not in script
