@@ -32,6 +32,11 @@ def test_one_package_uses_torchs_private_api():
     assert users == {"_torch"}
 
 
+def test_only_the_policy_reads_the_mode():
+    readers = {str(f) for f, node in nodes() if getattr(node, "attr", None) == "mode"}
+    assert readers == {"_tuner/policy.py", "_cli/doctor.py"}  # which only prints it
+
+
 def test_a_familys_name_is_written_only_where_the_family_is_defined():
     names = {family.name for family in ConvConfig.families()}
     files = {

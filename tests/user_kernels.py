@@ -94,10 +94,32 @@ def winner(kernel):
     return kernel.best_config.kwargs["BLOCK"]
 
 
-def script(folder, body, name="script.py"):
-    """A file, since Triton reads a kernel's source. It can use all that is in this module."""
+FRONTS = ["kernel", "function"]
+
+
+def tune_and_launch(front, kernel, configs, grid, *args, **options):
+    """Tunes one launch, by the decorator or as a function, makes it, and gives the winner."""
+    if front == "kernel":
+        tuner = tilewright.autotune(configs, ["n"], **options)(kernel)
+        tuner[grid](*args)
+        return tuner.best_config.kwargs
+
+    def launch(config):
+        kernel[grid](*args, **config.all_kwargs())
+
+    best = tilewright.tune(launch, configs, key={"n": str(args[-1])}, **options).best
+    launch(best)
+    return best.kwargs
+
+
+def script(folder, body, name="script.py", compiles=False):
+    """A file, since Triton reads a kernel's source. It can use all that is in this module.
+
+    If it `compiles`, then without a GPU its kernels are compiled for an H100 and never launched.
+    """
     path = folder / name
     header = f"import sys\nsys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    header += "import compile_only\n" if compiles else ""
     path.write_text(header + "from user_kernels import *\n" + textwrap.dedent(body))
     return str(path)
 

@@ -17,6 +17,9 @@ import tilewright
 from tilewright import ops
 from tilewright._compiler.attention import simplify_attention
 from tilewright._compiler.rewrite import rewrite
+from tilewright._core.store.folder import Store
+from tilewright._tuner.keys import store_key
+from tilewright.ops._framework.inspection import task_of
 from tilewright.ops._fused.problem import INPUTS
 
 FP32 = torch.float32
@@ -294,7 +297,9 @@ def test_a_training_step():
     assert fusions(graphs) == ["rotary+b2", "gate_with_sums+silu", "logits", "gate_gradient+silu"]
 
 
-def test_gradients_are_summed_by_the_norm_unless_a_frozen_store_has_that_folded(monkeypatch):
+def test_gradients_are_summed_by_the_norm_even_if_a_frozen_store_has_that_folded(
+    monkeypatch, store
+):
     def layer(x, weight, first, second):
         normed = rms(x, weight)
         return f.linear(normed, first).flip(0) + f.linear(normed, second).flip(1)
@@ -310,9 +315,11 @@ def test_gradients_are_summed_by_the_norm_unless_a_frozen_store_has_that_folded(
     monkeypatch.setenv("TILEWRIGHT_EFFORT", "quick")
     assert folded_sums() == 0
     with torch.no_grad():
+        path = Store(store).path(store_key(task_of("mm", {"a": x, "b": first}, None)[0]))
+        path.unlink()
         ops.linear(x, first.T, residual=x)
     monkeypatch.setenv("TILEWRIGHT_MODE", "frozen")
-    assert folded_sums() == 1
+    assert folded_sums() == 0 and not path.exists()
 
 
 def test_a_frozen_store_gets_the_fusions_that_it_was_tuned_with():

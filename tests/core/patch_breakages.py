@@ -149,6 +149,12 @@ BREAKAGES = {
         wrap("UserDefinedTritonKernel", "__init__"),
         "kernel_in_a_graph",
     ),
+    "Inductor's graphs": (
+        "COMPILED_GRAPHS",
+        "torch._inductor.output_code",
+        lambda module: module.CompiledFxGraph.__dataclass_fields__.pop("mutated_input_idxs"),
+        "function",
+    ),
     "Inductor's patterns": (
         "EXACT_PATTERNS",
         "torch._inductor.pattern_matcher",

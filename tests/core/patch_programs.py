@@ -13,7 +13,7 @@ from user_kernels import add_one, add_through_table, blocks, cover, double, ramp
 import tilewright
 from tilewright import ops
 from tilewright._core.device import DEVICES
-from tilewright._tuner.choose import choose
+from tilewright._tuner.buckets import choose
 from tilewright._workloads.cases import Case
 from tilewright._workloads.conv_cases import ConvCase
 

@@ -14,7 +14,8 @@ from tilewright._core.device import DEVICES, described_by
 from tilewright._core.launch import Target
 from tilewright._core.model import calibration
 from tilewright._gpu.probe import probe_gpu
-from tilewright._tuner.choose import guide_for
+from tilewright._tuner.op import OpSpace
+from tilewright._tuner.tunable import SearchStart
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.task import GroupedTask
@@ -80,7 +81,8 @@ def test_a_card_that_was_not_fitted_is_searched_more_widely(probed):
     def binaries(name):
         task = MatmulTask(dense_problem(512, 4096, 4096), probed(name, 90, 132, 1980, 2619, 5120))
         ranking = task.rank(("triton",), "default")
-        first_candidates = guide_for(task, ranking, "default").first_candidates
+        space = OpSpace(task, ("triton",), "default", reuses=False)
+        first_candidates = space.first_batch(SearchStart("default", []))
         return len(
             {estimate.binary for estimate in ranking if estimate.candidate in first_candidates}
         )

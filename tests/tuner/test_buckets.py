@@ -14,7 +14,8 @@ from tilewright._core.device import DEVICES
 from tilewright._core.search.buckets import correction_of, fill_in, of_side
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.trial import Candidate
-from tilewright._tuner.choose import guide_for
+from tilewright._tuner.op import OpSpace
+from tilewright._tuner.tunable import SearchStart
 from tilewright.ops._matmul.task import MatmulTask
 from tilewright.ops._matmul.variants import variants
 
@@ -88,7 +89,9 @@ def test_sizes_in_between_lose_little_and_compile_little():
         bucket = task.bucket("m")
         if bucket.problem not in searched:
             at_bucket = list(bucket.rank(("triton",), "default"))
-            first_candidates = guide_for(bucket, at_bucket, "default").first_candidates
+            first_candidates = OpSpace(bucket, ("triton",), "default", False).first_batch(
+                SearchStart("default", [])
+            )
             searched[bucket.problem] = (
                 at_bucket,
                 {c: t for c, t, *_ in at_bucket if c in first_candidates},
@@ -96,7 +99,9 @@ def test_sizes_in_between_lose_little_and_compile_little():
             compiled |= {bucket.plan(c).launches[0].spec(H100.target) for c in first_candidates}
         ranking = task.rank(("triton",), "default")
         at_bucket, times_us = searched[bucket.problem]
-        pick = fill_in(ranking + task.kernels_like(times_us), correction_of(at_bucket, times_us))[0]
+        pick = fill_in(
+            ranking + task.kernels_like(times_us, "default"), correction_of(at_bucket, times_us)
+        )[0]
         speeds.append(ranking[0].time_us / pick.time_us)
         fresh |= {task.plan(pick.candidate).launches[0].spec(H100.target)} - compiled
     assert geometric_mean(speeds) >= 0.98 and min(speeds) >= 0.87 and len(fresh) <= 6
@@ -113,7 +118,10 @@ def test_row_counts_that_are_priced_as_one_have_the_same_schedules():
         for config in draw.sample(tuned, 5):
             own = task.priced(variants([config], task.problem, H100))
             typical = MatmulTask(task.typical([config.candidate()]), H100)
-            shared = {e.candidate: e.time_us for e in typical.kernels_like([config.candidate()])}
+            shared = {
+                e.candidate: e.time_us
+                for e in typical.kernels_like([config.candidate()], "default")
+            }
             assert shared.keys() == {estimate.candidate for estimate in own}
             if own and typical.problem != task.problem:
                 errors.append(abs(shared[own[0].candidate] / own[0].time_us - 1))

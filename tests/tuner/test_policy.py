@@ -13,7 +13,7 @@ from tilewright._core.store import catalogue
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import Store
 from tilewright._core.trial import Status, Trial
-from tilewright._tuner.choose import choose
+from tilewright._tuner.buckets import choose
 from tilewright._tuner.keys import store_key
 from tilewright.ops._matmul.task import MatmulTask
 

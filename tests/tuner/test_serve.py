@@ -20,9 +20,10 @@ from tilewright._core.search import buckets
 from tilewright._core.store import catalogue
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.trial import Trial
-from tilewright._tuner.choose import _OpMiss
+from tilewright._tuner import policy
+from tilewright._tuner.buckets import HERE, _among_winners, bucket_of, shipped, shipped_ranking
 from tilewright._tuner.keys import store_key
-from tilewright._tuner.stored import _among_winners
+from tilewright._tuner.op import OpTunable
 from tilewright._workloads.warm_up import plans_of
 from tilewright.ops._framework import watching
 from tilewright.ops._framework.inspection import task_of
@@ -253,6 +254,13 @@ def store_made_up_results(op, store, sizes=(1, *buckets.SIDES)):
         catalogue.merge(store, [entry])
 
 
+def served(task):
+    """Gives the candidates that a server may run for it. None is compiled."""
+    if stored := policy.lookup(OpTunable(task, HERE)):
+        return [stored.candidate]
+    return [e.candidate for e in shipped_ranking(task, shipped(bucket_of(task)).winners)]
+
+
 @pytest.mark.parametrize("op", CALLS)
 def test_warming_up_compiles_every_kernel_that_any_size_takes(op, store):
     def specs(plan):
@@ -262,9 +270,8 @@ def test_warming_up_compiles_every_kernel_that_any_size_takes(op, store):
     with tilewright.settings(mode="serve", effort="default"):
         warmed = set().union(*map(specs, plans_of([*catalogue.entries(store)], H100)))
         for rows in (*range(1, 66), *random.Random(0).sample(range(66, 4097), 50)):
-            miss = _OpMiss(task := task_for(op, rows), torch.device("meta"))
-            choice = miss.stored(entry := miss.load()) or miss.predictions(entry)[0]
-            for candidate in (choice.candidate, *task.vendors(has_rivals=True)):
+            task = task_for(op, rows)
+            for candidate in (*served(task), *task.vendors(has_rivals=True)):
                 assert specs(task.plan(candidate)) <= warmed, rows
     assert len(warmed) <= 3 * len(buckets.SIDES)
 
@@ -285,8 +292,7 @@ def test_after_warming_up_a_new_length_prices_nothing(store):
         list(plans_of([*catalogue.entries(store)], H100))
         priced = _among_winners.cache_info().misses
         for rows in (129, 255, 257, 300, 383, 447, 511):
-            miss = _OpMiss(task_for("linear", rows), torch.device("meta"))
-            assert miss.predictions(miss.load())
+            assert served(task_for("linear", rows))
     assert _among_winners.cache_info().misses == priced and 0 < priced < 20
 
 

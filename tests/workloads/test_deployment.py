@@ -13,14 +13,14 @@ from helpers import DEVICE, TESTS, dense_problem, operands, run_python
 
 import tilewright
 from tilewright import ArgumentError, NotTunedError, ops
-from tilewright._core import settings
 from tilewright._core.store import catalogue
-from tilewright._core.store.bundle import Bundle, open_store
+from tilewright._core.store.bundle import Bundle
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.store.folder import Store, entry_id, read_entry
 from tilewright._core.trial import Candidate, Status, Trial
+from tilewright._tuner.bench import Bench
 from tilewright._tuner.keys import store_key
-from tilewright._tuner.live_bench import LiveBench
+from tilewright._tuner.policy import open_store
 from tilewright._workloads import files
 from tilewright._workloads.options import Options
 from tilewright.ops._matmul.task import MatmulTask
@@ -101,7 +101,7 @@ def test_record_adds_to_no_other_kind_of_file(command, tmp_path):
 
 
 def test_an_interrupted_search_keeps_its_trials(store, monkeypatch):
-    (a, b), sample, batches = operands(40, 48, 64), LiveBench.sample, []
+    (a, b), sample, batches = operands(40, 48, 64), Bench.sample, []
 
     def interrupted(bench, candidates, rounds):
         batches.append((set(candidates), rounds))
@@ -109,7 +109,7 @@ def test_an_interrupted_search_keeps_its_trials(store, monkeypatch):
             raise KeyboardInterrupt
         return sample(bench, candidates, rounds)
 
-    monkeypatch.setattr(LiveBench, "sample", interrupted)
+    monkeypatch.setattr(Bench, "sample", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ops.mm(a, b)
     ops.mm(a, b)
@@ -157,9 +157,7 @@ def test_a_bundle_overrules_a_ranks_own_store(store, tmp_path):
     for path in (bundle, shuffled):
         with tilewright.settings(bundle=path):
             for record in (*records, Entry(result("absent").key)):
-                assert (
-                    open_store(settings.current(), record.key["kernel"]).load(record.key) == record
-                )
+                assert open_store(record.key["kernel"]).load(record.key) == record
 
 
 def test_a_bundle_writes_nowhere_but_in_the_store(command, store, tmp_path):
@@ -212,12 +210,11 @@ def test_list_show_and_prune(command, store):
 
 LOOK_UP = """
 import pathlib, sys
-from tilewright._core import settings
-from tilewright._core.store import bundle
+from tilewright._tuner import policy
 listings, read = [], lambda: int(pathlib.Path("/proc/self/io").read_text().split()[1])
 sys.addaudithook(lambda event, _: event in ("os.scandir", "os.listdir") and listings.append(event))
 before = read()
-assert bundle.open_store(settings.current()).load({"n": 7}).winners and not listings
+assert policy.open_store().load({"n": 7}).winners and not listings
 print(read() - before)
 """
 
@@ -298,7 +295,7 @@ def test_a_bundle_that_has_lost_whole_lines_is_refused(command, store, tmp_path,
     assert status == 2 and "cut short" in error and not store.exists()
     with tilewright.settings(bundle=bundle), pytest.raises(ArgumentError, match="cut short"):
         for record in records:
-            open_store(settings.current(), record.key["kernel"]).load(record.key)
+            open_store(record.key["kernel"]).load(record.key)
 
 
 def test_a_bundle_that_a_merge_has_added_to_opens(tmp_path):

@@ -1,8 +1,8 @@
-"""A `Call` is one call of an autotuned kernel, read by Triton's conventions."""
+"""Reads one call of an autotuned kernel by Triton's conventions: its key, pruners and hooks."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,25 +12,14 @@ from torch import Tensor
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import AutotunerError
 
-from tilewright._autotune.configs import Config, named
+from tilewright._autotune.space import Config
 from tilewright._core.device import INTERPRETER, Device
 from tilewright._core.errors import ArgumentError
-from tilewright._core.launch import leaves, map_leaves
-from tilewright._core.trial import Candidate
+from tilewright._core.launch import leaves
 from tilewright._gpu.probe import probe_gpu
-from tilewright._triton.jit import Arguments, by_name, innermost, is_interpreted, through_heuristics
-
-
-def tensor_of(value: Any) -> Tensor | None:
-    """The tensor is the value itself, or what a descriptor or `triton.reinterpret` wraps."""
-    tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
-    return tensor if isinstance(tensor, Tensor) else None
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    for _, leaf in leaves(value):
-        if (tensor := tensor_of(leaf)) is not None and tensor.numel():
-            yield tensor
+from tilewright._triton.jit import by_name, grid_of, innermost, is_interpreted, through_heuristics
+from tilewright._triton.launches import Arguments
+from tilewright._tuner.launch import KernelLaunch, map_arguments, tensor_of, tensors_in
 
 
 def is_descriptor(value: Any) -> bool:
@@ -38,13 +27,12 @@ def is_descriptor(value: Any) -> bool:
 
 
 def user_hook(tuner: Any, name: str) -> Any:
-    """A hook that only serves `restore_value` or `reset_to_zero` is not the user's."""
+    """Give the user's own hook, if any. Triton's for `restore_value` and the like is none."""
     hook = getattr(tuner, name)
     assigned = getattr(hook, "__module__", "") != Autotuner.__module__
     serves_lists = tuner.restore_value or tuner.reset_to_zero
-    return (
-        hook if getattr(tuner, f"user_defined_{name}") or (assigned and not serves_lists) else None
-    )
+    is_users = getattr(tuner, f"user_defined_{name}") or (assigned and not serves_lists)
+    return hook if is_users else None
 
 
 def device_at(where: torch.device, interpreted: bool) -> Device:
@@ -61,6 +49,8 @@ class Call:
         self.positional = dict(zip(tuner.arg_names, args, strict=False))
         given = self.positional | kwargs
         self.named = {name: given[name] for name in tuner.arg_names if name in given}
+        values = (leaf for _, leaf in leaves(tuple(self.named.values())))
+        self._block_shapes = [(x, list(x.block_shape)) for x in values if is_descriptor(x)]
 
     @cached_property
     def jit(self) -> Any:
@@ -87,14 +77,20 @@ class Call:
     def device(self) -> Device:
         return device_at(self.where, self.interpreted)
 
+    def tensors_named(self, names: Iterable[str]) -> list[Tensor]:
+        return list(tensors_in(tuple(map(self.named.get, names))))
+
+    def key_values(self) -> dict[str, Any]:
+        return {name: _hashable(self.named[name]) for name in self.tuner.keys if name in self.named}
+
     def key(self, named: dict[str, Any] | None = None) -> tuple[Any, ...]:
-        """Triton keys `.cache` by the key's values, then each argument's dtype."""
+        """Make Triton's key for `.cache`: the key's values, then each argument's dtype."""
         named = self.named if named is None else named
         values = (_hashable(named[name]) for name in self.tuner.keys if name in named)
         return (*values, *(str(arg.dtype) for arg in named.values() if hasattr(arg, "dtype")))
 
     def key_in_call_order(self) -> tuple[Any, ...]:
-        """Triton makes this key of keywords that are out of order."""
+        """Make the key that Triton would, if the keywords are out of order."""
         return self.key(
             {n: v for n, v in (self.positional | self.kwargs).items() if n in self.named}
         )
@@ -105,20 +101,33 @@ class Call:
     def run(self, config: Config) -> Any:
         return self.tuner.fn.run(*self.args, **self.kwargs, **config.all_kwargs())
 
+    def launch(self, config: Config, kernel: Any) -> KernelLaunch:
+        """Describe the launch that `run` makes. `kernel` is its CompiledKernel, if known."""
+
+        def send(arguments: Arguments) -> Any:
+            return self.tuner.fn.run(*arguments[0], **arguments[1], **config.all_kwargs())
+
+        given = (self.args, self.kwargs)
+        return KernelLaunch(self.jit.__name__, kernel, self.jit_values(config), given, send)
+
+    def subclass_bench(self, config: Config) -> Any:
+        """Time a config by the `_bench` of a subclass of Triton's autotuner."""
+        with self._as_tritons_call():
+            return self.tuner._bench(*self.args, config=config, **self.kwargs)
+
     def jit_arguments(self, config: Config) -> Arguments | None:
         return through_heuristics(self.tuner.fn, (self.args, self.kwargs | config.all_kwargs()))
 
     def jit_values(self, config: Config) -> dict[str, Any]:
-        """The values go by name, with heuristics and defaults filled in."""
+        """Give the kernel's values by name, with heuristics and defaults filled in."""
         arguments = self.jit_arguments(config) or (self.args, self.kwargs | config.all_kwargs())
         return by_name(self.jit, arguments)
 
     def grid(self, config: Config) -> tuple[int, ...]:
-        grid = self.kwargs["grid"]
-        return (*(grid(self.jit_values(config)) if callable(grid) else grid), 1, 1)[:3]
+        return grid_of(self.kwargs["grid"], self.jit_values(config))
 
-    def launch_of(self, kernel: Any, config: Config) -> Hashable:
-        """The result is equal for configs that the GPU cannot tell apart."""
+    def identity_of(self, kernel: Any, config: Config) -> Hashable:
+        """Make a value that is equal for configs that the GPU cannot tell apart."""
         values, metadata = self.jit_values(config), kernel.metadata
         at_run_time = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
         chosen = [values[name] for name in at_run_time if name not in self.named]
@@ -127,49 +136,40 @@ class Call:
 
     def zero_what_is_asked(self) -> None:
         if not user_hook(self.tuner, "pre_hook"):
-            for tensor in tensors_in(tuple(map(self.named.get, self.tuner.reset_to_zero))):
+            for tensor in self.tensors_named(self.tuner.reset_to_zero):
                 tensor.data.zero_()
 
+    def reset_descriptors(self) -> None:
+        """Undo what a config's `pre_hook` has done to the descriptors' block shapes."""
+        for descriptor, block_shape in self._block_shapes:
+            descriptor.block_shape = list(block_shape)
+
     def rehearsed(self, config: Config) -> "Call":
-        """The config's `pre_hook` runs on copies of the descriptors, and touches no memory."""
-        originals = leaves(tuple(self.named.values()))
-        if config.pre_hook is None or not any(is_descriptor(leaf) for _, leaf in originals):
+        """Give the call as a config's `pre_hook` leaves it, on copies that touch no memory."""
+        if config.pre_hook is None or not self._block_shapes:
             return self
-        twin = self._mapped(lambda leaf: _own_copy(leaf) if is_descriptor(leaf) else leaf)
-        descriptors = [x for _, x in leaves(tuple(twin.named.values())) if is_descriptor(x)]
+        rehearsal = self._mapped(lambda leaf: _own_copy(leaf) if is_descriptor(leaf) else leaf)
+        descriptors = [descriptor for descriptor, _ in rehearsal._block_shapes]
         bases = [descriptor.base for descriptor in descriptors]
         for descriptor in descriptors:
             descriptor.base = _without_memory(descriptor.base)
         with suppress(Exception):  # then the first launch compiles what the hook really wants
-            config.pre_hook(twin._mapped(_without_memory).hook_arguments(config))
+            config.pre_hook(rehearsal._mapped(_without_memory).hook_arguments(config))
         for descriptor, base in zip(descriptors, bases, strict=True):
             descriptor.base = base
-        return twin
+        return rehearsal
 
-    def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> "Call":
-        """Tensors inside descriptors are converted too."""
-
-        def converted(leaf: Any) -> Any:
-            if (tensor := tensor_of(leaf)) is None or not tensor.numel():
-                return leaf
-            if tensor is leaf:
-                return convert(tensor)
-            wrapper = copy.copy(leaf)
-            wrapper.base = convert(tensor)
-            return wrapper
-
-        return self._mapped(converted)
-
-    def candidates(self, configs: Iterable[Config] | None = None) -> dict[Candidate, Config]:
-        """This names `configs`, which are by default those that the pruners leave."""
-        configs = self._pruned() if configs is None else list(configs)
+    def pruned(self) -> list[Config]:
+        """List the configs that the pruners leave."""
+        configs = self._pruned()
         for config in configs:
-            if clashes := self.kwargs.keys() & config.kwargs.keys():
+            clashes = self.kwargs.keys() & config.kwargs.keys()
+            if clashes:
                 raise ArgumentError(
                     f"Conflicting meta-parameters: {', '.join(sorted(clashes))}. "
                     "The call gives them, and so does a config."
                 )
-        return named(configs)
+        return configs
 
     def by_model(self, configs: list[Config]) -> list[Config]:
         if not self.tuner.perf_model:
@@ -179,11 +179,8 @@ class Call:
     def _pruned(self) -> list[Config]:
         tuner = self.tuner
         if type(tuner).prune_configs is not Autotuner.prune_configs:
-            tuner.nargs = self.positional
-            try:
+            with self._as_tritons_call():
                 return list(tuner.prune_configs(self.kwargs))
-            finally:
-                tuner.nargs = None
         configs = list(tuner.configs)
         if tuner.early_config_prune:
             configs = list(tuner.early_config_prune(configs, self.positional, **self.kwargs) or ())
@@ -198,13 +195,21 @@ class Call:
             return self.by_model(configs)[: max(top_k, 1)]
         return configs
 
-    def _mapped(self, convert: Any) -> "Call":
-        kwargs = {name: map_leaves(convert, value) for name, value in self.kwargs.items()}
-        return Call(self.tuner, map_leaves(convert, self.args), kwargs)
+    @contextmanager
+    def _as_tritons_call(self) -> Iterator[None]:
+        """Leave the arguments where the autotuner's own methods look for them."""
+        self.tuner.nargs = self.positional
+        try:
+            yield
+        finally:
+            self.tuner.nargs = None
+
+    def _mapped(self, convert: Callable[[Any], Any]) -> "Call":
+        return Call(self.tuner, *map_arguments(convert, (self.args, self.kwargs)))
 
 
 def _hashable(value: Any) -> Any:
-    """A tensor in the key stands for its shape: stock would keep it, and tune for each new one."""
+    """Put a tensor's shape in its place: Triton would tune for each new tensor."""
     if tensor_of(value) is not None:
         return tuple(value.shape)
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

@@ -10,10 +10,11 @@ from triton.runtime import Autotuner, MockTensor
 from tilewright._autotune.builds import Builder
 from tilewright._autotune.call import Call
 from tilewright._autotune.dispatch import State, launch, launcher
-from tilewright._autotune.options import Options
+from tilewright._autotune.space import named
 from tilewright._core.errors import ArgumentError
 from tilewright._core.trial import CandidateError
 from tilewright._torch.hooks import restores_writes
+from tilewright._tuner.options import Options
 
 
 class TunedKernel(Autotuner):  # type: ignore[misc]
@@ -32,10 +33,11 @@ class TunedKernel(Autotuner):  # type: ignore[misc]
         self._use_cuda_graph = is_asked
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """Every config that the pruners leave is compiled, in parallel."""
+        """Compile every config that the pruners leave, in parallel."""
         call = Call(self, tuple(map(MockTensor.wrap_dtype, args)), kwargs)
-        configs, builder = call.candidates().values(), Builder()
-        builder.submit(builds := [builder.plan(call, config) for config in configs])
+        configs, builder = named(call.pruned()).values(), Builder()
+        builds = [builder.plan(call, config) for config in configs]
+        builder.submit(builds)
         for build in builds:
             with suppress(CandidateError):  # Triton raises its own below
                 build.finish()
@@ -64,7 +66,7 @@ def autotune(
     scratch: Sequence[str] = (),
     isolate: bool = False,
 ) -> Callable[[Any], Autotuner]:
-    """This replaces `triton.autotune`, whose arguments come first. See docs/autotune.md.
+    """Tune a kernel, as `triton.autotune` does. Its arguments come first. See docs/autotune.md.
 
     cache_results: by default results persist, unless there is a pre_hook or a post_hook.
     max_trials: time at most this many configs for a key.

@@ -1,7 +1,9 @@
-"""Every launch makes a key, does two look-ups and runs. Everything else happens on a miss."""
+"""Launches an autotuned kernel: looks its key's config up. A new key goes to the tuner."""
 
 import logging
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from statistics import quantiles
 from typing import Any
 from weakref import WeakSet
 
@@ -11,24 +13,26 @@ from torch.compiler import is_dynamo_compiling
 from triton import Config as StockConfig
 from triton.runtime import JITFunction
 
-from tilewright._autotune import recorded_call
 from tilewright._autotune.binding import Binding
-from tilewright._autotune.call import Call, tensor_of
-from tilewright._autotune.configs import Config
-from tilewright._autotune.miss import Guess, KernelMiss
-from tilewright._autotune.options import Options
+from tilewright._autotune.call import Call, user_hook
+from tilewright._autotune.kernel import KernelDefinition, KernelTunable
 from tilewright._autotune.scout import SCOUT
-from tilewright._autotune.stored_winners import StoredWinners
+from tilewright._autotune.space import Config
 from tilewright._core import settings, workload_log
+from tilewright._core.counts import count_miss
 from tilewright._core.launch import leaves
+from tilewright._core.trial import Status, Trial
 from tilewright._gpu.probe import capturing
 from tilewright._torch.cuda import current_device
 from tilewright._torch.machinery import never_trace, unobserved, untraced
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter
-from tilewright._triton.jit import innermost, is_interpreted
+from tilewright._triton.jit import innermost, is_interpreted, tell_listener
 from tilewright._triton.quiet import quiet_assembler
-from tilewright._tuner.policy import SEARCHING, resolve
+from tilewright._tuner import policy
+from tilewright._tuner.launch import tensor_of
+from tilewright._tuner.options import Options
+from tilewright._tuner.tunable import Choice
 
 logger = logging.getLogger("tilewright")
 
@@ -37,8 +41,30 @@ Key = tuple[Any, ...]
 TUNERS: WeakSet[Any] = WeakSet()  # all that tune our way
 
 
+def _conditions() -> Hashable:
+    return settings.fingerprint(), is_deterministic()
+
+
+@dataclass
+class Guess:
+    """A config that no race chose. It stays out of `.cache`, and holds while the settings do."""
+
+    config: Config
+    is_due: Callable[[], bool] | None = None  # in background mode: whether to choose again
+    is_miss: bool = False
+    conditions: Hashable = field(default_factory=_conditions)
+
+    def use(self) -> Config:
+        if self.is_miss:
+            count_miss()
+        return self.config
+
+    def holds(self) -> bool:
+        return self.conditions == _conditions() and not (self.is_due and self.is_due())
+
+
 class State:
-    """We keep this state beside a Triton Autotuner's own attributes."""
+    """What we keep beside a Triton Autotuner's own attributes."""
 
     def __init__(self, tuner: Any, options: Options) -> None:
         TUNERS.add(tuner)
@@ -51,7 +77,7 @@ class State:
         self.keys: dict[Hashable, Key] = {}  # from a quick key to the key of `.cache`
         self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
         self.guesses: dict[Key, Guess] = {}
-        self.stores: dict[Hashable, StoredWinners] = {}
+        self._definition: KernelDefinition | None = None
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
         if self.interpreted:
@@ -61,14 +87,13 @@ class State:
                 "%s: key names %r, which is no argument", innermost(tuner).__name__, name
             )
 
-    def stored(self, call: Call, config: settings.Settings) -> StoredWinners:
-        place = (config.store, config.bundle, config.bundle and config.mode)
-        if place not in self.stores:
-            self.stores[place] = StoredWinners(call, self.options, config)
-        return self.stores[place]
+    def tunable(self, call: Call) -> KernelTunable:
+        if self._definition is None:  # which digests the source, so not at import
+            self._definition = KernelDefinition(call.tuner, self.options)
+        return KernelTunable(call, self._definition)
 
     def cached(self, tuner: Any, key: Key) -> Config:
-        """Deterministic mode takes an entry of `.cache` only if the caller has put it there."""
+        """Look in `.cache`. Deterministic mode takes only what the caller has put there."""
         config = tuner.cache.get(key)
         return None if is_deterministic() and config is self.winners.get(key) else config
 
@@ -118,7 +143,7 @@ def launch(
     if not state.interpreted:
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
     # The interpreter patches Triton's modules, so threads take turns; and it copies the tensors.
-    with SEARCHING, unobserved():
+    with policy.SEARCHING, unobserved():
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
@@ -130,7 +155,7 @@ never_trace(launcher(None, None))
 
 
 def _other_gpu(*values: Any) -> int | None:
-    """The result is the first tensor's GPU, unless that is the current one."""
+    """Give the first tensor's GPU, unless that is the current one."""
     for value in values:
         # As tensor_of, whose call would add 0.05 us to every launch on a host with many GPUs.
         tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
@@ -153,46 +178,86 @@ def _find_config(
     key = call.key()
     if quick and all(tensor_of(leaf) is None for _, leaf in leaves(quick)):
         state.keys[quick] = key
-    if config := state.cached(tuner, key) or state.cached(tuner, call.key_in_call_order()):
+    config = state.cached(tuner, key) or state.cached(tuner, call.key_in_call_order())
+    if config:
         return config
     guess = state.guesses.get(key)
     if guess and (guess.holds() or capturing(call.where)):
         return guess.use()
     with unobserved(), torch.cuda.device(call.where if call.where.type == "cuda" else -1):
-        return _resolve(call, state, key, guess)
+        return _choose(state.tunable(call), state, is_first_call=guess is None)
 
 
-def _resolve(call: Call, state: State, key: Key, earlier: Guess | None) -> Config:
-    tuner = call.tuner
+def _choose(tunable: KernelTunable, state: State, is_first_call: bool) -> Config:
+    call, configs = tunable.call, tunable.space.configs
     if SCOUT.is_dry_run:
-        configs = KernelMiss(call, state.stored(call, settings.current())).first_configs()
-        SCOUT.foresee(call, configs)
-        return configs[0]
-    if workload_log.is_on() and not call.kwargs.get("warmup"):
-        workload_log.note(recorded_call.workload_entry(call))
-
-    def keep(config: Config) -> Config | Guess:
-        if is_deterministic():  # `.cache` serves the calls that are not
-            return Guess(config)
-        state.guesses.pop(key, None)
-        tuner.cache[key] = state.winners[key] = config
-        return config
-
-    winners = state.stored(call, settings.current())
+        return _foresee(tunable)
+    key, is_launch = call.key(), not call.kwargs.get("warmup")
+    if is_launch and workload_log.is_on():
+        workload_log.note(tunable.workload_entry())
+    if is_launch and is_first_call:
+        call.zero_what_is_asked()  # as Triton does on a key's first call, whatever is stored
+    if len(configs) == 1:
+        return _keep(state, call, next(iter(configs.values())))
+    was_cleared = key in state.winners and key not in call.tuner.cache
+    if was_cleared and tunable.private_store and not state.options.bucket:
+        del state.winners[key]
+        tunable.private_store.forget(tunable.key)  # clearing `.cache` has the kernel tuned again
     with quiet_assembler():
-        found = resolve(KernelMiss(call, winners, earlier, keep, lambda: state.cached(tuner, key)))
-    if call.kwargs.get("warmup"):
-        return found.config if isinstance(found, Guess) else found
-    if earlier is None:
-        call.zero_what_is_asked()  # as stock does on a key's first call, whatever the store holds
-    if not isinstance(found, Guess):
-        return found
-    if settings.current().mode in ("predict", "serve") or not capturing(call.where):
-        state.guesses[key] = found
-    return found.use()
+        choice = policy.resolve(tunable)
+    config = tunable.space.config(choice.candidate)
+    if choice.source != "predicted":
+        _report(tunable, choice, config)
+        return _keep(state, call, config)
+    guess = Guess(config, choice.is_due, choice.is_miss)
+    if is_launch and not choice.is_provisional:
+        state.guesses[key] = guess
+    return guess.use()
+
+
+def _keep(state: State, call: Call, winner: Config) -> Config:
+    key = call.key()
+    if is_deterministic():  # `.cache` serves the calls that are not
+        state.guesses[key] = Guess(winner)
+    else:
+        state.guesses.pop(key, None)
+        call.tuner.cache[key] = winner
+        state.winners[key] = winner
+    return winner
+
+
+def _report(tunable: KernelTunable, choice: Choice, winner: Config) -> None:
+    """Do for a winner what Triton does: set the tuner's timings, and call its hook and listener."""
+    call, space, tuner = tunable.call, tunable.space, tunable.call.tuner
+    trials = [trial for candidate, trial in choice.trials.items() if space.admits(candidate)]
+    tuner.configs_timings = {space.config(t.candidate): _quantiles_ms(t) for t in trials}
+    if choice.took_s is not None:
+        tuner.bench_time = choice.took_s
+        pre_hook = user_hook(tuner, "pre_hook")
+        if pre_hook:
+            pre_hook(call.hook_arguments(winner), reset_only=True)
+    tell_listener(tuner, call.key(), winner, choice.took_s)
+
+
+def _quantiles_ms(trial: Trial) -> list[float]:
+    """List the typical time, then the 20th and 80th percentiles, as Triton does."""
+    if trial.status is not Status.OK:
+        return [float("inf")] * 3
+    fifths = quantiles(trial.samples_us * 2, n=5, method="inclusive")
+    return [time_us / 1e3 for time_us in (trial.time_us, fifths[0], fifths[-1])]
+
+
+def _foresee(tunable: KernelTunable) -> Config:
+    """Tell the scout what a search would compile, and go on with the likeliest config."""
+    stored = policy.lookup(tunable)
+    candidates = [stored.candidate] if stored else policy.first_needed(tunable)
+    configs = [tunable.space.config(candidate) for candidate in candidates]
+    SCOUT.foresee(tunable.call, configs)
+    return configs[0]
 
 
 def current_state(tuner: Any) -> State:
+    """Give a tuner's state, anew if its configs or its key have been changed."""
     state: State | None = tuner.__dict__.get("_tilewright")
     if state is None:
         state = tuner.__dict__.setdefault("_tilewright", State(tuner, Options()))

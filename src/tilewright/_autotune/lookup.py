@@ -1,4 +1,4 @@
-"""A call that is only being traced can still look its kernel's winner up."""
+"""Looks up the winner of a user's kernel for a call that is only being traced."""
 
 import logging
 from itertools import takewhile
@@ -6,13 +6,11 @@ from typing import Any
 
 from tilewright._autotune import install
 from tilewright._autotune.call import Call
-from tilewright._autotune.configs import Config
 from tilewright._autotune.dispatch import TUNERS, current_state
-from tilewright._autotune.miss import KernelMiss
-from tilewright._core import settings
-from tilewright._core.counts import COUNTS
-from tilewright._torch.switches import is_deterministic
+from tilewright._autotune.space import Config
+from tilewright._core.counts import count_miss
 from tilewright._triton.jit import innermost
+from tilewright._tuner import policy
 
 logger = logging.getLogger("tilewright")
 
@@ -22,7 +20,7 @@ def is_ours(jit: Any) -> bool:
 
 
 def known_winner(traced: Any, arguments: dict[str, Any]) -> Config | None:
-    """`traced` may be a tracer's copy of the tuner. Nothing is launched, compiled or timed."""
+    """Find the config for a graph, with no launch. `traced` may be a tracer's copy of the tuner."""
     jit = innermost(traced)
     if hasattr(traced, "_tilewright") or (install.is_installed() and traced.keys):
         tuners = [traced]
@@ -38,21 +36,18 @@ def known_winner(traced: Any, arguments: dict[str, Any]) -> Config | None:
 
 
 def _winner(tuner: Any, arguments: dict[str, Any]) -> Config | None:
-    state, config = current_state(tuner), settings.current()
+    state = current_state(tuner)
     names = takewhile(arguments.__contains__, tuner.arg_names)
     positional = {name: arguments[name] for name in names}
     keywords = {name: value for name, value in arguments.items() if name not in positional}
     call = Call(tuner, (*positional.values(),), keywords)
-    if winner := state.cached(tuner, call.key()):
+    winner = state.cached(tuner, call.key())
+    if winner:
         return winner
-    stored, candidates = state.stored(call, config), call.candidates()
-    entry = stored.load(call, stored.key(call), candidates)
-    found = stored.winner(tuner.configs, entry, candidates, config)
-    if found and entry.is_disputed(found):
-        stored.warn_of_dispute(entry.key)
-    if found is None and config.mode == "serve":  # or else Inductor would time them
-        COUNTS.misses += 1
-        found = KernelMiss(call, stored).predictions(entry)[0].candidate
-    if found is None and is_deterministic():  # likewise
-        found = next(iter(candidates))
-    return found and candidates[found]
+    tunable = state.tunable(call)
+    choice = policy.resolve_for_graph(tunable)
+    if choice is None:
+        return None
+    if choice.is_miss:
+        count_miss()
+    return tunable.space.config(choice.candidate)

@@ -1,8 +1,8 @@
-"""A kernel's call is recorded as JSON, without its tensors' contents, and is rebuilt from that."""
+"""Records a kernel's call as JSON, without its tensors' contents, and rebuilds it from that."""
 
 import json
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewright._autotune.call import Call
 from tilewright._autotune.locations import find, locate
 from tilewright._core.errors import ArgumentError
-from tilewright._triton.source import describe, verbatim
+from tilewright._triton.source import describe
+from tilewright._tuner import migrate
 
 # Small, so that sums and exponentials of made-up values stay finite.
 SCALE = 0.1
@@ -21,8 +22,8 @@ PIECE_ELEMENTS = 2**24
 
 
 def workload_entry(call: Call) -> dict[str, Any]:
-    name, keys = call.jit.__name__, [name for name in call.tuner.keys if name in call.named]
-    values = ", ".join(f"{n}={describe(v)}" for n, v in zip(keys, call.key(), strict=False))
+    name = call.jit.__name__
+    values = ", ".join(f"{n}={describe(value)}" for n, value in call.key_values().items())
     entry: dict[str, Any] = {"op": "kernel", "kernel": name, "subject": f"{name}({values})"}
     try:
         entry |= _Writer().describe_call(call)
@@ -70,8 +71,8 @@ class _Writer:
 
 
 def _grids(call: Call) -> dict[str, Any]:
-    """A function of the config becomes a table."""
-    configs = [*call.candidates().values()]
+    """Record the grid. A function of the config becomes a table."""
+    configs = call.pruned()
     if not callable(call.kwargs["grid"]):
         return {"knobs": [], "grids": {_cell({}, []): [*map(int, call.kwargs["grid"])]}}
     knobs = sorted(
@@ -89,7 +90,7 @@ def _cell(values: dict[str, Any], knobs: list[str]) -> str:
 
 
 class Reader:
-    """Floats and bytes are random. Wider integers are zero, since they may be indices."""
+    """Rebuilds a call. Floats and bytes are random. Wider integers may index, so they are zero."""
 
     def __init__(self, entry: dict[str, Any], where: torch.device) -> None:
         self._entry, self._where = entry, where
@@ -101,13 +102,14 @@ class Reader:
         keywords = {name: self._value(value) for name, value in self._entry["kwargs"].items()}
         return [*map(self._value, self._entry["args"])], keywords
 
-    def grid(self) -> Callable[[dict[str, Any]], tuple[int, ...]]:
+    def grid(self, tuner: Any) -> Callable[[dict[str, Any]], tuple[int, ...]]:
+        grids = migrate.recorded_grids(self._entry["grids"], tuner)
+
         def look_up(values: dict[str, Any]) -> tuple[int, ...]:
-            for naming in (nullcontext, verbatim):
-                with naming():
-                    if grid := self._entry["grids"].get(_cell(values, self._entry["knobs"])):
-                        return tuple(grid)
-            raise ArgumentError("its configs have changed since it was recorded")
+            cell = _cell(values, self._entry["knobs"])
+            if cell not in grids:
+                raise ArgumentError("its configs have changed since it was recorded")
+            return tuple(grids[cell])
 
         return look_up
 

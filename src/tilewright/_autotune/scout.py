@@ -13,15 +13,15 @@ from functools import partial
 from typing import Any
 
 from tilewright._autotune.call import Call
-from tilewright._autotune.configs import Config
+from tilewright._autotune.space import Config
 from tilewright._core.compilation import IrSpec
 from tilewright._core.settings import is_switched_on
 from tilewright._gpu.pool import AHEAD, POOL, Job
 from tilewright._gpu.sandbox import Send, in_sandbox
 from tilewright._torch.dry_run import dry_run, is_possible, may_be_in_function, offsets_among
 from tilewright._triton import jit
-from tilewright._triton.jit import Arguments, FrontEnd
-from tilewright._triton.launches import can_watch, watching_launches
+from tilewright._triton.jit import FrontEnd
+from tilewright._triton.launches import Arguments, can_watch, watching_launches
 
 
 class Scout:
@@ -53,14 +53,14 @@ class Scout:
                 self._listener = jit.in_background(partial(self._compile, found))
 
     def take(self, cache_hash: str) -> Job | None:
-        """The result is the job that was started ahead, if there is one. It now has priority."""
+        """Take over the job that was started ahead, if there is one. It now has priority."""
         key = (cache_hash, jit.cache_folder())
         with self._lock:
             job, self._jobs[key] = self._jobs.get(key), None
         return job if job and POOL.take_over(job) else None
 
     def foresee(self, call: Call, configs: Iterable[Config]) -> None:
-        """A dry run calls this in place of a search, with the likeliest config first."""
+        """Report the configs that a search would compile, the likeliest first, during a dry run."""
         for rank, config in enumerate(configs):
             with suppress(Exception):  # the search will meet it too
                 if arguments := call.rehearsed(config).jit_arguments(config):

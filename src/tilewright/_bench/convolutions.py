@@ -9,7 +9,7 @@ import torch
 
 from tilewright._bench.kernels import Row, compare, shapes, task_here
 from tilewright._gpu.race import race
-from tilewright._tuner.choose import start_early
+from tilewright._tuner.buckets import start_early
 from tilewright._workloads.conv_cases import ConvCase
 
 

@@ -15,7 +15,7 @@ from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
 from tilewright._gpu.timer import Run
-from tilewright._tuner.choose import choose, start_early
+from tilewright._tuner.buckets import choose, start_early
 from tilewright._tuner.task import Task
 from tilewright._workloads.cases import AnyCase, Case
 

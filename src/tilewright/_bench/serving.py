@@ -22,7 +22,7 @@ from tilewright._bench.kernels import Row, task_here
 from tilewright._core.store import catalogue
 from tilewright._gpu.probe import current_gpu
 from tilewright._gpu.race import race
-from tilewright._tuner.choose import start_early
+from tilewright._tuner.buckets import start_early
 from tilewright._workloads.cases import Case
 
 MAX_TOKENS = 4096

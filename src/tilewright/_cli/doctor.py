@@ -66,7 +66,7 @@ def _card_and_compiler() -> Iterator[Finding]:
     from tilewright._core.model.calibration import constants_for
     from tilewright._gpu.probe import find_card, interpreting
     from tilewright._gpu.workers import usable_cores
-    from tilewright._tuner.choose import choose
+    from tilewright._tuner.buckets import choose
     from tilewright._workloads.cases import Case
 
     card, where = find_card(None)
@@ -151,7 +151,7 @@ def _settings_and_store(can_run: bool) -> Iterator[Finding]:
         return
     backends = ",".join(config.backends)
     said = f"mode={config.mode} backends={backends} effort={config.effort}"
-    yield Finding("settings", "ok", said + " buckets=1" * config.buckets)
+    yield Finding("settings", "ok", said + (" buckets=1" if config.buckets else ""))
     nearest = next(path for path in (config.store, *config.store.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         yield Finding(

@@ -1,5 +1,6 @@
 """Tries each patch of `_core.patches` on a small case, for `doctor`. None needs a GPU."""
 
+import importlib
 import io
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,14 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright
 from tilewright import ops
 from tilewright._autotune import install
-from tilewright._autotune.builds import Build, Builder
+from tilewright._autotune.builds import Builder, KernelBuild
 from tilewright._core import patches
 from tilewright._core.device import DEVICES
 from tilewright._core.patches import Patch
 from tilewright._core.trial import PatchError
 from tilewright._gpu import program, sandbox
 from tilewright._gpu.probe import current_gpu
-from tilewright._torch import dry_run, hooks, kernels
+from tilewright._torch import dry_run, hooks, kernels, operations
 from tilewright._triton import benchmarker, effects, interpreter, jit, launches, quiet
 from tilewright._workloads.cases import Case
 from tilewright._workloads.conv_cases import ConvCase
@@ -91,7 +92,7 @@ def _compile_hopper_kernels() -> None:
 
 @_tries(patches.FROM_IR)
 def _compile_in_a_worker() -> None:
-    builder, builds = Builder(), [Build(_compilation())]
+    builder, builds = Builder(), [KernelBuild(compilation=_compilation())]
     if where := current_gpu():  # only there can a launch be stopped
         values = (*torch.zeros(2, 1, device=where), 2, False)
         builds.append(builder.plan_launch(triton.JITFunction(_copy), (values, {"grid": (1,)})))
@@ -157,6 +158,12 @@ def _look_the_backend_up() -> None:
 @_tries(patches.RESTORED_WRITES)
 def _wrap_inductors_lowering() -> None:
     hooks.restores_writes()
+
+
+@_tries(patches.COMPILED_GRAPHS)
+def _wrap_inductors_graphs() -> None:
+    importlib.import_module(operations.INDUCTORS_GRAPHS)
+    operations.watch_graphs()
 
 
 @_tries(patches.EXACT_PATTERNS)

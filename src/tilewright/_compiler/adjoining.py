@@ -19,11 +19,11 @@ from tilewright._compiler.nodes import (
     is_call,
     value,
 )
-from tilewright._compiler.problems import is_stored, task_for
-from tilewright._core import settings
+from tilewright._compiler.problems import outlook_of, task_for
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._torch.symbolic import same
+from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.operators import operator_for
 
@@ -83,7 +83,7 @@ def _replace(calls: tuple[Node, ...], edges: list[int]) -> Task[Any] | None:
         task, varying = task_for(OP, arguments, device)
     except ArgumentError:
         task = None
-    if task is None or (settings.current().is_pinned and not is_stored(task, varying)):
+    if task is None or outlook_of(task, varying) is Outlook.NOTHING:
         build.take_back()
         return None
     tensors = [arguments.pop(name) for name in ("a", "b", "scale")]

@@ -20,7 +20,6 @@ from tilewright._compiler.undo import undone_on_error
 from tilewright._compiler.user_kernels import hand_over_winners
 from tilewright._core import settings
 from tilewright._core.model.calibration import constants_for
-from tilewright._core.store.bundle import open_store
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import interpreting, probe
 from tilewright._torch.backward import carrying
@@ -33,6 +32,7 @@ from tilewright._torch.switches import (
     products_use_tf32,
 )
 from tilewright._torch.symbolic import same
+from tilewright._tuner import policy
 
 # Ours follow Inductor's own patterns, so that attention and the like have been fused. But one of
 # those patterns would take a product with int8 weights, which is therefore claimed ahead of them.
@@ -69,18 +69,16 @@ def compile_graph(
 
 
 def _with_settings(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """A call's settings reach its backward pass. In `frozen` mode its rows have buckets, as it is
-    only the order of the calls that decides for which of them Dynamo makes a size symbolic.
-    """
-    is_frozen, has_backward = settings.current().mode == "frozen", torch.is_grad_enabled()
+    """Have a call's settings reach its backward pass, with those that the policy gives a graph."""
+    added, has_backward = policy.settings_of_graphs(), torch.is_grad_enabled()
 
     def run(*args: Any) -> Any:
-        with settings.overriding(buckets=True) if is_frozen else nullcontext():
+        with settings.overriding(**added) if added else nullcontext():
             if has_backward and (asked := settings.overrides()):
                 return carrying(asked, compiled, *args)
             return compiled(*args)
 
-    return wraps(compiled)(run) if is_frozen or has_backward else compiled
+    return wraps(compiled)(run) if added or has_backward else compiled
 
 
 def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
@@ -101,7 +99,11 @@ def _our_options(module: GraphModule, inputs: Sequence[Any]) -> dict[str, Any]:
 
 def _run(ours: Pass, overrides: dict[str, Any], graph: Graph) -> None:
     """A backward pass may be called under autocast, which must not reach the rewrite."""
-    with settings.overriding(**overrides), settings.repeatable(is_deterministic()), no_autocast():
+    with (
+        settings.overriding(**overrides),
+        no_autocast(),
+        policy.repeatable_model(is_deterministic()),
+    ):
         ours(graph)
 
 
@@ -111,16 +113,16 @@ def _circumstances(inputs: Sequence[Any]) -> str:
     places = {value.device for value in inputs if isinstance(value, torch.Tensor)}
     cards = [card for place in sorted(places, key=str) if (card := probe(place))]
     switches = (are_convolutions_deterministic(), products_use_tf32(), convolutions_use_tf32())
-    with settings.repeatable(is_deterministic()):
+    with policy.repeatable_model(is_deterministic()):
         models = [(card, constants_for(card)) for card in cards]
     return repr((config, models, switches, is_deterministic(), interpreting()))
 
 
 def _pinned_results() -> tuple[str, ...] | None:
-    """In a pinned mode, what is folded depends on what is stored."""
-    if not (config := settings.current()).is_pinned:
+    """List the stored results, if what is folded depends on them."""
+    if not policy.keeps_to_store():
         return None
-    stored = sorted(repr((e.key, [*e.winners])) for e in open_store(config).entries())
+    stored = sorted(repr((e.key, [*e.winners])) for e in policy.open_store().entries())
     return tuple(stored)
 
 

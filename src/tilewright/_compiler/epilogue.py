@@ -44,7 +44,6 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
     activation: str | None = None
     residual: Node | None = None
-    is_needless: bool = False  # Inductor has it for nothing, but a frozen store may expect it
 
     @property
     def is_bare(self) -> bool:
@@ -52,7 +51,7 @@ class Epilogue:
 
 
 def epilogues(product: Node) -> list[Epilogue]:
-    """A kernel could stop at each of these places. The farthest comes first."""
+    """List the places after a product at which a kernel could stop, the farthest first."""
     found = list(_affine(product))
     is_matrix = value(product).dim() == 2
     reached = found[-1]
@@ -62,13 +61,18 @@ def epilogues(product: Node) -> list[Epilogue]:
             last = user
         reached = replace(reached, activation=name, last=last)
         # Where pointwise work follows, as a gate's does, Inductor's kernel has it for nothing.
-        found += [reached] * (not _feeds_only_pointwise(reached.last))
+        if not _feeds_only_pointwise(reached.last):
+            found.append(reached)
     last = _past_reshapes(reached.last) if is_matrix else reached.last
     user = sole_user(last)
     # A norm that follows has the sum for nothing, and reads its rows faster than an epilogue does.
-    if user and (residual := _residual(user, last)) and not _feeds_reduction(user):
-        is_needless = _sums_gradients_of_norm(user, residual)
-        reached = replace(reached, last=user, residual=residual, is_needless=is_needless)
+    residual = user and _residual(user, last)
+    if (
+        user
+        and residual
+        and not (_feeds_reduction(user) or _sums_gradients_of_norm(user, residual))
+    ):
+        reached = replace(reached, last=user, residual=residual)
         found.append(reached)
         if reached.activation is None and is_call(relu := sole_user(user), aten.relu.default):
             found.append(replace(reached, last=relu, activation="add_relu"))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""A call in a graph is going to pose a problem, which this finds from its fake tensors."""
+"""Finds the problem that a call in a graph is going to pose, from its fake tensors."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.symbolic import hint, varying
-from tilewright._tuner.choose import is_settled
+from tilewright._tuner.buckets import foresee
+from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.dispatch import CALLS
 from tilewright.ops._framework.inspection import task_of
@@ -19,7 +20,7 @@ from tilewright.ops._fused.space import MAX_NORM_ROWS
 
 
 def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[Any], str]:
-    """The task has the sizes of the call being compiled, and comes with the axes that may vary.
+    """Make the task for the sizes of the call being compiled, and name the axes that may vary.
 
     Raises ArgumentError where no kernel of ours is going to run.
     """
@@ -29,24 +30,23 @@ def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[A
         return task_of(op, given, device)[0], CALLS[op].varying_axes(CALLS[op].of(op, fakes).values)
 
 
-def pays(task: Task[Any], needs_lead: bool = True) -> bool:
-    """Some kernel of ours can run it, and will then race PyTorch's form.
+def outlook_of(task: Task[Any], varying: str) -> Outlook:
+    """Say what is going to choose a call's candidate when the graph runs."""
+    with settings.overriding(varying=varying, buckets=True):
+        return foresee(task)
+
+
+def pays(task: Task[Any], outlook: Outlook, needs_lead: bool = True) -> bool:
+    """Whether a kernel of ours can run a task, and is going to race PyTorch's form of it.
 
     Only where nothing is ever timed does the model decide: if it `needs_lead`, ours must lead.
     """
     config = settings.current()
-    ranking = task.rank(config.backends, config.effort)
-    if not any(estimate.candidate.backend == "triton" for estimate in ranking):
+    if "triton" not in config.backends or not task.count_kernels(config.effort):
         return False
-    races = config.mode != "predict" and not task.must_repeat()
-    leads = task.device.interpreted or ranking[0].candidate.backend == "triton"
-    return races or leads or not needs_lead
-
-
-def is_stored(task: Task[Any], axes: str) -> bool:
-    """In a pinned mode a graph takes the form that the store was tuned for, whichever release's."""
-    with settings.overriding(varying=axes, buckets=True):
-        return is_settled(task)
+    if outlook is not Outlook.MODEL or not needs_lead or task.device.interpreted:
+        return True
+    return task.rank(config.backends, config.effort)[0].candidate.backend == "triton"
 
 
 def has_few_rows(matrix: Node) -> bool:

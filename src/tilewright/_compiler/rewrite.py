@@ -22,16 +22,16 @@ from tilewright._compiler.nodes import (
     same_strides,
     value,
 )
-from tilewright._compiler.problems import is_stored, pays, task_for
+from tilewright._compiler.problems import outlook_of, pays, task_for
 from tilewright._compiler.recomputation import share_masks, store_angles, store_residuals
 from tilewright._compiler.undo import undone_on_error
-from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._torch.machinery import parameters_of
 from tilewright._torch.tensors import memory_format_of
-from tilewright._tuner.choose import start_early
+from tilewright._tuner.buckets import start_early
+from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._conv import SPEC as CONVOLUTION
 from tilewright.ops._framework.operators import dtype_name
@@ -88,31 +88,25 @@ def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
         device = probe(value(node).device)
         if device is None or becomes_elementwise(node):
             continue
-        for epilogue, if_stored in _attempts(epilogues(node)):
-            if task := _replace(node, epilogue, device, if_stored):
+        found = epilogues(node)
+        for epilogue in found:
+            # A graph takes the form that the store was tuned for. A miss folds nothing in.
+            task = _replace(node, epilogue, device, may_miss=epilogue is found[-1])
+            if task:
                 yield task
                 break
 
 
-def _attempts(found: list[Epilogue]) -> list[tuple[Epilogue, bool]]:
-    """A stored form comes first in a pinned mode. A miss in `serve` mode folds nothing in."""
-    config = settings.current()
-    stored = [(epilogue, True) for epilogue in found if config.is_pinned]
-    others = found[-1:] if config.mode == "serve" else found
-    return stored + [(epilogue, False) for epilogue in others if not epilogue.is_needless]
-
-
-def _replace(
-    product: Node, epilogue: Epilogue, device: Device, if_stored: bool
-) -> Task[Any] | None:
-    """The result is what will be tuned. If it is None, the graph is as it was."""
+def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) -> Task[Any] | None:
+    """Put our op in a product's place, and return its task. After None, the graph is as it was."""
     last, build = epilogue.last, Builder(epilogue.last)
     try:
         if statement := STATEMENTS[product.target](build, epilogue, arguments_of(product)):
             op, arguments = statement
             task, varying = task_for(op, arguments, device)
-            needs_lead = not if_stored and _has_passes(product, epilogue)
-            if pays(task, needs_lead) and (not if_stored or is_stored(task, varying)):
+            outlook = outlook_of(task, varying)
+            is_served = may_miss or outlook is not Outlook.NOTHING
+            if is_served and pays(task, outlook, _has_passes(product, epilogue)):
                 call = _call(build, op, arguments, varying)
                 replaced = _between(product, last)
                 if result := _in_place_of(replaced, call, build):

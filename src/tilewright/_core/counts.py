@@ -22,7 +22,7 @@ _missed: set[str] = set()  # as lines of a workload
 
 
 def stats(*, misses_to: str | os.PathLike[str] | None = None) -> Stats:
-    """These are this process's counts so far: `.searches`, `.compiles` and `.misses`.
+    """Give this process's counts so far: `.searches`, `.compiles` and `.misses`.
 
     misses_to: a workload for `tilewright tune`, which gets the missed problems that it lacks.
     """
@@ -31,6 +31,10 @@ def stats(*, misses_to: str | os.PathLike[str] | None = None) -> Stats:
             raise ArgumentError(f"misses_to must be a path, not {misses_to!r}")
         workload_log.add(os.path.expanduser(misses_to), sorted(_missed))
     return Stats(**vars(COUNTS))
+
+
+def count_miss() -> None:
+    COUNTS.misses += 1
 
 
 def remember_miss(entry: dict[str, Any]) -> None:

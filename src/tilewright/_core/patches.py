@@ -134,6 +134,13 @@ RESTORED_WRITES = _listed(
     change="wraps UserDefinedTritonKernel.get_kernel_and_metadata, to say what a kernel writes",
     loss="a kernel under tilewright.autotune stays outside compiled graphs",
 )
+COMPILED_GRAPHS = _listed(
+    "watch on compiled graphs",
+    "torch",
+    "_torch.operations",
+    change="wraps CompiledFxGraph.__call__, to show `tune` which inputs a compiled graph writes",
+    loss="once Inductor is loaded, `tune` cannot undo a function's writes, and predicts",
+)
 EXACT_PATTERNS = _listed(
     "check of Inductor's patterns",
     "torch",

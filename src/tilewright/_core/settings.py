@@ -1,8 +1,8 @@
-"""A `with` block overrides the environment, which overrides the default settings."""
+"""Reads the settings. A `with` block overrides the environment, and that the defaults."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,14 +27,10 @@ class Settings:
     effort: str
     store: Path
     bundle: Path | None = None
-    buckets: bool = False
+    buckets: bool | None = None  # None leaves it to the mode
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
     row_axis: str = ""  # where it has the caller's rows, if not in its op's usual place
-
-    @property
-    def is_pinned(self) -> bool:
-        """Only what is stored decides, so that every process chooses alike."""
-        return self.mode in ("frozen", "serve")
+    calibrated: bool = True  # whether the model takes the store's calibration of the card
 
 
 _overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("tilewright", default=())
@@ -50,7 +46,7 @@ def settings(
     bundle: str | os.PathLike[str] | None = None,
     buckets: bool | None = None,
 ) -> Iterator[None]:
-    """The block overrides settings for this thread or task. None keeps the value in force.
+    """Override settings for this thread or task. None keeps the value in force.
 
     mode: "tune" measures a new problem; "predict" never times anything; "background" predicts
         until the candidates have compiled, and then measures; "frozen" raises NotTunedError;
@@ -69,7 +65,7 @@ def settings(
 
 
 def overrides() -> dict[str, Any]:
-    """`overriding` can take these to another thread, such as autograd's on a GPU."""
+    """Give the blocks' settings, for `overriding` to take to another thread, such as autograd's."""
     return dict(_overrides.get())
 
 
@@ -80,12 +76,6 @@ def overriding(**values: Any) -> Iterator[None]:
         yield
     finally:
         _overrides.reset(token)
-
-
-def repeatable(is_asked: bool) -> AbstractContextManager[None]:
-    """This hides the store, whose calibrations come of timing, unless the mode pins it."""
-    hides = is_asked and not current().is_pinned
-    return overriding(store=Path(os.devnull), bundle=None) if hides else nullcontext()
 
 
 def current() -> Settings:
@@ -112,19 +102,15 @@ def _read(circumstances: Hashable) -> Settings:
         variable = f"TILEWRIGHT_{name.upper()}"
         if text := os.environ.get(variable):
             values[name] = _parse(name, text, variable)
-    values |= given
-    if values["buckets"] is None:
-        values["buckets"] = values["mode"] == "serve"
-    return Settings(**values)
+    return Settings(**values | given)
 
 
 # os.environ.get takes a microsecond for an unset name: too slow for every call of an op.
 raw_variable = os.environ._data.get  # type: ignore[attr-defined]
-raw_overrides = _overrides.get  # the same object, for as long as no block begins or ends
 
 
 def fingerprint() -> Hashable:
-    """The value changes when `current()` would, and is cheap enough for a memo's key."""
+    """Make a value that changes when `current()` would, and is cheap enough for a memo's key."""
     return (
         _overrides.get(),
         raw_variable(b"TILEWRIGHT_MODE"),
@@ -137,7 +123,7 @@ def fingerprint() -> Hashable:
 
 
 def is_switched_on(variable: str) -> bool:
-    """The variable is for the whole process, and is on unless it is set."""
+    """Read a switch for the whole process, which is on unless it is 0 or false."""
     return TRUTHS[_one_of((*TRUTHS,), os.environ.get(variable) or "1", variable)]
 
 

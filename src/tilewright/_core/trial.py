@@ -32,6 +32,10 @@ class Status(str, Enum):
     SKIPPED = "skipped"  # not timed, and not found at fault
 
 
+# Any other failure may have been the machine's (a full disk, no memory), so it is tried again.
+CONDEMNED = (Status.WRONG, Status.FATAL)
+
+
 class CandidateError(NoKernelError):
     """This candidate cannot be used; others may be."""
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +11,13 @@ from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
 from tilewright._core.model.calibration import constants_for
 from tilewright._core.model.price import Price
-from tilewright._core.store.bundle import open_store
-from tilewright._core.store.entry import Scope
+from tilewright._core.search.ranking import Estimate
 from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._explain.explanation import Explanation, Option, Rejection
-from tilewright._tuner.choose import choose, rank
+from tilewright._tuner import policy
+from tilewright._tuner.buckets import recall
 from tilewright._tuner.keys import store_key
+from tilewright._tuner.op import OpSpace
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.inspection import task_of
 
@@ -25,7 +25,7 @@ from tilewright.ops._framework.inspection import task_of
 def explain(
     op: Callable[..., Any] | str, *args: Any, device: str | None = None, **kwargs: Any
 ) -> Explanation:
-    """The result says what `op(*args, **kwargs)` would run, and why. It prints as a table.
+    """Say what `op(*args, **kwargs)` would run, and why. It prints as a table.
 
     `op` is a function of `tilewright.ops`, or its name. A new problem is tuned first, unless the
     mode says otherwise; no argument is written to. With a `device` such as "h100", or with tensors
@@ -45,21 +45,29 @@ def explain(
 
 
 def explain_task(task: Task[Any], where: torch.device | None) -> Explanation:
-    """`where` is None for a card that is not here."""
+    """Explain a task's choice. `where` is None for a card that is not here."""
+    with policy.repeatable_model(task.must_repeat()):
+        return _explain(task, where)
+
+
+def _explain(task: Task[Any], where: torch.device | None) -> Explanation:
     config = settings.current()
-    scope, source, effort = Scope(config.backends, config.effort), "predicted", config.effort
+    backends, effort, source = config.backends, config.effort, "predicted"
     chosen, trials = None, {}
     if where is not None:
-        choice = choose(task, where)
-        scope = replace(scope, backends=("torch",)) if choice.is_miss else scope
-        entry = open_store(config).load(store_key(task))
+        choice = recall(task, where)
+        backends = ("torch",) if choice.is_miss else backends
+        entry = policy.open_store().load(store_key(task))
         chosen, source, trials = choice.candidate, choice.source, entry.trials
         if any(s.effort == "exhaustive" and c == chosen for s, c in entry.winners.items()):
             effort = "exhaustive"
-    options = _options(task, replace(scope, effort=effort), trials)
+    ranking = list(OpSpace(task, backends, effort).seeds())
+    if chosen and all(estimate.candidate != chosen for estimate in ranking):
+        ranking += task.estimates([chosen])  # a stored winner need not be on offer today
+    options = _options(task, ranking, trials)
     failed = {c: trial for c, trial in trials.items() if trial.status is not Status.OK}
     reasons = {c: f"{trial.status.value}: {trial.reason}" for c, trial in failed.items()}
-    if "triton" in scope.backends:
+    if "triton" in backends:
         reasons |= {c: f'breaks "{rule}"' for c, rule in task.rejected(effort).items()}
     first = options.pop(chosen or next(iter(options)))
     others = [option for candidate, option in options.items() if candidate not in failed]
@@ -71,9 +79,8 @@ def explain_task(task: Task[Any], where: torch.device | None) -> Explanation:
 
 
 def _options(
-    task: Task[Any], scope: Scope, trials: dict[Candidate, Trial]
+    task: Task[Any], ranking: list[Estimate], trials: dict[Candidate, Trial]
 ) -> dict[Candidate, Option]:
-    ranking = rank(task, scope)
     ours = [estimate.candidate for estimate in ranking if estimate.candidate.backend == "triton"]
     parts = {}
     if ours and (work := task.work(ours)):

@@ -1,4 +1,4 @@
-"""These compare two results of a kernel, allowing for rounding."""
+"""Compares two results of a kernel, allowing for rounding."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tilewright._core.search.comparison import Relation
+from tilewright._core.search.agreement import Relation
 from tilewright._gpu.capacity import free_bytes
 from tilewright._gpu.snapshot import digest, pieces
 
@@ -21,14 +21,17 @@ PIECE_BYTES_PER_ELEMENT = 64  # all the temporaries of a comparison
 
 
 def tolerance(output: torch.dtype, involved: Iterable[torch.dtype], has_atomics: bool) -> float:
-    """A kernel that is given 16-bit tensors may well round to 16 bits on the way to any result."""
+    """Give the relative error that rounding may explain.
+
+    A kernel that is given 16-bit tensors may well round to 16 bits on the way to any result.
+    """
     coarsest = max(TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]) for dtype in involved)
     own = TOLERANCES.get(output, EIGHT_BIT_TOLERANCE)
     return max(coarsest, own * (ATOMICS_FACTOR if has_atomics and output.itemsize == 2 else 1))
 
 
 def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relation:
-    """`start` is what both began with. The work is done on the device of `theirs`."""
+    """Compare two tensors that both began as `start`, on the device of `theirs`."""
     room = free_bytes(theirs.device, PIECE_ELEMENTS * PIECE_BYTES_PER_ELEMENT)
     limit = int(max(min(room / PIECE_BYTES_PER_ELEMENT, PIECE_ELEMENTS), 2**14))
     views = (ours, theirs, start)
@@ -50,7 +53,7 @@ def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relat
 
 @cache
 def warm_up(where: torch.device, dtypes: frozenset[torch.dtype]) -> None:
-    """This loads the kernels that comparisons use."""
+    """Load the kernels that comparisons use."""
     digest(sample := torch.zeros(2**14, dtype=torch.uint8, device=where))
     torch.equal(sample, sample.clone())
     for dtype in dtypes & TOLERANCES.keys():

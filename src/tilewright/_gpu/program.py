@@ -1,7 +1,6 @@
 """`load` turns a Plan into something to call."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,7 +12,7 @@ from tilewright._core.launch import Binary, Launch, Plan
 from tilewright._core.trial import CandidateError, Status
 from tilewright._gpu import counters
 from tilewright._gpu.cuda_driver import DriverLauncher
-from tilewright._gpu.pool import POOL, URGENT, WANTED
+from tilewright._gpu.pool import POOL, URGENT, WANTED, Job
 from tilewright._gpu.probe import sms_of_stream
 from tilewright._torch.cuda import current_device, current_stream, empty_strided
 
@@ -27,22 +26,22 @@ ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
 Program = Callable[[Sequence[Any]], None]  # takes the values of the plan's slots
 
 
-def start_compiling(plan: Plan, device: Device, urgent: bool = False) -> list[Future[Binary]]:
+def start_compiling(plan: Plan, device: Device, urgent: bool = False) -> list[Job]:
     if device.interpreted:
         return []
     priority = URGENT if urgent else WANTED
     return [POOL.submit(launch.spec(device.target), priority) for launch in plan.launches]
 
 
-def is_compiled(plan: Plan, device: Device, finished: bool = False) -> bool:
-    """A plan that is on its way counts too, unless it must be `finished`."""
+def is_compiled(plan: Plan, device: Device) -> bool:
+    """Whether a plan's kernels are compiled, or on their way."""
     jobs = (POOL.find(launch.spec(device.target)) for launch in plan.launches)
-    return device.interpreted or all(job and (job.done() or not finished) for job in jobs)
+    return device.interpreted or all(jobs)
 
 
-def wait_for_binaries(futures: list[Future[Binary]], device: Device) -> list[Binary]:
-    """This raises CandidateError if one does not compile or does not fit."""
-    binaries = [future.result() for future in futures]
+def wait_for_binaries(jobs: list[Job], device: Device) -> list[Binary]:
+    """Wait for a plan's kernels. Raises CandidateError if one does not compile or does not fit."""
+    binaries = [job.result() for job in jobs]
     for binary in binaries:
         if (needed := binary.resources.smem_bytes) > device.smem_bytes:
             reason = f"needs {needed} bytes of shared memory; the limit is {device.smem_bytes}"

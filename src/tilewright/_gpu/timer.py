@@ -1,4 +1,4 @@
-"""A timer takes samples of rival calls, in turns."""
+"""Takes samples of rival calls, in turns."""
 
 import random
 import time
@@ -25,7 +25,7 @@ SHORTEST_US = 0.001  # a stored time must be positive
 
 
 class GpuTimer:
-    """It puts CUDA events around single launches, each from a cold L2.
+    """Puts CUDA events around single launches, each from a cold L2.
 
     The order is shuffled in every round, since a short kernel's samples alternate by 0.7 us with
     their place in the queue: in a fixed order, one of two rivals would get all the slow ones.
@@ -48,8 +48,10 @@ class GpuTimer:
         self._last_used = 0.0
         self.runs_wait = False  # for the GPU, so that their samples hold host time
 
-    def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
-        """Each run gets `rounds` samples, in microseconds. It must have been called once before.
+    def sample(
+        self, runs: Sequence[Run], rounds: int, before: Run | None = None
+    ) -> list[list[float]]:
+        """Take `rounds` samples of each run, in microseconds. It must have been called before.
 
         `before` comes ahead of every launch, and is not timed.
         """
@@ -69,7 +71,7 @@ class GpuTimer:
         return samples
 
     def sum_of_pieces(self, run: Callable[[Piece], Any]) -> float:
-        """This takes one sample of a run that waits for the GPU between its launches."""
+        """Take one sample of a run that waits for the GPU between its launches."""
         events = []
 
         @contextmanager
@@ -92,13 +94,14 @@ class GpuTimer:
         # Reading leaves L2 clean; after a write, the kernel would pay for our write-backs.
         torch.amax(self._filler, dim=1, out=self._sink)
 
-    def _enqueue(self, run: Run, before: Run, stream: torch.cuda.Stream) -> tuple[Any, Any]:
+    def _enqueue(self, run: Run, before: Run | None, stream: torch.cuda.Stream) -> tuple[Any, Any]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         lead_clocks = FIRST_LEAD_CLOCKS
         if self.rest_us:
             sleep(int(self.rest_us * self._clock_mhz))
         while True:
-            before()
+            if before:
+                before()
             self._flush()
             start.record(stream)
             run()
@@ -112,15 +115,18 @@ class GpuTimer:
 
 
 class HostTimer:
-    """It reads the wall clock, for the interpreter."""
+    """Reads the wall clock, for the interpreter."""
 
     rest_us = 0.0  # ignored
 
-    def sample(self, runs: Sequence[Run], rounds: int, before: Run = tuple) -> list[list[float]]:
+    def sample(
+        self, runs: Sequence[Run], rounds: int, before: Run | None = None
+    ) -> list[list[float]]:
         samples: list[list[float]] = [[] for _ in runs]
         for _ in range(rounds):
             for run, times in zip(runs, samples, strict=True):
-                before()
+                if before:
+                    before()
                 start = time.perf_counter()
                 run()
                 times.append(1e6 * (time.perf_counter() - start))
@@ -140,7 +146,7 @@ class HostTimer:
 
 
 def timer_for(device: Device, where: torch.device) -> GpuTimer | HostTimer:
-    """Short of memory, it makes do with a warmer L2."""
+    """Make the timer for a card. Short of memory, it makes do with a warmer L2."""
     if where.type != "cuda" or device.interpreted:
         return HostTimer()
     room = free_bytes(where, 4 * MAX_FLUSH_BYTES) / 4

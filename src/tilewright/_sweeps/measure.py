@@ -8,11 +8,12 @@ import torch
 from tilewright._core.device import Device
 from tilewright._core.search.sweep import sweep
 from tilewright._core.store.entry import Entry
+from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate
 from tilewright._gpu.probe import interpreting, probe
 from tilewright._gpu.race import require_gpu
-from tilewright._tuner.keys import store_key
-from tilewright._tuner.live_bench import LiveBench
+from tilewright._tuner.bench import Bench
+from tilewright._tuner.op import OpTunable
 from tilewright._tuner.task import Task
 
 
@@ -24,5 +25,7 @@ def timing_device(command: str) -> tuple[torch.device, Device]:
 
 
 def measure(task: Task[Any], candidates: Sequence[Candidate], where: torch.device) -> Entry:
-    trials = sweep(candidates, LiveBench(task, where, list(candidates), rests=True))
-    return Entry(store_key(task), trials)
+    tunable = OpTunable(task, where)
+    tunable.rests = True
+    with Bench(tunable, {}, Journal(None)) as bench:
+        return Entry(tunable.key, sweep(candidates, bench))

@@ -28,6 +28,11 @@ def is_in_backward() -> bool:
     return _running_node() is not None
 
 
+def leaf_being_accumulated() -> Tensor | None:
+    """Give the leaf whose `.grad` autograd is about to set, if that is the node that is running."""
+    return getattr(_running_node(), "variable", None)
+
+
 def carried() -> Any:
     """The result is None unless a node that was marked is running."""
     return None if (node := _running_node()) is None else node.metadata.get(KEY)

@@ -23,7 +23,10 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
 
 @contextmanager
 def keeping_versions(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Autograd would refuse a saved tensor that has been written, even if it was put back."""
+    """Leave tensors' version counters as they were, whatever the block writes.
+
+    Autograd would refuse a saved tensor that has been written, even if it was put back.
+    """
     versioned = tuple(tensor for tensor in tensors if not tensor.is_inference())
     versions = tuple(tensor._version for tensor in versioned)
     try:

@@ -25,6 +25,7 @@ from tilewright._core.launch import (
     map_leaves,
 )
 from tilewright._core.patches import CACHE_KEY
+from tilewright._core.trial import Status
 from tilewright._triton.build import triton_build
 
 _stock_key = getattr(cache, "triton_key", None)
@@ -98,6 +99,15 @@ def describe_error(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {str(error).strip()[-500:]}"
+
+
+def status_of(error: BaseException) -> Status:
+    """Classify an error that compiling or launching a kernel has raised."""
+    if isinstance(error, triton.OutOfResources):
+        return Status.TOO_BIG
+    return (
+        Status.COMPILE_ERROR if isinstance(error, triton.CompilationError) else Status.LAUNCH_ERROR
+    )
 
 
 def _type_name(arg: Any, gluon: bool) -> str:

@@ -21,8 +21,7 @@ from triton.runtime.autotuner import Heuristics
 
 from tilewright._core.compilation import CacheEntry, IrSpec
 from tilewright._core.launch import Target
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from tilewright._triton.launches import Arguments
 
 
 def innermost(kernel: Any) -> Any:
@@ -34,6 +33,25 @@ def innermost(kernel: Any) -> Any:
 
 def is_interpreted(kernel: Any) -> bool:
     return not isinstance(innermost(kernel), JITFunction)
+
+
+def heuristics_of(tuner: Any) -> list[dict[str, Any]]:
+    """List the tables of the `triton.heuristics` that lie right under an autotuner."""
+    tables, kernel = [], tuner.fn
+    while isinstance(kernel, Heuristics):
+        tables.append(kernel.values)
+        kernel = kernel.fn
+    return tables
+
+
+def do_bench_of(tuner: Any) -> Any:
+    """Give the caller's own `do_bench`, whether it was passed or assigned, or else None."""
+    return tuner.__dict__.get("do_bench", tuner._do_bench)
+
+
+def grid_of(grid: Any, values: dict[str, Any]) -> tuple[int, ...]:
+    """Give a launch's three counts of programs. The grid may be a function of its values."""
+    return (*(grid(values) if callable(grid) else grid), 1, 1)[:3]
 
 
 def compiler_options() -> set[str]:

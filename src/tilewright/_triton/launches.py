@@ -1,22 +1,23 @@
-"""A watcher can stand between this thread and its launches of `@triton.jit` functions."""
+"""Lets a watcher stand between this thread and its launches of `@triton.jit` functions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from tilewright._core.patches import WATCHED_LAUNCHES
 
-# It gets the function, its arguments and a call that launches it, and returns what that returns.
-Watcher = Callable[[Any, tuple[tuple[Any, ...], dict[str, Any]], Callable[[], Any]], Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# It gets the function, its arguments, and a call that launches it on such arguments.
+Watcher = Callable[[Any, Arguments, Callable[[Arguments], Any]], Any]
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
 def watching_launches(watcher: Watcher | None) -> Iterator[None]:
-    """None hides the block from any watcher. Watching threads must take turns."""
+    """Show the block's launches to a watcher, or to none. Watching threads must take turns."""
     with ExitStack() as stack:
         stack.callback(_watcher.reset, _watcher.set(watcher))
         # Triton's own hooks see a launch only by function, or without its arguments.
@@ -45,10 +46,13 @@ def _kinds() -> tuple[Any, ...]:
 
 def _watched(stock: Any) -> Any:
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        launch = partial(stock, self, *args, grid=grid, warmup=warmup, **kwargs)
-        if warmup or (watcher := _watcher.get()) is None:
-            return launch()
+        def send(arguments: Arguments) -> Any:
+            return stock(self, *arguments[0], warmup=warmup, **arguments[1])
+
+        watcher, arguments = _watcher.get(), (args, kwargs | {"grid": grid})
+        if warmup or watcher is None:
+            return send(arguments)
         with watching_launches(None):
-            return watcher(self, (args, kwargs | {"grid": grid}), launch)
+            return watcher(self, arguments, send)
 
     return run

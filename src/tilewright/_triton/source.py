@@ -1,4 +1,4 @@
-"""These name code and values in a way that holds from one process to the next."""
+"""Names code and values in a way that holds from one process to the next."""
 
 import ast
 import hashlib
@@ -9,9 +9,8 @@ import re
 import sys
 import textwrap
 import tokenize
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -28,31 +27,39 @@ ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 # No kernel of a user's is reached through these.
 LIBRARIES = {"torch", "triton", "tilewright", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
-_is_verbatim = ContextVar("verbatim", default=False)
+CodeOf = Callable[[Any], str]  # gives the part of a function's or a class's text that counts
 
 
-@contextmanager
-def verbatim() -> Iterator[None]:
-    """Inside, comments and docstrings count as code, as they do in the keys of older results."""
-    token = _is_verbatim.set(True)
-    try:
-        yield
-    finally:
-        _is_verbatim.reset(token)
+def text_of(item: Any) -> str:
+    """Give the source of a function, a kernel or a class, without its decorators."""
+    if not inspect.isclass(item) and isinstance(getattr(item, "src", None), str):
+        return str(item.src)  # which libraries sometimes rewrite
+    text = _lines_of(item)
+    start = re.search(r"^(def|class) ", text, re.MULTILINE)
+    return text[start.start() :] if start else text
 
 
-def describe(value: Any) -> Any:
-    """The description is a JSON scalar."""
+def code_of(item: Any) -> str:
+    """Give that source without its comments, docstrings and blank lines."""
+    if getattr(item, "__name__", "") == "<lambda>":
+        # On a decorator's line, it comes with the rest of the definition.
+        return _without_comments(re.split(r"\n(?=@|def )", _lines_of(item))[0])
+    return _without_comments(text_of(item))
+
+
+def describe(value: Any, code_of: CodeOf = code_of) -> Any:
+    """Describe a value as a JSON scalar."""
     if isinstance(value, tl.constexpr):
-        return describe(value.value)
+        return describe(value.value, code_of)
     if type(value) in SCALARS or (type(value) is float and math.isfinite(value)):
         return value
     if isinstance(value, tuple | list):
-        return str([describe(item) for item in value])
+        return str([describe(item, code_of) for item in value])
     if isinstance(value, partial):
-        return f"{describe(value.func)} {describe([*value.args, *value.keywords.items()])}"
+        bound = [*value.args, *value.keywords.items()]
+        return f"{describe(value.func, code_of)} {describe(bound, code_of)}"
     if _is_code(value):
-        return f"{_function(value).__name__} {source_digest(value)}"
+        return f"{_function(value).__name__} {source_digest(value, code_of=code_of)}"
     if getattr(value, "shape", None) == ():  # a NumPy scalar
         return describe(value.item())
     return ADDRESS.sub("", repr(value))
@@ -79,27 +86,28 @@ def edition_of(function: Any) -> Edition | None:
     return Edition(digest(place), digest(code))
 
 
-def source_digest(function: Any, with_values: bool = True) -> str:
-    """The digest covers a function and, for a kernel, all that it uses, wherever defined."""
+def source_digest(function: Any, with_values: bool = True, code_of: CodeOf = code_of) -> str:
+    """Digest a function and, for a kernel, all that it uses, wherever that is defined."""
     seen, waiting, texts = set(), [function], []
     while waiting:
         item = waiting.pop()
-        if id(_function(item)) not in seen:
-            seen.add(id(_function(item)))
-            text = _source(item)
-            texts.append(text if _is_verbatim.get() else _without_comments(text))
-            if not inspect.isfunction(item):
-                for name, value in _references(_function(item), text):
-                    if _is_code(value) or inspect.isclass(value):
-                        is_tritons = str(_function(value).__module__).startswith("triton.")
-                        waiting += [value] * (not is_tritons)
-                    elif with_values and (not callable(value) or isinstance(value, tl.constexpr)):
-                        texts.append(f"{name}={describe(value)}")
+        if id(_function(item)) in seen:
+            continue
+        seen.add(id(_function(item)))
+        texts.append(code_of(item))
+        if inspect.isfunction(item):
+            continue
+        for name, value in _references(_function(item), text_of(item)):
+            if _is_code(value) or inspect.isclass(value):
+                if not str(_function(value).__module__).startswith("triton."):
+                    waiting.append(value)
+            elif with_values and (not callable(value) or isinstance(value, tl.constexpr)):
+                texts.append(f"{name}={describe(value, code_of)}")
     return digest(texts)
 
 
 def launched_digest(function: Any, with_values: bool = True) -> str:
-    """The digest covers the kernels that a Python function reaches by name, through any others."""
+    """Digest the kernels that a Python function reaches by name, through any others."""
     seen, waiting, digests = {}, [function], set()
     while waiting:
         if id(item := waiting.pop()) not in seen:
@@ -145,7 +153,6 @@ def _named_by(item: Any) -> list[Any]:
 
 @lru_cache(maxsize=1024)
 def _without_comments(text: str) -> str:
-    """Docstrings and blank lines go too."""
     tokens: list[tokenize.TokenInfo] = []
     with suppress(tokenize.TokenError, SyntaxError):  # a lambda's lines may end inside brackets
         tokens += tokenize.generate_tokens(io.StringIO(text).readline)
@@ -153,9 +160,8 @@ def _without_comments(text: str) -> str:
     breaks = {tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT}
     comments = [token for token in tokens if token.type == tokenize.COMMENT]
     for before, token, after in zip(code, code[1:], code[2:], strict=False):
-        comments += [token] * (
-            token.type == tokenize.STRING and {before.type, after.type} <= breaks
-        )
+        if token.type == tokenize.STRING and {before.type, after.type} <= breaks:
+            comments.append(token)
     lines = text.split("\n")
     for (top, left), (bottom, right) in sorted((c.start, c.end) for c in comments)[::-1]:
         lines[top - 1 : bottom] = [lines[top - 1][:left] + lines[bottom - 1][right:]]
@@ -171,17 +177,11 @@ def _function(value: Any) -> Any:
     return getattr(value, "__dict__", {}).get("fn", value)
 
 
-def _source(item: Any) -> str:
-    if not inspect.isclass(item) and isinstance(text := getattr(item, "src", None), str):
-        return text  # which libraries sometimes rewrite
+def _lines_of(item: Any) -> str:
     try:
-        text = textwrap.dedent(inspect.getsource(_function(item)))
+        return textwrap.dedent(inspect.getsource(_function(item)))
     except (OSError, TypeError):
         return str(_function(item).__qualname__)
-    if getattr(item, "__name__", "") == "<lambda>" and not _is_verbatim.get():
-        return re.split(r"\n(?=@|def )", text)[0]  # on a decorator's line, it comes with the rest
-    start = re.search(r"^(def|class) ", text, re.MULTILINE)  # its decorators hold the configs
-    return text[start.start() :] if start else text
 
 
 def _references(function: Any, text: str) -> Iterator[tuple[str, Any]]:

@@ -1,1 +1,1 @@
-"""The tuner goes from a problem to a choice: by the store, or else by a search or a prediction."""
+"""Chooses a candidate for anything `Tunable`: from the store, by a search, or by a prediction."""

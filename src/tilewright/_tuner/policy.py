@@ -1,221 +1,305 @@
-"""`resolve` decides what a miss does, for our ops and for users' kernels and functions alike."""
+"""Decides what happens to a problem that no memo knows. No other code reads the mode.
 
-import json
+| Mode       | With a stored winner | Without one                                              |
+|------------|----------------------|----------------------------------------------------------|
+| tune       | runs it              | searches now                                             |
+| background | runs it              | predicts, and searches once the candidates have compiled |
+| predict    | runs it              | predicts                                                 |
+| frozen     | runs it              | raises NotTunedError                                     |
+| serve      | runs it              | runs the fallback, and counts a miss                     |
+
+The last two are *pinned*: only stored results decide, so that every process chooses alike.
+"""
+
 import logging
-import os
-import sys
 import threading
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
-from contextlib import closing
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
 
 import torch
 
 from tilewright._core import settings
-from tilewright._core.counts import COUNTS, remember_miss
+from tilewright._core.counts import count_miss, remember_miss
 from tilewright._core.errors import NotTunedError
 from tilewright._core.search.ranking import Estimate
-from tilewright._core.search.search import Trials, all_failed, working
-from tilewright._core.store.entry import Entry, Scope, candidate_to_json
+from tilewright._core.search.search import Trials
+from tilewright._core.store import bundle
 from tilewright._core.store.folder import Store
-from tilewright._core.store.journal import Journal, JournalledTrials, is_suspect
 from tilewright._core.store.turn import turn_to_search
-from tilewright._core.trial import Candidate, CandidateError, Status, Trial
+from tilewright._core.trial import Candidate
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import capturing
 from tilewright._triton.launches import watching_launches
+from tilewright._tuner import predict
+from tilewright._tuner.measure import measure
+from tilewright._tuner.tunable import Build, Choice, SearchStart, Tunable, Urgency
+from tilewright._tuner.winners import DETERMINISTIC, Winners
 
 logger = logging.getLogger("tilewright")
 
 # Two searches at once would time each other. A hook may start one inside another.
 SEARCHING = threading.RLock()
-# Any other failure may have been the machine's (a full disk, no memory), so it is tried again.
-CONDEMNED = (Status.WRONG, Status.FATAL)
 
-T = TypeVar("T")
+_in_background: dict[Hashable, dict[Candidate, Build]] = {}  # by `_identity`
 
 
-class Miss(ABC, Generic[T]):
-    """A miss is a problem that no memo knows. It says how to do each step, but never when.
+class Outlook(Enum):
+    """Says what is going to decide a problem's candidate."""
 
-    `T` is the form in which its caller wants the choice. `str` of a miss names it in messages.
-    """
-
-    where: torch.device
-    store: Store
-    key: dict[str, Any]
-    scope: Scope
-    needs_search = True  # or else a prediction is its answer in every mode
-    may_search = True
-
-    @property
-    @abstractmethod
-    def candidates(self) -> Collection[Candidate]: ...
-
-    @abstractmethod
-    def stored(self, entry: Entry) -> T | None:
-        """The result is a winner that still serves, if the entry has one."""
-
-    @abstractmethod
-    def not_tuned(self, entry: Entry) -> NotTunedError: ...
-
-    @abstractmethod
-    def predictions(self, entry: Entry) -> Iterable[Estimate]:
-        """The likeliest winner comes first."""
-
-    @abstractmethod
-    def compile(self, estimate: Estimate) -> T:
-        """This raises CandidateError if the candidate does not compile or does not fit."""
-
-    @abstractmethod
-    def compile_in_background(self, meanwhile: T) -> T: ...
-
-    @abstractmethod
-    def has_compiled(self) -> bool:
-        """The answer is yes once all that `compile_in_background` started has finished."""
-
-    @abstractmethod
-    def search(self, entry: Entry, trials: Trials, journal: Journal) -> tuple[Trial, bool]:
-        """This adds to `trials`, and returns the winner and whether its result is disputed."""
-
-    @abstractmethod
-    def measured(self, entry: Entry, trials: Trials, took_s: float) -> T: ...
-
-    def is_covered(self) -> bool:
-        """It has no winner of its own, but needs none."""
-        return not self.needs_search
-
-    def stand_in(self, entry: Entry) -> T:
-        """`serve` mode runs this for what was not tuned. Each call of it counts as a miss."""
-        return _predict(self, entry)
-
-    def workload_entry(self) -> dict[str, Any] | None:
-        """The result is None if `tilewright tune` could not tune it."""
-        return None
-
-    def load(self) -> Entry:
-        return self.store.load(self.key)
-
-    def save(self, change: Callable[[Entry], Entry]) -> Entry:
-        return self.store.update(self.key, change)
-
-    @property
-    def path(self) -> Path | None:
-        return self.store.path(self.key) if self.store.persists else None
-
-    def journal(self) -> Journal:
-        return Journal(self.path)
-
-    def known_trials(self, entry: Entry) -> Trials:
-        return entry.trials | self.journal().recover()
-
-    def failure(self, trials: list[Trial]) -> Exception:
-        return all_failed(trials)
+    TIMES = auto()  # stored ones, or those of a search that is still to come
+    MODEL = auto()
+    NOTHING = auto()  # so it will be a miss
 
 
 @watching_launches(None)  # a function that is being tuned may call us; a search guards itself
-def resolve(miss: Miss[T]) -> T:
-    mode, entry = settings.current().mode, miss.load()
-    if found := miss.stored(entry):
-        return found
-    if mode in ("frozen", "serve") and not miss.is_covered():
-        if described := miss.workload_entry():
-            remember_miss(described)
-        if mode == "serve":
-            return miss.stand_in(entry)
-        COUNTS.misses += 1
-        raise miss.not_tuned(entry)
-    if mode == "predict" or not (miss.needs_search and miss.may_search) or capturing(miss.where):
-        return _predict(miss, entry)
-    if mode == "background" and not miss.has_compiled():
-        return miss.compile_in_background(_predict(miss, entry))
+def resolve(tunable: Tunable) -> Choice:
+    """Choose the candidate that runs a problem, and load it."""
+    winners = _winners(tunable)
+    choice = _load_stored(tunable, winners) or _without_winner(tunable, winners)
+    _warn_if_disputed(tunable, winners, choice)
+    return choice
+
+
+def lookup(tunable: Tunable) -> Choice | None:
+    """Find a problem's stored winner. Nothing is priced, compiled or launched."""
+    winners = _winners(tunable)
+    choice = _stored(tunable, winners)
+    if choice:
+        _warn_if_disputed(tunable, winners, choice)
+    return choice
+
+
+def resolve_for_graph(tunable: Tunable) -> Choice | None:
+    """Choose for a call that is only being traced. None leaves the timing to Inductor."""
+    choice = lookup(tunable)
+    if choice is None and (may_fall_back() or tunable.must_repeat()):
+        best = predict.guesses(tunable, _winners(tunable))[0]
+        return predict.unloaded(best, is_miss=may_fall_back())
+    return choice
+
+
+def foresee(tunable: Tunable) -> Outlook:
+    """Say what `resolve` is going to go by."""
+    if keeps_to_store():
+        is_settled = lookup(tunable) or not tunable.needs_search
+        return Outlook.TIMES if is_settled else Outlook.NOTHING
+    return Outlook.TIMES if _mode() != "predict" and tunable.may_search else Outlook.MODEL
+
+
+def first_needed(tunable: Tunable) -> list[Candidate]:
+    """List what `resolve` would start by compiling, for a problem with no stored winner."""
+    if keeps_to_store():
+        return []
+    winners = _winners(tunable)
+    if foresee(tunable) is Outlook.MODEL:
+        return [predict.guesses(tunable, winners)[0].candidate]
+    return tunable.space.first_batch(_search_start(tunable, winners))
+
+
+def known_trials(tunable: Tunable) -> Trials:
+    return _winners(tunable).known_trials()
+
+
+def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
+    if not tunable.needs_search:
+        return _predict(tunable, winners)
+    if keeps_to_store():
+        return _miss(tunable, winners)
+    if _mode() == "predict" or not tunable.may_search:
+        return _predict(tunable, winners)
+    if capturing(tunable.where):
+        return replace(_predict(tunable, winners), is_provisional=True)
+    if _mode() == "background" and not tunable.must_repeat():
+        builds = _in_background.get(_identity(tunable, winners))
+        if builds is None or not _are_complete(builds):
+            return _compile_in_background(tunable, winners)
     with SEARCHING:
         try:
-            return _search_in_turn(miss)
+            return _search_in_turn(tunable, winners)
         except torch.OutOfMemoryError:
-            logger.warning("too little free memory to tune %s; using a predicted choice", miss)
+            logger.warning("too little free memory to tune %s; using a predicted choice", tunable)
         except CannotRestoreError as error:
-            logger.warning("cannot tune %s, as %s; using a predicted choice", miss, error)
-    return _predict(miss, miss.load())
+            logger.warning("cannot tune %s, as %s; using a predicted choice", tunable, error)
+    return _predict(tunable, winners)
 
 
-def _search_in_turn(miss: Miss[T]) -> T:
-    """Another thread or process may have searched while this one waited."""
-    with turn_to_search(miss.path) as idle_ranks, POOL.borrowing(idle_ranks):
-        entry = miss.load()
-        if miss.scope not in entry.winners:
-            return miss.stored(entry) or _search(miss, entry)
+def _stored(tunable: Tunable, winners: Winners) -> Choice | None:
+    efforts = [_effort(tunable)]
+    if keeps_to_store():  # a timed winner is then as fixed as the first right candidate is
+        efforts.insert(0, settings.current().effort)
+    winner = winners.find(dict.fromkeys(efforts))
+    if winner is None:
+        return None
+    trial = winners.entry.trials[winner]
+    return Choice(trial, "stored", trial.time_us, winners.entry.trials)
+
+
+def _load_stored(tunable: Tunable, winners: Winners) -> Choice | None:
+    choice = _stored(tunable, winners)
+    if choice is None:
+        return None
+    try:
+        tunable.load(choice.candidate)
+    except Exception as error:  # an argument outside the key may change what it compiles to
+        failure = f"the stored winner of {tunable}, {choice.candidate}, no longer loads: {error}"
+        if _mode() == "frozen":
+            count_miss()
+            raise NotTunedError(f"mode is frozen, and {failure}") from error
+        logger.log(logging.WARNING if may_fall_back() else logging.INFO, failure)
+        return None
+    return choice
+
+
+def _miss(tunable: Tunable, winners: Winners) -> Choice:
+    described = tunable.workload_entry()
+    if described:
+        remember_miss(described)
+    if not may_fall_back():
+        count_miss()
+        raise winners.not_tuned(tunable.space.scope(settings.current().effort))
+    fallback = tunable.fallback()
+    if fallback:
+        return predict.unloaded(fallback, is_miss=True)
+    return replace(_predict(tunable, winners), is_miss=True)
+
+
+def _predict(tunable: Tunable, winners: Winners, is_hurried: bool = False) -> Choice:
+    estimates = predict.guesses(tunable, winners)
+    if capturing(tunable.where):  # cuBLAS cannot start up during a capture
+        estimates = _ordered(estimates, ours_first=True)
+    elif is_hurried and any(estimate.candidate.backend == "torch" for estimate in estimates):
+        (build,) = tunable.build([estimates[0].candidate], Urgency.BACKGROUND).values()
+        if not build.done():  # PyTorch's own saves waiting for even one compilation
+            estimates = _ordered(estimates, ours_first=False)
+    return predict.first_that_loads(tunable, estimates, winners.known_trials())
+
+
+def _ordered(estimates: Sequence[Estimate], ours_first: bool) -> list[Estimate]:
+    return sorted(estimates, key=lambda e: (e.candidate.backend == "triton") != ours_first)
+
+
+def _compile_in_background(tunable: Tunable, winners: Winners) -> Choice:
+    meanwhile, identity = _predict(tunable, winners, is_hurried=True), _identity(tunable, winners)
+    builds = _in_background.get(identity)
+    if builds is None:
+        batch = tunable.space.first_batch(_search_start(tunable, winners))
+        builds = _in_background[identity] = tunable.build(batch, Urgency.BACKGROUND)
+    else:
+        unfinished = [c for c, build in builds.items() if build.is_partial and build.done()]
+        builds |= tunable.build(unfinished, Urgency.BACKGROUND)
+    return replace(meanwhile, is_due=lambda: all(build.done() for build in builds.values()))
+
+
+def _are_complete(builds: dict[Candidate, Build]) -> bool:
+    return all(build.done() and not build.is_partial for build in builds.values())
+
+
+def _search_in_turn(tunable: Tunable, winners: Winners) -> Choice:
+    """Search, unless another thread or process has done so while this one waited."""
+    with turn_to_search(winners.path) as idle_ranks, POOL.borrowing(idle_ranks):
+        winners.reload()
+        if not _stored(tunable, winners):
+            return _search(tunable, winners)
     # Loading the winner takes a while, which those who waited spend side by side.
-    return miss.stored(entry) or _search(miss, entry)
+    return _load_stored(tunable, winners) or _search(tunable, winners)
 
 
-def _predict(miss: Miss[T], entry: Entry) -> T:
-    """The first prediction that compiles is taken, unless it is known to be wrong or fatal."""
-    estimates, known, failures = miss.predictions(entry), miss.known_trials(entry), []
-    if suspects := {c for c, trial in known.items() if is_suspect(trial)}:
-        estimates = sorted(estimates, key=lambda estimate: estimate.candidate in suspects)
-    for estimate in estimates:
-        trial = known.get(estimate.candidate)
-        if trial and trial.status in CONDEMNED and not is_suspect(trial):
-            failures.append(trial)
-            continue
-        try:
-            return miss.compile(estimate)
-        except CandidateError as error:
-            failures.append(Trial(estimate.candidate, error.status, str(error)))
-    raise miss.failure(failures)
+def _search(tunable: Tunable, winners: Winners) -> Choice:
+    builds = _in_background.pop(_identity(tunable, winners), {})
+    start = replace(_search_start(tunable, winners), compiled=list(builds))
+    return measure(tunable, winners, start, builds)
 
 
-def _search(miss: Miss[T], entry: Entry) -> T:
-    COUNTS.searches += 1
-    start, scope, candidates = time.perf_counter(), miss.scope, miss.candidates
-    with closing(miss.journal()) as journal:
-        known = entry.trials | journal.recover()
-        journal.suspects = {c for c, trial in known.items() if is_suspect(trial)}
-        lasting = (Status.OK, Status.SKIPPED, *CONDEMNED)
-        valid = (c for c in known if c in candidates and c not in journal.suspects)
-        trials = JournalledTrials(
-            {c: known[c] for c in valid if known[c].status in lasting}, journal
-        )
-        try:
-            winner, is_disputed = miss.search(entry, trials, journal)
-        except Exception:
-            if not working(trials, trials) and len(trials) >= len(candidates):
-                journal.discard()  # the fault is likelier the caller's than every candidate's
-            raise
-
-        def publish(latest: Entry) -> Entry:
-            # A winner from before this search is one that `stored` has turned down.
-            earlier = latest.winners.get(scope)
-            if earlier == entry.winners.get(scope) or earlier not in candidates:
-                latest.winners.pop(scope, None)
-            return latest.merged(trials, scope, winner.candidate, is_disputed)
-
-        saved = miss.save(publish)
-        journal.discard()
-    took_s = time.perf_counter() - start
-    _announce(str(miss), saved.trials[saved.winners[scope]], trials, took_s)
-    return miss.measured(saved, trials, took_s)
+def _search_start(tunable: Tunable, winners: Winners) -> SearchStart:
+    return SearchStart(_effort(tunable), winners.past_searches(), _mode() == "background")
 
 
-def _announce(subject: str, chosen: Trial, trials: Trials, took_s: float) -> None:
-    for trial in trials.values():
-        if trial.reason:
-            is_grave = trial.status in (Status.WRONG, Status.FATAL)
-            level = logging.WARNING if is_grave else logging.INFO
-            logger.log(level, "%s: rejected %s: %s", subject, trial.candidate, trial.reason)
-    message = (
-        f"tuned {subject} in {took_s:.2f} s: {chosen.candidate} "
-        f"({chosen.time_us:.1f} us, best of {len(trials)})"
+def _warn_if_disputed(tunable: Tunable, winners: Winners, choice: Choice) -> None:
+    if tunable.definition is None:
+        return
+    if choice.source == "predicted":
+        is_disputed = predict.past_winners(tunable, winners).get(choice.candidate, False)
+    else:
+        is_disputed = winners.entry.is_disputed(choice.candidate)
+    if is_disputed:
+        tunable.definition.warn_of_dispute(tunable.key)
+
+
+def _winners(tunable: Tunable) -> Winners:
+    name = tunable.definition.name if tunable.definition else None
+    store = tunable.private_store or open_store(name)
+    return Winners(tunable, store, is_read_only=keeps_to_store())
+
+
+def _identity(tunable: Tunable, winners: Winners) -> Hashable:
+    return winners.store.path(tunable.key), tunable.space.scope(_effort(tunable))
+
+
+def _effort(tunable: Tunable) -> str:
+    return DETERMINISTIC if tunable.must_repeat() else settings.current().effort
+
+
+# What else follows from the mode.
+
+
+def _mode() -> str:
+    return settings.current().mode
+
+
+def keeps_to_store() -> bool:
+    """Whether only stored results decide, so that nothing is timed or written."""
+    return _mode() in ("frozen", "serve")
+
+
+def may_fall_back() -> bool:
+    """Whether a call that has no kernel should run PyTorch's own, and not raise."""
+    return _mode() == "serve"
+
+
+def may_time_now(where: torch.device) -> bool:
+    """Whether a call may stop to time something, as cuDNN does to choose its algorithm."""
+    return _mode() == "tune" and not capturing(where)
+
+
+def uses_buckets() -> bool:
+    """Whether similar row counts share a result. A server's do, unless it says otherwise."""
+    asked = settings.current().buckets
+    return _mode() == "serve" if asked is None else asked
+
+
+def open_store(kernel: str | None = None) -> Store:
+    """Open the store of the ops, or of one of the user's kernels, behind the bundle if any."""
+    return bundle.open_store(
+        settings.current(), kernel, hides_folder=keeps_to_store(), survives_faults=may_fall_back()
     )
-    logger.info(message)
-    if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
-        print(f"tilewright: {message}")
-    if os.environ.get("TILEWRIGHT_PRINT_JSON") == "1":
-        line = {"tuned": subject, "choice": candidate_to_json(chosen.candidate)}
-        figures = {"time_us": chosen.time_us, "trials": len(trials), "took_s": took_s}
-        print(json.dumps(line | figures), file=sys.stderr)
+
+
+def repeatable_model(must_repeat: bool) -> AbstractContextManager[None]:
+    """Leave a calibration out of the model inside the block, if it could make two runs differ.
+
+    It comes of timing, and a bundle holds none.
+    """
+    is_left_out = settings.current().bundle if keeps_to_store() else must_repeat
+    return settings.overriding(calibrated=False) if is_left_out else nullcontext()
+
+
+def settings_of_graphs() -> dict[str, Any]:
+    """Give the settings that a compiled graph runs under.
+
+    A frozen one has buckets, as only the order of the calls decides which sizes Dynamo makes vary.
+    """
+    return {"buckets": True} if _mode() == "frozen" else {}
+
+
+def without_fallback() -> AbstractContextManager[None]:
+    """Make a miss raise inside the block, for work ahead of time that has no request to serve."""
+    return settings.overriding(mode="frozen") if may_fall_back() else nullcontext()
+
+
+def whatever_is_stored() -> AbstractContextManager[None]:
+    """Have graphs take the form that they would be tuned in, and start no background work."""
+    return nullcontext() if _mode() == "tune" else settings.overriding(mode="predict")

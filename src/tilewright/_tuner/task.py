@@ -1,7 +1,7 @@
 """A `Task` is an op's problem on one device, with all that tuning it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from math import nan
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,7 +12,7 @@ from tilewright._core.device import Device
 from tilewright._core.launch import Plan
 from tilewright._core.model.work import Work
 from tilewright._core.problem import Problem
-from tilewright._core.search.ranking import Ranking
+from tilewright._core.search.ranking import Estimate, Ranking
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.timer import Run
@@ -36,25 +36,25 @@ class Task(ABC, Generic[P]):
 
     @abstractmethod
     def kernels(self, effort: str) -> Ranking:
-        """These are our candidates, each with a predicted time."""
+        """List our own candidates, each with a predicted time."""
 
     @abstractmethod
     def plan_for(self, problem: P, candidate: Candidate) -> Plan: ...
 
     @abstractmethod
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
-        """These are PyTorch's candidates, each with a guess of its time."""
+        """List PyTorch's candidates, each with a guess of its time."""
 
     @abstractmethod
     def torch_route(self, candidate: Candidate, where: torch.device) -> Route: ...
 
     @abstractmethod
     def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
-        """These are random values for every slot, outputs included."""
+        """Make random values for every slot, outputs included."""
 
     @abstractmethod
     def find_fault(self, values: list[Any], result: Any) -> str | None:
-        """This compares a route's result with an exact one, and says what is wrong, if anything."""
+        """Compare a route's result with an exact one, and say what is wrong, if anything."""
 
     def __str__(self) -> str:
         return str(self.problem)
@@ -63,7 +63,7 @@ class Task(ABC, Generic[P]):
         return {"op": self.op, "problem": self.problem.key(), "source": self.version}
 
     def must_repeat(self) -> bool:
-        """If PyTorch has been asked for the same bits in every run, no time may count."""
+        """Whether PyTorch has been asked for the same bits in every run, so no time may count."""
         return is_deterministic()
 
     def bucket(self: T, varying: str) -> T:
@@ -77,34 +77,60 @@ class Task(ABC, Generic[P]):
         ours = self.kernels(effort) if "triton" in backends else Ranking.of({})
         return ours + Ranking.of(self.vendors(bool(ours)) if "torch" in backends else {})
 
-    def kernels_like(self, candidates: Iterable[Candidate]) -> Ranking:
-        """These run the binaries of another size's candidates, which the space may not offer.
+    def count(self, backends: tuple[str, ...], effort: str) -> int:
+        """Count the candidates that `rank` would list."""
+        ours = self.count_kernels(effort) if "triton" in backends else 0
+        return ours + (len(self.vendors(ours > 0)) if "torch" in backends else 0)
 
-        An op need give none if all its sizes have much the same space.
-        """
-        return Ranking.of({})
+    def admits(self, candidate: Candidate) -> bool:
+        """Whether a stored candidate is valid for this problem, on offer today or not."""
+        if candidate.backend == "triton":
+            return self.admits_kernel(candidate)
+        return candidate in self.vendors(has_rivals=True) | self.vendors(has_rivals=False)
+
+    def estimates(self, candidates: Collection[Candidate]) -> list[Estimate]:
+        """Predict the times of just these candidates. One that is not valid is left out."""
+        vendors = self.vendors(has_rivals=True) | self.vendors(has_rivals=False)
+        theirs = Ranking.of({c: time_us for c, time_us in vendors.items() if c in candidates})
+        return list(self.price_kernels([c for c in candidates if c.backend == "triton"]) + theirs)
+
+    # An op with a large space has quicker ways to answer the next four.
+
+    def count_kernels(self, effort: str) -> int:
+        return len(self.kernels(effort))
+
+    def admits_kernel(self, candidate: Candidate) -> bool:
+        return bool(self.price_kernels([candidate]))
+
+    def price_kernels(self, candidates: Collection[Candidate]) -> Ranking:
+        offered = (e for e in self.kernels("exhaustive") if e.candidate in candidates)
+        return Ranking.of({estimate.candidate: estimate.time_us for estimate in offered})
+
+    def kernels_like(self, candidates: Collection[Candidate], effort: str) -> Ranking:
+        """List the candidates that run the same binaries as another size's candidates do."""
+        return self.price_kernels(candidates)
 
     def typical(self, candidates: Iterable[Candidate]) -> P:
-        """The result is priced in place of all the sizes on which these candidates run alike."""
+        """Give the problem that is priced for all the sizes on which these candidates run alike."""
         return self.problem
 
     def typical_rows(self, candidates: Iterable[Candidate]) -> Iterable[int]:
-        """These sizes of this bucket lead to each `typical` problem that stands for several."""
+        """List one size of this bucket for each `typical` problem that stands for several."""
         return ()
 
     def plan(self, candidate: Candidate) -> Plan:
         return Plan(()) if candidate.backend == "torch" else self.plan_for(self.problem, candidate)
 
     def count_helpers(self) -> int:
-        """Candidates may compile this many kernels beside their own, such as a copy."""
+        """Count the kernels that candidates may compile beside their own, such as a copy."""
         return 0
 
     def work(self, candidates: Sequence[Candidate]) -> Work | None:
-        """An op that the model prices describes these kernels of ours to it."""
+        """Describe these kernels of ours to the performance model, if it prices this op."""
         return None
 
     def rejected(self, effort: str) -> dict[Candidate, str]:
-        """The space leaves these out, each for the rule that is named."""
+        """List the configs that the space leaves out, each with the rule that it breaks."""
         return {}
 
     def harness(self, where: torch.device) -> "Harness":
@@ -112,7 +138,7 @@ class Task(ABC, Generic[P]):
 
 
 class Harness:
-    """It has random inputs, since the caller's may be zeros: those run faster and hide mistakes."""
+    """Runs candidates on random inputs. The caller's may be zeros, which hide faults."""
 
     def __init__(self, task: Task[Any], where: torch.device) -> None:
         self._task, self._where = task, where

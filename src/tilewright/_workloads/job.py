@@ -1,7 +1,7 @@
 """A `Job` tunes problems ahead of their use on one card, or predicts for an absent card."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -13,22 +13,24 @@ from tilewright._core.device import INTERPRETER
 from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.model.calibration import constants_for
 from tilewright._core.model.price import roofline_us
-from tilewright._core.store.entry import candidate_to_json
+from tilewright._core.store import entry
 from tilewright._gpu.capacity import check_memory
 from tilewright._gpu.probe import find_card
 from tilewright._gpu.program import start_compiling
 from tilewright._gpu.race import race
-from tilewright._tuner.choose import choose, start_early
+from tilewright._tuner import policy
+from tilewright._tuner.buckets import recall, start_early
 from tilewright._workloads.cases import AnyCase
 from tilewright._workloads.items import Item, KernelCall, Posed
 
 Row = dict[str, Any]
 
 
-def _settings_for(item: Item) -> AbstractContextManager[None]:
-    """Just the problem that is named is tuned. There is no request for PyTorch's own to serve."""
-    mode = "frozen" if settings.current().is_pinned else None
-    return settings.settings(**getattr(item, "asked", {}), mode=mode, buckets=False)
+@contextmanager
+def _settings_for(item: Item) -> Iterator[None]:
+    """Have just the problem that is named tuned, as its workload asks."""
+    with settings.settings(**getattr(item, "asked", {}), buckets=False), policy.without_fallback():
+        yield
 
 
 class Job:
@@ -98,8 +100,8 @@ class Job:
 
     def _run(self, item: AnyCase | Posed) -> Row:
         task, where = self._task(item), self.where
-        choice = choose(task, where)
-        time_us, torch_us = choice.time_us, choice.torch_us
+        choice = recall(task, where)
+        time_us, torch_us = choice.time_us, entry.torch_us(choice.trials)
         if where and choice.source == "measured" and not (self._is_bulk or isinstance(item, Posed)):
             args = item.arguments(where)
             runs = {"ours": partial(item.ours(), *args), "torch": partial(item.eager(), *args)}
@@ -109,7 +111,7 @@ class Job:
         if choice.source == "predicted":  # the model is fitted to times, and knows no floor
             time_us = max(time_us, floor_us)
         return {
-            "choice": candidate_to_json(choice.candidate),
+            "choice": entry.candidate_to_json(choice.candidate),
             "summary": problem.summary(choice.candidate),
             "source": choice.source,
             "time_us": time_us,

@@ -15,7 +15,8 @@ from tilewright._core.search import buckets
 from tilewright._gpu.probe import current_gpu, probe
 from tilewright._gpu.program import TORCH_DTYPES
 from tilewright._torch.fakes import faked
-from tilewright._tuner.choose import start_early
+from tilewright._tuner import policy
+from tilewright._tuner.buckets import start_early
 from tilewright._tuner.task import Task
 from tilewright._workloads import model_layers
 from tilewright._workloads.items import Posed
@@ -57,9 +58,9 @@ def _traced(
     model = model_layers.build(document, attention=None)[0].eval()
     _keep_distinct_layers(model)
     model_layers.cast_as_loaded(model, TORCH_DTYPES.get(dtype, torch.float32))
-    # A pinned mode would list only what is stored. In `tune`, a trace starts the compiling too.
-    mode, found = "tune" if settings.current().mode == "tune" else "predict", []
-    with faked(model, where), torch.no_grad(), settings.overriding(mode=mode, buckets=False):
+    found = []
+    exactly = settings.overriding(buckets=False)
+    with faked(model, where), torch.no_grad(), policy.whatever_is_stored(), exactly:
         for shape in [(1, 1), FEW, MANY][: 1 if most == 1 else None]:
             words = torch.zeros(shape, dtype=torch.long, device=where)
             found += [(words.numel(), task) for task in tasks_of(model, input_ids=words)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -12,15 +12,17 @@ from tilewright._core.device import Device
 from tilewright._core.launch import Plan
 from tilewright._core.search import buckets
 from tilewright._core.search.ranking import Estimate
-from tilewright._core.store.bundle import open_bundle, open_store
+from tilewright._core.store.bundle import open_bundle
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.store.folder import UNREADABLE, platform_of
 from tilewright._core.trial import CandidateError, PatchError
 from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import current_gpu, probe
+from tilewright._tuner import policy
+from tilewright._tuner.buckets import HERE, shipped, shipped_ranking, vendors_of
 from tilewright._tuner.keys import platform_key, store_key
-from tilewright._tuner.stored import shipped, shipped_ranking, vendors_of, winner_of
+from tilewright._tuner.op import OpTunable
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.registry import problem_of, task_for_problem
 
@@ -34,13 +36,13 @@ IsSeen = Callable[[Plan], bool]
 
 
 def warm_up() -> None:
-    """This compiles and loads the bundle's winners for the current GPU, in parallel.
+    """Compile and load the bundle's winners for the current GPU, in parallel.
 
     With no bundle set, it takes the store's. Afterwards no op waits for the compiler in `serve` or
     `frozen` mode. A bundle that cannot be read raises here, whatever the mode.
     """
     config, where = settings.current(), current_gpu() or torch.device("cpu")
-    entries = [*open_bundle(config.bundle)] if config.bundle else [*open_store(config).entries()]
+    entries = [*open_bundle(config.bundle)] if config.bundle else [*policy.open_store().entries()]
     if (device := probe(where)) is None:
         return
     if not device.interpreted:
@@ -51,7 +53,7 @@ def warm_up() -> None:
         builds = f"Triton {here['triton'].partition('+')[0]} and torch {here['torch']}"
         logger.warning("%s has no result for %s with %s", config.bundle, device.name, builds)
     plans = []
-    with settings.overriding(mode="frozen"):
+    with settings.overriding(mode="frozen"), policy.repeatable_model(must_repeat=False):
         for plan in plans_of(ours, device):
             plans.append(plan)
             program.start_compiling(plan, device)
@@ -65,7 +67,7 @@ def warm_up() -> None:
 
 
 def plans_of(entries: list[Entry], device: Device) -> Iterator[Plan]:
-    """Each has kernels that none before it has."""
+    """Yield the plans that the entries lead to, each with kernels that none before it has."""
     seen: set[Hashable] = {()}
     for plan in _all_plans(entries, device, lambda plan: _kernels(plan, device) in seen):
         if (kernels := _kernels(plan, device)) not in seen:
@@ -78,29 +80,40 @@ def _kernels(plan: Plan, device: Device) -> Hashable:
 
 
 def _all_plans(entries: list[Entry], device: Device, is_seen: IsSeen) -> Iterator[Plan]:
-    """The winners come first, so that they compile while the sizes in between are looked at.
+    """Yield the winners' plans, and then those of the sizes in between, while the first compile.
 
     The slowest to compile lead, or the other cores would end up waiting for them.
     """
-    store, found = open_store(settings.current()), []
+    found = []
     for entry in sorted(entries, key=lambda entry: -entry.best.compile_s if entry.best else 0):
-        if task := _task(entry, device):
-            for scope in entry.winners:
-                if scope.effort in settings.EFFORTS and (winner := winner_of(task, entry, scope)):
+        task = _task(entry, device)
+        for scope in entry.winners:
+            if task and scope.effort in settings.EFFORTS:
+                with _as_tuned(scope):
+                    choice = policy.lookup(OpTunable(task, HERE))
+                if choice:
                     found.append((task, scope))
-                    yield task.plan(winner.candidate)
+                    yield task.plan(choice.candidate)
     served = []
     for task, scope in found:
-        if results := shipped(task, store, scope):
+        with _as_tuned(scope):
+            results = shipped(task)
+            plans = list(_between_buckets(task, results.winners, is_seen)) if results else []
+        if results:
             served.append((task, results.winners, scope))
-            yield from _between_buckets(task, results.winners, scope, is_seen)
+        yield from plans
     for task, winners, scope in served:  # priced ahead, while the last kernels compile
-        for rows in task.typical_rows(winner.candidate for winner in winners):
-            shipped_ranking(task.with_rows(rows), winners, scope)
+        with _as_tuned(scope):
+            for rows in task.typical_rows(winner.candidate for winner in winners):
+                shipped_ranking(task.with_rows(rows), winners)
+
+
+def _as_tuned(scope: Scope) -> AbstractContextManager[None]:
+    return settings.overriding(backends=scope.backends, effort=scope.effort)
 
 
 def _task(entry: Entry, device: Device) -> Task[Any] | None:
-    """The result is None for a user's kernel, and for another version of an op."""
+    """Rebuild an entry's task. It has none for a user's kernel, or another version of an op."""
     with suppress(*UNREADABLE):
         op = entry.key["op"]
         task: Task[Any] = task_for_problem(op, problem_of(op, entry.key["problem"]), device)
@@ -108,9 +121,7 @@ def _task(entry: Entry, device: Device) -> Task[Any] | None:
     return None
 
 
-def _between_buckets(
-    bucket: Task[Any], winners: list[Estimate], scope: Scope, is_seen: IsSeen
-) -> Iterator[Plan]:
+def _between_buckets(bucket: Task[Any], winners: list[Estimate], is_seen: IsSeen) -> Iterator[Plan]:
     if (rows := bucket.problem.rows or 0) < 2:
         return
     sizes = {size + step for size in (*FEW_ROWS, rows) for step in STEPS}
@@ -119,8 +130,8 @@ def _between_buckets(
         if task.bucket(task.problem.row_axis).problem != bucket.problem:
             continue
         # Ranking is the slow part. A size that PyTorch can take runs nothing but these.
-        vendors = vendors_of(task, scope)
+        vendors = vendors_of(task)
         plans = map(task.plan, [*vendors, *(winner.candidate for winner in winners)])
         if not (vendors and all(map(is_seen, plans))):
-            for estimate in shipped_ranking(task, winners, scope):
+            for estimate in shipped_ranking(task, winners):
                 yield task.plan(estimate.candidate)

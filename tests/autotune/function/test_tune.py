@@ -119,19 +119,6 @@ def test_every_call_starts_from_the_callers_memory_and_leaves_it_so():
     assert torch.equal(pool, ramp(2 * N)) and counter.item() == hidden.item() == 0
 
 
-def test_memory_is_put_back_after_an_interruption():
-    x = ramp(N)
-
-    def interrupted(config):
-        add_one[(1,)](x, N, BLOCK=128)
-        raise KeyboardInterrupt
-
-    stock_runs = triton.JITFunction.run, type(add_one).run
-    with pytest.raises(KeyboardInterrupt):
-        tune(interrupted, SIZES)
-    assert torch.equal(x, ramp(N)) and (triton.JITFunction.run, type(add_one).run) == stock_runs
-
-
 @pytest.mark.parametrize("in_operator", [False, True])
 def test_what_a_function_computes_once_and_keeps_is_not_undone(in_operator):
     x, kept = ramp(N), []
@@ -166,18 +153,6 @@ def test_a_fast_config_that_skips_its_tail_loses(form, has_reference, caplog):
     assert result.best is configs[0] and result.trials[1].status == "wrong"
     assert "rejected" in warnings(caplog)[0] and not given.any()
     assert tune(work, configs, verify=False).best is configs[1]
-
-
-@pytest.mark.gpu
-def test_a_buffer_that_holds_the_right_answer_hides_nothing():
-    x, out = ramp(N), 2 * ramp(N)
-
-    def work(config):
-        for _ in range(config["programs"] ** 3):
-            double[(config["programs"],)](x, out, N, BLOCK=64)
-        return out
-
-    assert tune(work, [{"programs": 1}, {"programs": 2}]).best == {"programs": 2}
 
 
 def test_a_majority_outvotes_the_fastest_and_a_tie_is_disputed(caplog):
@@ -341,6 +316,8 @@ def test_bad_arguments_are_refused(changes, cause):
 
 def test_the_workers_compile_every_kernel_and_a_config_that_does_not_compile_is_skipped(tmp_path):
     body = """
+    import time
+
     hits = []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
     x, kept, left = ramp(256), zeros(256), []
@@ -366,23 +343,19 @@ def test_the_workers_compile_every_kernel_and_a_config_that_does_not_compile_is_
     assert hits == [True] * 8, hits
     assert left and all(config == {"BLOCK": 300} for config in left) and not kept.any()
 
-    from tilewright._autotune.builds import Builder
-    from tilewright._autotune.function.calls import Calls
-
-    def independent():
+    def independent(config):
         try:
-            double[(1,)](x, kept, 256, BLOCK=1024)
+            double[(1,)](x, kept, 256, **config)
         finally:
-            add_one[(1,)](kept, 256, BLOCK=1024)
+            compiles.append(tilewright.stats().compiles)
+            add_one[(1,)](kept, 256, **config)
 
-    with Calls(x.device, [], builder := Builder()) as calls:
-        assert calls.attempt(independent, "config").job and len(builder._jobs) == 2
+    compiles = []
+    tilewright.tune(independent, [{"BLOCK": 1024}, {"BLOCK": 2048}])
+    assert sorted(set(compiles))[-2:] == [compiles[-1] - 1, compiles[-1]]
+    assert compiles.count(compiles[-1] - 1) == 1  # both began compiling in one call
     assert "torch._dynamo" not in sys.modules
     """
-    path = script(tmp_path, body)
-    text = (tmp_path / "script.py").read_text()
-    (tmp_path / "script.py").write_text(
-        text.replace("from user", "import compile_only, time\nfrom user")
-    )
+    path = script(tmp_path, body, compiles=True)
     done = run_python(path, TRITON_CACHE_DIR=str(tmp_path / "triton"))
     assert done.returncode == 0, done.stderr

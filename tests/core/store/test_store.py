@@ -23,7 +23,7 @@ from tilewright import ops
 from tilewright._core.store.entry import FORMAT, Entry, Scope
 from tilewright._core.store.folder import Store, read_entry
 from tilewright._core.trial import Candidate, Trial
-from tilewright._tuner.choose import choose
+from tilewright._tuner.buckets import choose
 from tilewright._tuner.keys import store_key
 from tilewright.ops._matmul.task import MatmulTask
 

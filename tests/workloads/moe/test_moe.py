@@ -306,13 +306,15 @@ import compile_only
 from test_moe import *
 from tilewright._autotune.builds import Builder
 from tilewright._autotune.function.calls import Calls
+from tilewright._tuner.memory import Memory
 
 experts = Experts({engine!r}, 8, 8, 2, 256, 512, 256, "fp8_block", (128, 128))
 layer = Layer(Engine({engine!r}, folder_of({engine!r}), H100), experts, 16, WHERE)
 layer(config := CONFIG | {{"USE_TMA": True}})  # which allocates what TMA needs
-with Calls(WHERE, [], Builder()) as calls:
-    written = calls.finish(lambda: layer(config) and None).outputs
-print([output.value.shape[-1] for output in written], {{output.value.dtype for output in written}})
+with Memory(WHERE, "layer") as memory:
+    calls = Calls(memory, [], Builder())
+    written = [o.tensor for o in memory.run(lambda _: calls.run(lambda: layer(config))).outputs]
+print([tensor.shape[-1] for tensor in written], {{tensor.dtype for tensor in written}})
 """)
     done = run_python(str(tmp_path / "script.py"), TRITON_CACHE_DIR=str(tmp_path / "triton"))
     assert done.stdout == "[512, 256] {torch.bfloat16}\n", done.stderr

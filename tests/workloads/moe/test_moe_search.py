@@ -10,7 +10,7 @@ from helpers import FIXTURES
 
 from tilewright._bench.moe import MODELS
 from tilewright._core.device import named
-from tilewright._core.search.neighbour_guide import Limits, NeighbourGuide, Precedent
+from tilewright._core.search.neighbour_guide import Limits, NeighbourGuide, PastSearch
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.replay import ReplayBench
 from tilewright._core.search.search import FINALS, search, working
@@ -43,7 +43,7 @@ def ranked(configs, sweep, limits):
     """The first config seeds the search, as it does in `tune`."""
     order, trials = [*dict.fromkeys(map(candidate, configs))], {}
     bench = ReplayBench(sweep, [Estimate(c, 0) for c in order])
-    guide = NeighbourGuide(order, [Precedent(0.0, order[0], {})], limits)
+    guide = NeighbourGuide(order, [PastSearch(0.0, order[0], {})], limits)
     best = search(guide, bench, FINALS["default"], trials).candidate
     return sorted(working(order, trials), key=lambda c: (c != best, trials[c].time_us))
 

@@ -1,14 +1,14 @@
 """`tilewright.tune` returns a `Result`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
 
 from rich.console import Console
 
-from tilewright._autotune.configs import Config, knobs_of
+from tilewright._autotune.space import Config, ConfigSpace, knobs_of
 from tilewright._core.tables import plain_table
-from tilewright._core.trial import Candidate, Status, Trial
+from tilewright._core.trial import Status, Trial
+from tilewright._tuner.tunable import Choice
 
 TABLE_WIDTH = 240
 REASON_LENGTH = 100
@@ -48,18 +48,18 @@ class Result:
         return cells | {"status": f"{trial.status}: {cause}" if cause else trial.status}
 
 
-def result_of(
-    configs: Mapping[Candidate, Config],
-    trials: Mapping[Candidate, Trial],
-    winner: Candidate,
-    source: str,
-) -> Result:
-    tried = [
-        ConfigTrial(config, trial.status.value, _time_us(trial), trial.reason)
-        for candidate, config in configs.items()
-        if (trial := trials.get(candidate))
+def result_of(choice: Choice, space: ConfigSpace) -> Result:
+    best = space.config(choice.candidate)
+    if choice.source == "predicted":
+        return Result(best)
+    tried = [c for c in dict.fromkeys([*space.configs, *choice.trials]) if c in choice.trials]
+    trials = [
+        ConfigTrial(
+            space.config(trial.candidate), trial.status.value, _time_us(trial), trial.reason
+        )
+        for trial in map(choice.trials.__getitem__, filter(space.admits, tried))
     ]
-    return Result(configs[winner], trials[winner].time_us, source, tried)
+    return Result(best, choice.time_us, choice.source, trials)
 
 
 def _time_us(trial: Trial) -> float | None:

@@ -1,4 +1,4 @@
-"""A function is timed without its Python.
+"""Times a function without its Python.
 
 On a GPU the whole call is queued behind a pause that outlasts it, so its kernels run back to back.
 That cannot be done for a function that waits for the GPU, nor in the interpreter. There each launch
@@ -6,64 +6,62 @@ and each operator is timed alone, and the times are added up.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from tilewright._core.device import Device
 from tilewright._core.search.search import MIN_ROUNDS
 from tilewright._core.trial import Candidate
 from tilewright._gpu.snapshot import synchronize
-from tilewright._gpu.timer import GpuTimer, HostTimer, Piece, Run
+from tilewright._gpu.timer import GpuTimer, Piece, Run
 from tilewright._torch.machinery import without_modes
 from tilewright._torch.operations import Operation, watching_operations
-from tilewright._triton.launches import watching_launches
+from tilewright._triton.launches import Arguments, watching_launches
+from tilewright._tuner.stopwatch import Stopwatch
 
 PAUSE_FACTOR = 1.5  # of the host's time for a call, which varies
 MAX_RACE_US = 500_000  # of the host's time; the search reckons only with the GPU's
 
 
-class FunctionStopwatch:
-    def __init__(
-        self,
-        timer: GpuTimer | HostTimer,
-        where: torch.device,
-        runs: Mapping[Candidate, Run],
-        restore: Run,
-    ) -> None:
-        self._timer, self._where, self._runs, self._restore = timer, where, runs, restore
+class FunctionStopwatch(Stopwatch):
+    _reset: Run
+
+    def __init__(self, device: Device, where: torch.device, reset: Run) -> None:
+        super().__init__(device, where, reset)
         self._host_us: dict[Candidate, float] = {}
 
     def sample(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
-        timer, runs = self._timer, [self._runs[candidate] for candidate in candidates]
+        timer, runs = self.timer, [self._runs[candidate] for candidate in candidates]
         if isinstance(timer, GpuTimer):
             pause_us = PAUSE_FACTOR * max(map(self._host_time_us, candidates))
             rounds = min(rounds, max(int(MAX_RACE_US / pause_us / len(runs)), MIN_ROUNDS))
             if not timer.runs_wait:
                 timer.rest_us = pause_us
-                samples = timer.sample(runs, rounds, before=self._restore)
+                samples = super().sample(candidates, rounds)
                 if not timer.runs_wait:
                     return samples
         turns = [[self._piece_by_piece(run) for run in runs] for _ in range(rounds)]
         return [list(times_us) for times_us in zip(*turns, strict=True)]
 
     def _host_time_us(self, candidate: Candidate) -> float:
-        """The quicker of two calls counts, as the first may have something to set up."""
+        """Time the host's side of two calls. The quicker counts, as the first may set things up."""
         if candidate not in self._host_us:
             self._host_us[candidate] = min(self._wall_us(self._runs[candidate]) for _ in range(2))
         return self._host_us[candidate]
 
     def _wall_us(self, run: Run) -> float:
-        self._restore()
+        self._reset()
         synchronize(self._where)
         start = time.perf_counter()
         run()
         return 1e6 * (time.perf_counter() - start)
 
     def _piece_by_piece(self, run: Run) -> float:
-        self._restore()
-        return self._timer.sum_of_pieces(partial(self._in_pieces, run))
+        self._reset()
+        return self.timer.sum_of_pieces(partial(self._in_pieces, run))
 
     def _in_pieces(self, run: Run, piece: Piece) -> None:
         def around_operation(operation: Operation, step: Run) -> Any:
@@ -72,9 +70,9 @@ class FunctionStopwatch:
             with piece(), watching_launches(None):  # those of a custom operator are in its time
                 return step()
 
-        def around_launch(kernel: Any, arguments: Any, launch: Run) -> Any:
+        def around_launch(_: Any, arguments: Arguments, send: Callable[[Arguments], Any]) -> Any:
             with without_modes(), piece():
-                return launch()
+                return send(arguments)
 
         with watching_operations(around_operation), watching_launches(around_launch):
             run()

@@ -1,4 +1,4 @@
-"""`tune` checks its arguments, and resolves them as any other miss is resolved."""
+"""`tilewright.tune`: checks its arguments, and hands the function to the tuner."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -9,15 +9,18 @@ import torch
 import triton
 from torch import Tensor
 
-from tilewright._autotune.configs import Config
-from tilewright._autotune.function.miss import FunctionMiss, Request
-from tilewright._autotune.function.result import Result
-from tilewright._autotune.options import Options
+from tilewright._autotune.function.result import Result, result_of
+from tilewright._autotune.function.tunable import FunctionTunable
+from tilewright._autotune.space import Config
+from tilewright._core.counts import count_miss
 from tilewright._core.errors import ArgumentError
 from tilewright._triton.quiet import quiet_assembler
-from tilewright._triton.source import describe, launched_digest, source_digest
+from tilewright._triton.source import describe, digest, edition_of, launched_digest, source_digest
+from tilewright._tuner.options import Options
 from tilewright._tuner.policy import resolve
+from tilewright._tuner.winners import Definition
 
+ADVICE = "Give the tensors that may differ as scratch=[...], or pass a reference as verify="
 PLAIN = (bool, int, float, str, type(None), torch.dtype)
 
 
@@ -31,12 +34,14 @@ def tune(
     verify: bool | Callable[[], Any] = True,
     max_trials: int | None = None,
     time_budget_s: float | None = None,
+    scratch: Iterable[Tensor] | Tensor = (),
+    isolate: bool = False,
 ) -> Result:
-    """This finds the config with which `function(config)` takes the least time on the GPU.
+    """Find the config with which `function(config)` takes the least time on the GPU.
 
-    The function does the work once and returns its tensors, which are compared across configs. It
-    is called many times, and a call is cut short at a kernel that has yet to compile. Memory is
-    left as it was found. The result has `best`, `time_us` and `trials`, and prints as a table.
+    The function does the work once. All that it returns or writes is compared across configs. It
+    is called many times, and a call may be cut short at a kernel that has yet to compile. Memory
+    is left as it was found. The result has `best`, `time_us` and `trials`, and prints as a table.
 
     configs: `triton.Config`s or dicts. The first is always tried.
     key: plain values, such as {"M": 16}. With them the result is stored, and seeds nearby keys.
@@ -44,30 +49,46 @@ def tune(
     mutates: tensors that are written by neither a Triton launch nor a PyTorch operator.
     verify: False compares nothing. A function of no arguments gives the right tensors.
     max_trials, time_budget_s: the search ends after so many configs, or so long.
+    scratch: tensors that it writes, and whose contents may differ from config to config.
+    isolate: make each config's first launches in another process, which may crash or hang.
     """
     if not callable(function) or isinstance(function, triton.KernelInterface):
         raise ArgumentError(f"tune needs a Python function that takes a config, not {function!r}")
     if name is not None and not (isinstance(name, str) and name):
         raise ArgumentError(f"name must be a string, not {name!r}")
-    options = Options(None, max_trials, time_budget_s, verify=verify)
+    options = Options(
+        None,
+        max_trials,
+        time_budget_s,
+        verify=verify,
+        scratch=_tensors(scratch, "scratch"),
+        isolate=isolate,
+    )
     options.check((), ())
     own = _unwrapped(function)
     # A name of the caller's says which functions are the same.
     sources = [launched_digest(function), *([] if name else [source_digest(own)])]
     # What a partial or a method is bound to may hold other kernels, with no edit at all.
     has_editions = inspect.isfunction(function) and name is None
-    request = Request(
-        function,
-        _listed(configs),
-        name or own.__name__,
-        sources,
-        own if has_editions else None,
-        None if key is None else _arguments(key),
-        _tensors(mutates),
-        options,
+    edition = edition_of(own) if has_editions and key is not None else None
+    definition = Definition(name or own.__name__, key is not None, edition, ADVICE)
+    fields = {
+        "op": "kernel",
+        "kernel": definition.name,
+        "source": digest(sources),
+        "do_bench": None,
+        "verify": "reference" if callable(verify) else verify,
+        "arguments": {} if key is None else _arguments(key),
+        "dtypes": {},
+    }
+    tunable = FunctionTunable(
+        function, _listed(configs), definition, fields, _tensors(mutates, "mutates"), options
     )
     with quiet_assembler():
-        return resolve(FunctionMiss(request))
+        choice = resolve(tunable)
+    if choice.is_miss:
+        count_miss()
+    return result_of(choice, tunable.space)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -80,7 +101,8 @@ def _unwrapped(function: Any) -> Any:
 def _listed(configs: Any) -> list[Config]:
     if isinstance(configs, Mapping) or not isinstance(configs, Iterable):
         raise ArgumentError(f"configs must be a list of triton.Config or of dicts, not {configs!r}")
-    if not (listed := list(configs)):
+    listed = list(configs)
+    if not listed:
         raise ArgumentError("configs is empty")
     for config in listed:
         if not isinstance(config, triton.Config | Mapping):
@@ -107,10 +129,10 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, PLAIN) or is_numpy_scalar
 
 
-def _tensors(mutates: Any) -> list[Tensor]:
-    is_one = isinstance(mutates, Tensor | str) or not isinstance(mutates, Iterable)
-    tensors = [mutates] if is_one else list(mutates)
+def _tensors(given: Any, what: str) -> list[Tensor]:
+    is_one = isinstance(given, Tensor | str) or not isinstance(given, Iterable)
+    tensors = [given] if is_one else list(given)
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise ArgumentError(f"mutates must hold tensors, not {tensor!r}")
+            raise ArgumentError(f"{what} must hold tensors, not {tensor!r}")
     return tensors

@@ -25,12 +25,12 @@ from tilewright._compiler.nodes import (
     same_strides,
     value,
 )
-from tilewright._compiler.problems import is_stored, pays, task_for
-from tilewright._core import settings
+from tilewright._compiler.problems import outlook_of, pays, task_for
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import MATERIALISE
 from tilewright._torch.symbolic import same
+from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.operators import operator_for
 from tilewright.ops._fused.functions import OP
@@ -68,7 +68,8 @@ def _replace(match: Match) -> Task[Any] | None:
     arguments = _arguments(match, build)
     try:
         task, varying = task_for(OP, arguments, device)
-        if _is_wanted(task, varying):
+        outlook = outlook_of(task, varying)
+        if outlook is not Outlook.NOTHING and pays(task, outlook):
             tensors = [arguments.pop(name, None) for name in ("x", *INPUTS[1:])]
             call = build(operator_for(OP).default, *tensors, **arguments, varying=varying)
             outputs = [build(operator.getitem, call, index) for index in range(len(match.results))]
@@ -78,13 +79,6 @@ def _replace(match: Match) -> Task[Any] | None:
         pass
     build.take_back()
     return None
-
-
-def _is_wanted(task: Task[Any], varying: str) -> bool:
-    """In a pinned mode, the size that a graph happens to be traced at has no say for the others."""
-    if not settings.current().is_pinned:
-        return pays(task)
-    return pays(task, needs_lead=not varying) and is_stored(task, varying)
 
 
 def _arguments(match: Match, build: Builder) -> dict[str, Any]:

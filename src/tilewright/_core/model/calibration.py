@@ -31,11 +31,9 @@ def path_for(device: Device) -> Path:
 
 
 def constants_for(device: Device) -> Constants:
-    """The card's calibration is taken if the store has one, and otherwise what is built in.
-
-    A bundle holds none, so under a mode that pins choices to one, a rank's own does not count.
-    """
-    if (config := settings.current()).bundle and config.is_pinned:
+    """Give the card's calibration if the store has one, and otherwise the built-in constants."""
+    config = settings.current()
+    if not config.calibrated:
         return device.constants
     path = _path(config.store, device.name, device.sm_count)
     try:

@@ -56,6 +56,11 @@ class ModelGuide:
         self._is_compiled, self._uncertainty = is_compiled, uncertainty
         self.first_candidates = self._start({})
 
+    def start_with(self, candidates: Iterable[Candidate]) -> None:
+        """Add candidates to the first batch, if the ranking has them."""
+        wanted = (c for c in candidates if c in self.order and c not in self.first_candidates)
+        self.first_candidates += list(wanted)
+
     def propose(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
         if untried := [c for c in self.first_candidates if c not in trials]:
             return untried

@@ -1,14 +1,14 @@
-"""A `NeighbourGuide` has no model. It goes from nearby shapes' winners to neighbouring configs."""
+"""Guides a search that has no model: from nearby keys' winners to their neighbours."""
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright._core.search.search import working
+from tilewright._core.search.search import Handicaps, working
 from tilewright._core.trial import Candidate, Status, Trial
 
 SEEDS = 6
@@ -23,8 +23,8 @@ CLOSE_DOUBLINGS = 1.5
 
 
 @dataclass(frozen=True)
-class Precedent:
-    """A precedent is a search of the same kernel for another key."""
+class PastSearch:
+    """A search of the same kernel for another key."""
 
     distance: float  # in doublings of the key's sizes
     winner: Candidate
@@ -38,119 +38,149 @@ class Limits:
     time_s: float | None = None
 
 
+class Lattice:
+    """Places configs on a grid, where a step changes one knob to its next value."""
+
+    def __init__(self, candidates: Sequence[Candidate]) -> None:
+        self.candidates = list(candidates)
+        self.index = {candidate: index for index, candidate in enumerate(candidates)}
+        configs = [dict(candidate.params) for candidate in candidates]
+        columns = []
+        for name in sorted({name for config in configs for name in config}):
+            values = [config.get(name) for config in configs]
+            ranks = {value: rank for rank, value in enumerate(sorted(set(values), key=_in_order))}
+            columns.append([ranks[value] for value in values])
+        self.positions = np.array(columns, dtype=np.float64).reshape(-1, len(configs)).T
+
+    def steps(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
+        """Count the steps from every config, a row each, to each of these."""
+        others = self.positions[[self.index[c] for c in candidates]]
+        steps: NDArray[np.float64] = np.abs(self.positions[:, None] - others).sum(axis=2)
+        return steps
+
+    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+        is_near = self.steps([candidate])[:, 0] <= 1
+        return [c for c in self.candidates if is_near[self.index[c]] and c != candidate]
+
+
 class NeighbourGuide:
+    """Starts from the seeds, and takes in the leader's neighbours as the search goes on."""
+
     def __init__(
         self,
-        order: Sequence[Candidate],
-        precedents: Sequence[Precedent],
+        seeds: Sequence[Candidate],
+        past_searches: Sequence[PastSearch],
         limits: Limits,
-        disputed: Callable[[], bool] = lambda: False,
+        neighbours: Callable[[Candidate], Iterable[Candidate]] = lambda _: (),
+        results_differ: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`precedents` come nearest first. `disputed` says whether any two results differ."""
-        self.order = order
-        self._precedents, self._limits, self._disputed = precedents, limits, disputed
-        self._positions = _positions(order)
-        self._index = {candidate: index for index, candidate in enumerate(order)}
-        self.deadline = time.perf_counter() + (limits.time_s or math.inf)
+        """`past_searches` come nearest first."""
+        self.handicaps: Handicaps = {}
+        self._lattice = Lattice(seeds)
+        self._past_searches, self._limits = past_searches, limits
+        self._neighbours, self._results_differ = neighbours, results_differ
+        self._deadline = time.perf_counter() + (limits.time_s or math.inf)
+
+    @property
+    def order(self) -> list[Candidate]:
+        return self._lattice.candidates
 
     def propose(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
+        near_leader = self._grow(trials)
         tried = [c for c in self.order if c in trials]
-        have_one = bool(working(tried, trials))
-        if have_one and time.perf_counter() > self.deadline:
+        has_leader = bool(working(tried, trials))
+        if has_leader and time.perf_counter() > self._deadline:
             return []
         spent = sum(trials[c].status is not Status.SKIPPED for c in tried)
         room = (self._limits.trials or math.inf) - spent
         if self._limits.time_s is None and room >= len(self.order) - len(tried):
-            return self._unless_hopeless(trials, have_one)
-        if room <= 0 and have_one:
+            return self._unless_hopeless(trials, near_leader if has_leader else self.order)
+        if room <= 0 and has_leader:
             return []
         scale = max((self._limits.trials or 0) // (FIRST_BATCH + 4 * LATER_BATCH), 1)
-        count = int(min(scale * (LATER_BATCH if have_one else FIRST_BATCH), max(room, 1)))
-        if have_one:
+        count = int(min(scale * (LATER_BATCH if has_leader else FIRST_BATCH), max(room, 1)))
+        if has_leader:
             return self._closing_in(tried, trials, count)
-        return self.first_candidates(tried, count)
+        return self.spread(tried, count)
+
+    def spread(self, tried: list[Candidate], count: int) -> list[Candidate]:
+        """Pick earlier winners, and then central configs that lie apart from all before."""
+        positions = self._lattice.positions
+        batch = [c for c in self._past_winners() if c not in tried][:count]
+        remoteness = np.abs(positions - positions.mean(axis=0)).sum(axis=1)
+        while len(batch) < min(count, len(self.order) - len(tried)):
+            gaps = self._lattice.steps(tried + batch).min(axis=1, initial=4)
+            score = gaps - 0.1 * remoteness
+            score[[self._lattice.index[c] for c in tried + batch]] = -math.inf
+            batch.append(self.order[int(score.argmax())])
+        return batch
+
+    def _grow(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
+        """Add the leader's neighbours to the order, and return them."""
+        while timed := working(self.order, trials):
+            neighbours = list(self._neighbours(min(timed, key=lambda c: trials[c].time_us)))
+            new = [c for c in neighbours if c not in self._lattice.index]
+            if not new:
+                return neighbours
+            self._lattice = Lattice(self.order + new)  # one may be timed already, and lead
+        return []
 
     def _unless_hopeless(
-        self, trials: Mapping[Candidate, Trial], have_one: bool
+        self, trials: Mapping[Candidate, Trial], wanted_anyway: Sequence[Candidate]
     ) -> list[Candidate]:
-        untried = [c for c in dict.fromkeys([*self._seeds(), *self.order]) if c not in trials]
-        close = [p for p in self._precedents[:SEEDS] if p.distance <= CLOSE_DOUBLINGS]
-        if promising := [c for c in untried if not _always_lost(c, close)]:
+        """Propose every config, but for those that have lost badly on all the close keys."""
+        untried = [c for c in dict.fromkeys(self._past_winners() + self.order) if c not in trials]
+        close = [p for p in self._past_searches[:SEEDS] if p.distance <= CLOSE_DOUBLINGS]
+        promising = [c for c in untried if not _always_lost(c, close)]
+        if promising:
             return list(dict.fromkeys(promising + self._extremes(promising, trials)))
-        if not untried or not have_one or self._disputed():
+        if untried and self._results_differ():  # then every vote counts
             return untried
-        leader = min(working(self.order, trials), key=lambda c: trials[c].time_us)
-        steps = self._steps([leader])[:, 0]
-        return [c for c in untried if steps[self._index[c]] <= 1]
+        return [c for c in untried if c in wanted_anyway]
 
     def _extremes(
         self, batch: list[Candidate], trials: Mapping[Candidate, Trial]
     ) -> list[Candidate]:
-        """Both ends of every knob are tried: a mishandled tail or grid shows between them."""
-        chosen = [self._index[c] for c in self.order if c in trials or c in batch]
+        """Add both ends of every knob, as a mishandled tail or grid shows between them."""
+        chosen = [self._lattice.index[c] for c in self.order if c in trials or c in batch]
         extra = []
-        for values in self._positions.T:
+        for values in self._lattice.positions.T:
             for end in (values.min(), values.max()):
                 if end not in values[chosen]:
                     chosen.append(int(np.flatnonzero(values == end)[0]))
                     extra.append(self.order[chosen[-1]])
         return extra
 
-    def _seeds(self) -> list[Candidate]:
-        winners = dict.fromkeys(p.winner for p in self._precedents if p.winner in self._index)
-        return list(winners)[:SEEDS]
-
-    def first_candidates(self, tried: list[Candidate], count: int) -> list[Candidate]:
-        """Earlier winners come first, then central configs that lie apart from all before."""
-        batch = [c for c in self._seeds() if c not in tried][:count]
-        remoteness = np.abs(self._positions - self._positions.mean(axis=0)).sum(axis=1)
-        while len(batch) < min(count, len(self.order) - len(tried)):
-            gaps = self._steps(tried + batch).min(axis=1, initial=4)
-            score = gaps - 0.1 * remoteness
-            score[[self._index[c] for c in tried + batch]] = -math.inf
-            batch.append(self.order[int(score.argmax())])
-        return batch
+    def _past_winners(self) -> list[Candidate]:
+        winners = dict.fromkeys(past.winner for past in self._past_searches)
+        return [winner for winner in winners if winner in self._lattice.index][:SEEDS]
 
     def _closing_in(
         self, tried: list[Candidate], trials: Mapping[Candidate, Trial], count: int
     ) -> list[Candidate]:
-        """These configs lie next to a fast one, and their other neighbours are not slow."""
+        """Pick configs that lie next to a fast one, and whose other neighbours are not slow."""
         known = [c for c in tried if trials[c].status is not Status.SKIPPED]
         times = np.array(
             [trials[c].time_us if trials[c].status is Status.OK else math.inf for c in known]
         )
-        losses, steps = np.log(times / times.min()), self._steps(known)
+        losses, steps = np.log(times / times.min()), self._lattice.steps(known)
         weights = np.maximum(steps, 0.5) ** -4
         surroundings = weights @ np.minimum(losses, WORST) / weights.sum(axis=1)
         score = (losses + STEP_COST * steps).min(axis=1) + 2 * surroundings
         ranked = (self.order[index] for index in np.argsort(score, kind="stable"))
         return [c for c in ranked if c not in trials][:count]
 
-    def _steps(self, candidates: list[Candidate]) -> NDArray[np.float64]:
-        """The result has a row for every config, and a column for each of these."""
-        others = self._positions[[self._index[c] for c in candidates]]
-        steps: NDArray[np.float64] = np.abs(self._positions[:, None] - others).sum(axis=2)
-        return steps
+
+def _always_lost(candidate: Candidate, past_searches: list[PastSearch]) -> bool:
+    losses = []
+    for past in past_searches:
+        trial = past.trials.get(candidate)
+        if trial and trial.samples_us:
+            losses.append(trial.time_us > LONG_SHOT * past.trials[past.winner].time_us)
+        elif trial:
+            losses.append(trial.status is Status.SKIPPED)
+    return bool(losses) and all(losses)
 
 
-def _always_lost(candidate: Candidate, precedents: list[Precedent]) -> bool:
-    verdicts = [
-        trial.time_us > LONG_SHOT * p.trials[p.winner].time_us
-        if trial.samples_us
-        else trial.status is Status.SKIPPED
-        for p in precedents
-        if (trial := p.trials.get(candidate))
-    ]
-    return bool(verdicts) and all(verdicts)
-
-
-def _positions(candidates: Sequence[Candidate]) -> NDArray[np.float64]:
-    """Each config gets a row, with the rank of each knob's value among that knob's values."""
-    configs = [dict(candidate.params) for candidate in candidates]
-    columns = []
-    for name in sorted({name for config in configs for name in config}):
-        values = [config.get(name) for config in configs]
-        ordered = sorted(set(values), key=lambda v: (v, "") if isinstance(v, int) else (0, str(v)))
-        ranks = {value: rank for rank, value in enumerate(ordered)}
-        columns.append([ranks[value] for value in values])
-    return np.array(columns, dtype=np.float64).reshape(-1, len(configs)).T
+def _in_order(value: object) -> tuple[int, str]:
+    return (value, "") if isinstance(value, int) else (0, str(value))

@@ -1,4 +1,4 @@
-"""The search screens what a guide proposes, races the finalists and checks the winner."""
+"""Screens what a guide proposes, races the finalists, and checks the winner."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ Scores = dict[Candidate, float]
 
 @dataclass(frozen=True)
 class Final:
-    """The last race may spend this much."""
+    """The terms of the last race."""
 
     finalists: int
     time_us: float
@@ -41,37 +41,40 @@ FINALS = {"quick": Final(3, 5_000), "default": Final(5, 18_000), "exhaustive": F
 
 
 class Guide(Protocol):
-    """A guide decides what is worth trying."""
+    """Decides what is worth trying."""
+
+    @property
+    def handicaps(self) -> Handicaps: ...
 
     @property
     def order(self) -> Sequence[Candidate]:
-        """These are all the candidates that may win. Of two that tie, the earlier does."""
+        """All the candidates that may win. Of two that tie, the earlier does."""
 
     def propose(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
-        """The candidates must not be in `trials`. An empty list ends the screening."""
+        """List untried candidates to time next. An empty list ends the screening."""
 
 
 class Bench(Protocol):
-    """A bench owns the clock and the hardware, so that the search needs neither."""
+    """Owns the clock and the hardware, so that the search needs neither."""
 
     def prepare(self, candidates: Sequence[Candidate]) -> Iterable[Trial]:
-        """This readies each candidate, and yields trials in any order, with or without samples."""
+        """Ready each candidate, and yield trials in any order, with or without samples."""
 
     def sample(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
-        """This takes `rounds` samples of each prepared candidate, interleaved, in microseconds."""
+        """Take `rounds` samples of each prepared candidate, interleaved, in microseconds."""
 
     def check(self, candidate: Candidate) -> str | None:
-        """This says what is wrong with a prepared candidate's result, if anything."""
+        """Say what is wrong with a prepared candidate's result, if anything."""
 
 
 def search(
     guide: Guide, bench: Bench, final: Final, trials: Trials, handicaps: Handicaps | None = None
 ) -> Trial:
-    """This returns the winner, and adds to `trials`. What is in there is not screened again."""
+    """Find the winner, and add to `trials`. What is in there is not screened again."""
     score = partial(scores, trials=trials, handicaps=handicaps or {})
     while True:
         while batch := guide.propose(trials):
-            _screen(batch, bench, trials)
+            _screen(batch, guide, bench, trials)
         close = _within(CONTENDER, score(working(guide.order, trials)), SCATTER_US)
         ranked = _ranked(score(close))
         fastest = {*ranked[: final.finalists], *_best_of_each_backend(ranked)}
@@ -82,7 +85,7 @@ def search(
 
 
 def first_right(batches: Iterable[list[Candidate]], bench: Bench, trials: Trials) -> Trial:
-    """The first that runs and passes the check wins. No time counts, so every run agrees."""
+    """Find the first candidate that passes the check. No time counts, so every run agrees."""
     for batch in batches:
         wanted = [c for c in batch if c not in trials or trials[c].status is Status.OK]
         if winner := _first_to_pass(_prepare(wanted, bench, trials), bench, trials):
@@ -106,10 +109,10 @@ def all_failed(trials: Iterable[Trial]) -> NoKernelError:
     return NoKernelError("every candidate failed:" + "".join(lines))
 
 
-def _screen(candidates: list[Candidate], bench: Bench, trials: Trials) -> None:
+def _screen(candidates: list[Candidate], guide: Guide, bench: Bench, trials: Trials) -> None:
     running = _prepare(candidates, bench, trials)
     _sample([c for c in running if not trials[c].samples_us], 1, bench, trials)
-    hopeful = _within(HOPELESS, scores(working(trials, trials), trials, {}), SCATTER_US)
+    hopeful = _within(HOPELESS, scores(working(guide.order, trials), trials, {}), SCATTER_US)
     is_short = any(trials[c].time_us < SHORT_US for c in hopeful)
     samples = SHORT_SCREENING_SAMPLES if is_short else SCREENING_SAMPLES
     _sample([c for c in running if c in hopeful], samples - 1, bench, trials)
@@ -122,7 +125,7 @@ def _race(
     trials: Trials,
     score: Callable[[list[Candidate]], Scores],
 ) -> Trial | None:
-    """Fresh samples decide: the screening ones favour whoever was lucky in them."""
+    """Time the finalists afresh, as the screening's samples favour whoever was lucky in them."""
     running = _prepare(finalists, bench, trials)
     if len(running) > 1:
         _sample(running, _rounds(running, final, trials), bench, trials, keep_earlier=False)

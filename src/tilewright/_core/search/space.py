@@ -66,6 +66,12 @@ class Table(Generic[T]):
     def where(self, keep: Column) -> "Table[T]":
         return Table(self.kind, self.data.compress(keep, axis=1))
 
+    def matches(self, others: "Table[T]", ignoring: Sequence[str]) -> Column:
+        """Say of each config whether one of the others equals it, but for some knobs."""
+        knobs = [index for index, name in enumerate(self.kind._fields) if name not in ignoring]
+        are_equal = self.data[knobs, :, None] == others.data[knobs, None, :]
+        return are_equal.all(axis=0).any(axis=1)
+
     def distinct(self) -> "Table[T]":
         order = np.lexsort(self.data)  # which is stable, and much quicker than `unique` by axis
         is_first = np.diff(self.data[:, order], prepend=-1).any(axis=0)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tilewright._core.errors import ArgumentError
-from tilewright._core.settings import Settings, current
+from tilewright._core.settings import Settings
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import (
     MAX_ENTRY_BYTES,
@@ -56,7 +56,7 @@ class Bundle:
                 size = os.fstat(file.fileno()).st_size
                 header, self._start = json.loads(file.readline(MAX_LINE_BYTES)), file.tell()
             version, self.platforms = header["tilewright_bundle"], list(header["platforms"])
-            # The first bundles had neither.
+            # Both are optional, so that a header can be written by hand.
             self._count, last = index(header.get("entries", 0)), header.get("last")
         except OSError as error:
             raise ArgumentError(f"cannot read the bundle {path}: {error.strerror}") from None
@@ -156,16 +156,19 @@ def _id_of(line: bytes) -> str:
 class BundledStore(Store):
     """A bundle overrules the folder, so that all who have it choose alike. It is never written."""
 
-    def __init__(self, root: Path, subfolder: str, bundle: Bundle, is_pinned: bool) -> None:
+    def __init__(
+        self, root: Path, subfolder: str, bundle: Bundle, hides_folder: bool, survives_faults: bool
+    ) -> None:
         super().__init__(root / subfolder)
-        self._subfolder, self._bundle, self._is_pinned = subfolder, bundle, is_pinned
+        self._subfolder, self._bundle = subfolder, bundle
+        self._hides_folder, self._survives_faults = hides_folder, survives_faults
         self._find = lru_cache(256)(bundle.find)  # each new size asks for its bucket again
 
     def load(self, key: dict[str, Any]) -> Entry:
         shipped = self._shipped(entry_id(key))
         if shipped is None:
             return super().load(key)
-        return shipped if self._is_pinned else super().load(key).overlaid(shipped)
+        return shipped if self._hides_folder else super().load(key).overlaid(shipped)
 
     def entries(self) -> Iterator[Entry]:
         yield from super().entries()
@@ -186,22 +189,29 @@ class BundledStore(Store):
         return super().platforms() + self._bundle.platforms
 
     def _names(self) -> list[str]:
-        with _unless_serving():
+        with _reading(self._survives_faults):
             return [n for n in self._bundle.offsets if n.rpartition("/")[0] == self._subfolder]
         return []
 
     def _shipped(self, name: str) -> Entry | None:
-        with _unless_serving():
+        with _reading(self._survives_faults):
             return self._find(name)
         return None
 
 
-def open_store(config: Settings, kernel: str | None = None) -> Store:
-    """The store is that of the ops, or of one of the users' kernels."""
+def open_store(
+    config: Settings, kernel: str | None, *, hides_folder: bool, survives_faults: bool
+) -> Store:
+    """Open the store of the ops, or of one of the users' kernels.
+
+    hides_folder: for a key that the bundle has, the folder's entry is not read at all.
+    survives_faults: a fault of the bundle gives one warning and no results, and does not raise.
+    """
     subfolder = "" if kernel is None else folder_of(kernel)
     if config.bundle is not None:
-        with _unless_serving():
-            return _bundled(config.store, subfolder, open_bundle(config.bundle), config.is_pinned)
+        with _reading(survives_faults):
+            bundle = open_bundle(config.bundle)
+            return _bundled(config.store, subfolder, bundle, hides_folder, survives_faults)
     return _plain(config.store / subfolder)
 
 
@@ -214,12 +224,11 @@ def open_bundle(path: Path) -> Bundle:
 
 
 @contextmanager
-def _unless_serving() -> Iterator[None]:
-    """A bundle's fault raises, except in `serve` mode, where it makes misses."""
+def _reading(survives_faults: bool) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        if current().mode != "serve":
+        if not survives_faults:
             raise
         _warn_once(str(error))
 

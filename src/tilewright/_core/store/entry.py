@@ -11,6 +11,8 @@ from tilewright._core.trial import Candidate, Status, Trial
 FORMAT = 2
 T = TypeVar("T")
 
+Key = dict[str, Any]  # all that a result holds for, as JSON
+
 
 class NewerFormatError(ValueError):
     pass
@@ -77,9 +79,7 @@ class Entry:
 
     @property
     def torch_us(self) -> float | None:
-        """This is PyTorch's best time, if it raced."""
-        theirs = (trial for trial in self.trials.values() if trial.candidate.backend == "torch")
-        return min((trial.time_us for trial in theirs if trial.status is Status.OK), default=None)
+        return torch_us(self.trials)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -120,6 +120,12 @@ class Entry:
             for origin, code in data.get("editions", ())
         )
         return cls(_typed(data["key"], dict), trials, winners, frozenset(disputed), editions)
+
+
+def torch_us(trials: Mapping[Candidate, Trial]) -> float | None:
+    """Give PyTorch's best time, if it raced."""
+    theirs = (trial for trial in trials.values() if trial.candidate.backend == "torch")
+    return min((trial.time_us for trial in theirs if trial.status is Status.OK), default=None)
 
 
 def candidate_to_json(candidate: Candidate) -> dict[str, Any]:

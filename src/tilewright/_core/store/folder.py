@@ -105,7 +105,7 @@ class Store:
         return sorted(p for p in self.folder.glob("*.json") if ENTRY_NAME.fullmatch(p.name))
 
     def is_empty(self) -> bool:
-        """The answer takes no longer for a large store."""
+        """Whether it holds nothing. Finding that out takes no longer for a large store."""
         with suppress(OSError), os.scandir(self.folder) as files:
             if any(ENTRY_NAME.fullmatch(file.name) for file in files):
                 return False
@@ -167,6 +167,10 @@ class Store:
             if publishes and replaceable and self._publish(path, entry):
                 del self._unsaved[path]
         return entry
+
+    def forget(self, key: dict[str, Any]) -> None:
+        """Drop an entry that is held only in memory."""
+        self._unsaved.pop(self.path(key), None)
 
     def _read(self, key: dict[str, Any]) -> tuple[Entry, bool]:
         path = self.path(key)

@@ -21,9 +21,9 @@ STALL_S = 20.0
 
 @contextmanager
 def turn_to_search(entry: Path | None) -> Iterator[Callable[[], int]]:
-    """This waits for any other search of the entry. What it yields counts those who wait."""
+    """Wait for any other search of the entry, and yield a function that counts those who wait."""
     if entry is None:
-        yield int
+        yield lambda: 0
         return
     host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
     path = entry.with_suffix(f".{host}.turn")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from tilewright._gpu.probe import probe
-from tilewright._tuner.choose import choose, start_early
+from tilewright._tuner.buckets import recall, start_early
 from tilewright.ops._conv.call import ConvCall
 from tilewright.ops._conv.problem import Conv, Images
 from tilewright.ops._conv.task import ConvTask
@@ -26,7 +26,7 @@ def best_layout(given: ConvCall) -> torch.memory_format:
     for task in tasks.values():
         task.times_sole_candidate = True
         start_early(task)
-    times_us = {is_last: choose(task, where).time_us for is_last, task in tasks.items()}
+    times_us = {is_last: recall(task, where).time_us for is_last, task in tasks.items()}
     return FORMATS[min(times_us, key=times_us.__getitem__)]
 
 

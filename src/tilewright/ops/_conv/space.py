@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from tilewright._core.columns import cdiv
+from tilewright._core.columns import Column, cdiv
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._conv.config import DEPTHWISE, SLIDING, ConvConfig
@@ -35,13 +35,25 @@ def space(conv: Conv, device: Device, effort: str) -> Space[Any]:
     if conv.is_transposed or not is_addressable:
         return Space(configs, {})
     if conv.is_depthwise:
-        return _depthwise(conv, device, wide)
-    if conv.groups == 1:
+        configs = _depthwise(conv, device, wide)
+    elif conv.groups == 1:
         configs = _pointer(conv, device, wide)
         if device.runs_hopper_kernel and problem.precision != "fp32" and _fits_im2col(conv):
             configs += _hopper(conv, device, wide)
-    configs = dense.tile_orders(configs, problem, device, wide)
-    return Space(configs, dense.rules(configs.columns, problem, device))
+        configs = dense.tile_orders(configs, problem, device, wide)
+    return Space(configs, rules(configs.columns, conv, device))
+
+
+def rules(c: Any, conv: Conv, device: Device) -> dict[str, Column]:
+    if conv.plain_product:
+        return dense.rules(c, conv.plain_product[0], device)
+    if not conv.is_depthwise:
+        return dense.rules(c, conv.implicit, device)
+    return {
+        "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
+        "a strip reads few lines": c.family.slides | (c.lines(conv) <= MAX_STRIP_LINES),
+        "the grid fits 32 bits": c.tiles(conv.implicit) < dense.MAX_TILES,
+    }
 
 
 def _needs_copies(conv: Conv) -> bool:
@@ -77,7 +89,7 @@ def _hopper(conv: Conv, device: Device, wide: bool) -> Table[Any]:
     return whole + dense.stream_k(whole, problem, device)
 
 
-def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
+def _depthwise(conv: Conv, device: Device, wide: bool) -> Table[Any]:
     problem, is_last = conv.implicit, conv.x.strides[1] == 1
     widths = shrunk((32, 64, 128) if is_last else (1, 4), problem.n, smallest=1)
     areas = (256, 512, 1024, 2048) if wide else (512,) if is_last else (256, 512)
@@ -91,13 +103,7 @@ def _depthwise(conv: Conv, device: Device, wide: bool) -> Space[Any]:
     configs = Table.of(ConvConfig, tiles).each("pack_b", (0, int(is_last)))
     if is_last and _can_slide(conv):
         configs += _sliding(conv, device, wide)
-    c = configs.columns
-    rules = {
-        "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "a strip reads few lines": c.family.slides | (c.lines(conv) <= MAX_STRIP_LINES),
-        "the grid fits 32 bits": c.tiles(problem) < dense.MAX_TILES,
-    }
-    return Space(configs, rules)
+    return configs
 
 
 def _can_slide(conv: Conv) -> bool:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.model.price import roofline_us
 from tilewright._core.trial import Candidate
-from tilewright._gpu.probe import capturing
 from tilewright._torch.switches import are_convolutions_deterministic
+from tilewright._tuner import policy
 from tilewright._tuner.task import Route
 from tilewright.ops._conv import SPEC, reference, vendor
 from tilewright.ops._conv.config import ConvConfig
@@ -20,7 +19,7 @@ from tilewright.ops._conv.depthwise_plan import DepthwisePlanner, SlidingPlanner
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.plan import ConvPlanner, PlainPlanner, SwappedPlanner
 from tilewright.ops._conv.problem import Conv, Images, dense_strides
-from tilewright.ops._conv.space import space
+from tilewright.ops._conv.space import rules, space
 from tilewright.ops._conv.work import describe
 from tilewright.ops._framework.tensors import memory_of, random_like
 from tilewright.ops._gemm.config import Config
@@ -48,6 +47,7 @@ def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
 class ConvTask(TiledTask[Conv]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe)
+    rules_of = staticmethod(rules)
     planner = staticmethod(planner_for)
 
     @property
@@ -78,8 +78,7 @@ class ConvTask(TiledTask[Conv]):
         return {c: time_us + converting_us * len(c.params) for c in vendor.candidates(conv, device)}
 
     def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
-        searches = settings.current().mode == "tune" and not capturing(where)
-        return vendor.route(self.problem, candidate, searches)
+        return vendor.route(self.problem, candidate, policy.may_time_now(where))
 
     def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         conv = self.problem

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from tilewright._core.columns import pick
+from tilewright._core.columns import Column, pick
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space
 from tilewright.ops._eight_bit.problem import EightBit
@@ -18,8 +18,10 @@ def space(problem: EightBit, device: Device, effort: str) -> Space[Config]:
         c = configs.columns
         is_large = c.family.is_plain_tma & (c.block_m * c.block_n >= 128 * 128)
         configs = configs.having(warps=pick(is_large, 8, c.warps))
-    c = configs.columns
-    rules = dense.rules(c, problem, device) | {
-        "the device has this type": dense.has_eight_bit_types(problem, device)
-    }
-    return Space(configs, rules | promotion_rules(c, problem, device))
+    return Space(configs, rules(configs.columns, problem, device))
+
+
+def rules(c: Config, problem: EightBit, device: Device) -> dict[str, Column]:
+    found = dense.rules(c, problem, device)
+    found["the device has this type"] = dense.has_eight_bit_types(problem, device)
+    return found | promotion_rules(c, problem, device)

@@ -14,7 +14,7 @@ from tilewright._tuner.task import Route
 from tilewright.ops._eight_bit import SPEC, vendor
 from tilewright.ops._eight_bit.plan import EightBitPlanner
 from tilewright.ops._eight_bit.problem import EightBit
-from tilewright.ops._eight_bit.space import space
+from tilewright.ops._eight_bit.space import rules, space
 from tilewright.ops._gemm import eight_bit
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
@@ -34,6 +34,7 @@ def describe(c: Config, problem: EightBit, device: Device) -> Work:
 class EightBitTask(TiledTask[EightBit]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe)
+    rules_of = staticmethod(rules)
     planner = EightBitPlanner
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:

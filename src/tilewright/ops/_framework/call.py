@@ -151,9 +151,6 @@ class Call(ABC):
     def torch_route(self, task: Task[Any], candidate: Candidate) -> Route:
         return task.torch_route(candidate, self.values[0].device)
 
-    def note_choice(self, kernel: Route | None, is_miss: bool) -> None:  # noqa: B027
-        """`kernel`, or else PyTorch's own, runs this call from now on, with nothing watching."""
-
     def trivial_route(self) -> Route:
         return self.plain_route()
 

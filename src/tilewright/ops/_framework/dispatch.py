@@ -1,4 +1,4 @@
-"""Every call makes a key, looks a route up and launches. Everything else happens on a miss."""
+"""Runs a call of an op: makes a key, looks its route up and launches."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 from tilewright._core import settings, workload_log
 from tilewright._core.errors import ArgumentError, NoKernelError
 from tilewright._core.settings import fingerprint
-from tilewright._core.trial import CandidateError, PatchError
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
 from tilewright._torch.machinery import (
@@ -24,10 +23,13 @@ from tilewright._torch.machinery import (
     untraced,
 )
 from tilewright._torch.symbolic import without_guards
-from tilewright._tuner.choose import Choice, choose, pytorchs_own, workload_entry
+from tilewright._tuner import policy
+from tilewright._tuner.buckets import choose, workload_entry
 from tilewright._tuner.memo import Memo
-from tilewright._tuner.stored import is_lost
+from tilewright._tuner.op import pytorchs_own
+from tilewright._tuner.predict import unloaded
 from tilewright._tuner.task import Route, Task
+from tilewright._tuner.tunable import Choice
 from tilewright.ops._framework.autocast import switched_off
 from tilewright.ops._framework.call import Call, Values
 from tilewright.ops._framework.operators import Arguments, define_operator
@@ -42,7 +44,7 @@ _memo: Memo[Route] = Memo()
 
 
 def run(kind: type[Call], op: str, options: Values, *values: Any) -> Any:
-    """A public function is one call of this."""
+    """Run one call of a public function."""
     first, second = values[0], values[1]
     if (
         may_be_intercepted(first)
@@ -69,11 +71,11 @@ def run(kind: type[Call], op: str, options: Values, *values: Any) -> Any:
             return route(*values)
         except OtherSMsError:  # that route is the whole card's
             pass
-    return _miss(kind, op, options, values, key)
+    return _first_call(kind, op, options, values, key)
 
 
 def define(kind: type[Call], function: Callable[..., Any], op: str = "") -> None:
-    """This makes a function known to `explain`, and to PyTorch as an operator."""
+    """Make a function known to `explain`, and to PyTorch as an operator."""
     op = op or function.__name__
 
     def checked(arguments: Arguments) -> Call:
@@ -102,7 +104,7 @@ def define(kind: type[Call], function: Callable[..., Any], op: str = "") -> None
     )
 
 
-def _miss(kind: type[Call], op: str, options: Values, values: Values, key: Hashable) -> Any:
+def _first_call(kind: type[Call], op: str, options: Values, values: Values, key: Hashable) -> Any:
     if (
         is_intercepted(values[0])
         and (result := _intercepted(kind, op, options, values)) is not None
@@ -125,7 +127,7 @@ _untraced = untraced(run)
 
 
 def _intercepted(kind: type[Call], op: str, options: Values, values: Values) -> Any:
-    """The result is None if the call can take its usual way after all."""
+    """Run a call under a tracer, mode or transform. None means that it can take its usual way."""
     if not is_dynamo_compiling() and needs_pytorchs_rules(values):
         return kind.autocast(partial(_by_pytorchs_rules, kind), op, options, values)
     if is_watched(values[0]) and kind.has_operator(options, values):
@@ -159,36 +161,31 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         return call.differentiable(partial(run, type(call), call.op))
     if call.is_trivial:
         return call.trivial_route()
-    choice, route = _choose(call, task := call.task(device))
+    task = call.task(device)
+    choice, route = _choose(call, task)
     if choice.source == "measured":
         note_search(task)
     if choice.is_miss:
         route = counting_misses(route)
     if workload_log.is_on():
         route = tallying(route, workload_log.note(workload_entry(task)))
-    elif not (choice.is_due or capturing(first.device)):
-        call.note_choice(None if choice.candidate.backend == "torch" else route, choice.is_miss)
     return _until(choice.is_due, key, route, again) if choice.is_due else route
 
 
 def _choose(call: Call, task: Task[Any]) -> tuple[Choice, Route]:
     try:
-        while True:
-            choice = choose(task, call.values[0].device)
-            try:
-                return choice, chosen_route(call, task, choice.candidate)
-            except PatchError:
-                if not is_lost(task, choice.candidate):  # or else it is passed over next time
-                    raise
-    except (CandidateError, NoKernelError) as error:
-        if settings.current().mode != "serve":
+        choice = choose(task, call.values[0].device)
+        return choice, chosen_route(call, task, choice.candidate)
+    except NoKernelError as error:
+        if not policy.may_fall_back():
             raise
         logger.warning("%s: %s; serving PyTorch's own", task, error)
-    return (choice := pytorchs_own(task)), chosen_route(call, task, choice.candidate)
+    choice = unloaded(pytorchs_own(task), is_miss=True)
+    return choice, chosen_route(call, task, choice.candidate)
 
 
 def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route) -> Route:
-    """In background mode a route gives way to a search, once the candidates have compiled."""
+    """Make a route that gives way to a search, once its candidates have compiled."""
     calls = count()
 
     def meanwhile(*values: Any) -> Any:
@@ -201,7 +198,7 @@ def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route
 
 
 def _fall_back(call: Call, subject: str) -> Route:
-    if "torch" not in (config := settings.current()).backends and config.mode != "serve":
+    if "torch" not in settings.current().backends and not policy.may_fall_back():
         raise NoKernelError(
             f"{call.op}: no Triton kernel can run on {subject}; "
             "add torch to the backends setting to fall back on PyTorch"

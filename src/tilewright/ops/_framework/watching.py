@@ -1,4 +1,4 @@
-"""These keep count of an op's calls: for `stats`, for a recording, and for one hint."""
+"""Keeps count of an op's calls: for `stats`, for a recording, and for one hint."""
 
 import logging
 from collections import Counter
@@ -8,10 +8,11 @@ from itertools import count
 from typing import Any
 
 from tilewright._core import settings
-from tilewright._core.counts import COUNTS
+from tilewright._core.counts import count_miss
 from tilewright._core.workload_log import Tally
 from tilewright._torch.backward import is_in_backward
 from tilewright._torch.layer_names import names_of_caller
+from tilewright._tuner import policy
 from tilewright._tuner.task import Route, Task
 
 logger = logging.getLogger("tilewright")
@@ -24,7 +25,7 @@ _searches: Counter[Hashable] = Counter()  # by problem, with its rows left out
 
 def counting_misses(route: Route) -> Route:
     def counted(*values: Any) -> Any:
-        COUNTS.misses += 1
+        count_miss()
         return route(*values)
 
     return counted
@@ -44,14 +45,15 @@ def tallying(route: Route, tally: Tally) -> Route:
 
 
 def note_search(task: Task[Any]) -> None:
-    """A layer that keeps being searched for new row counts gets one hint for the process."""
+    """Give one hint in a process, if a layer keeps being searched for new row counts."""
     config, problem = settings.current(), task.problem
     has_hinted = SEARCHES_BEFORE_HINT in _searches.values()
-    if has_hinted or config.buckets or config.varying or (problem.rows or 0) < 2:
+    if has_hinted or policy.uses_buckets() or config.varying or (problem.rows or 0) < 2:
         return
     if is_in_backward():  # a weight's gradient has the weight's rows, not the input's
         return
-    _searches[layer := (task.op, problem.with_rows(2), config.backends, config.store)] += 1
+    layer = (task.op, problem.with_rows(2), config.backends, config.store)
+    _searches[layer] += 1
     if _searches[layer] == SEARCHES_BEFORE_HINT:
         logger.warning(
             "%s has the %dth row count that has been searched for these weights. Set "

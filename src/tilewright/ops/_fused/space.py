@@ -31,8 +31,7 @@ def space(problem: Fused, device: Device, effort: str) -> Space[Config]:
     if problem.norm:
         in_loop = configs.where(_norm_suits_loop(configs.columns, problem, device))
         configs = in_loop + configs.having(pack_a=1)
-    c = configs.columns
-    return Space(configs, dense.rules(c, problem.product, device) | _rules(c, problem))
+    return Space(configs, rules(configs.columns, problem, device))
 
 
 def _with_room_for_inbox(configs: dense.Configs, problem: Fused, device: Device) -> dense.Configs:
@@ -58,13 +57,14 @@ def _norm_suits_loop(c: Config, problem: Fused, device: Device) -> Column:
     return suits & (problem.a.dtype != "fp16")
 
 
-def _rules(c: Config, problem: Fused) -> dict[str, Column]:
-    rules = {"TMA can reach every operand": c.family.by_pointer | _suits_tma(problem)}
+def rules(c: Config, problem: Fused, device: Device) -> dict[str, Column]:
+    found = dense.rules(c, problem.product, device)
+    found["TMA can reach every operand"] = c.family.by_pointer | _suits_tma(problem)
     if problem.fusion.is_paired:
         halves = (c.block_n & (c.block_n - 1) == 0) & (c.block_n >= 2 * MIN_CHUNK)
-        return rules | {"the tile has two equal halves": c.family.by_pointer | halves}
+        return found | {"the tile has two equal halves": c.family.by_pointer | halves}
     overhang = sum(width % c.block_n for width in problem.widths[:-1])
-    return rules | {"no tile spans two weights": overhang == 0}
+    return found | {"no tile spans two weights": overhang == 0}
 
 
 def _suits_tma(problem: Fused) -> bool:

@@ -13,7 +13,7 @@ from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._fused import SPEC, reference, vendor
 from tilewright.ops._fused.plan import FIRST_OUT, FusedPlanner, PassPlanner
 from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
-from tilewright.ops._fused.space import space
+from tilewright.ops._fused.space import rules, space
 from tilewright.ops._fused.work import describe, unfused_estimate_us
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import sample_input
@@ -24,6 +24,7 @@ SAMPLE_EPS = 0.25  # large enough to show if it is missing
 class FusedTask(TiledTask[Fused]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe)
+    rules_of = staticmethod(rules)
     planner = FusedPlanner
 
     @property

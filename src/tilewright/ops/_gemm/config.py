@@ -46,6 +46,15 @@ class Config(NamedTuple):
         family = {family.name: family for family in cls.families()}[candidate.family]
         return cls(family, **{_FIELDS.get(name, name): value for name, value in candidate.params})
 
+    @classmethod
+    def can_read(cls, candidate: Candidate) -> bool:
+        """Whether a stored candidate has a known family, and a sound value for each knob."""
+        knobs = {name: default for name, _, default in _PARAMS} | dict(candidate.params)
+        if len(knobs) > len(_PARAMS) or candidate.family not in (f.name for f in cls.families()):
+            return False
+        least = {name: 0 if default == 0 else 1 for name, _, default in _PARAMS}
+        return all(type(v) is int and least[name] <= v < 2**31 for name, v in knobs.items())
+
     def candidate(self) -> Candidate:
         """A knob at its default is left out, so a new knob keeps the stored results."""
         params = [(name, self[i]) for name, i, default in _PARAMS if self[i] != default]

@@ -75,17 +75,25 @@ def plain_configs(problem: Matmul, device: Device, wide: bool) -> Configs:
 
 
 def rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
+    """Say which configs obey each rule. A stored winner is checked against these too."""
     tiles, area = c.tiles(problem), c.block_m * c.block_n
+    has_tma = device.has_tma and problem.precision != "fp32"
+    runs_family = pick(c.family.is_specialised, has_tma and device.runs_hopper_kernel, has_tma)
+    in_last_wave = c.last_wave(problem, device) * c.split + (c.tail > 0)
     can_split = (tiles <= COUNTER_COUNT) & (c.split * c.steps(problem) < 2**30)
     can_split &= tiles * c.split * area <= MAX_PARTIALS_BYTES // PARTIAL_BYTES
     return {
         "the device has this type": problem.a.dtype != "bf16" or device.has_bf16,
+        "the device runs this family": c.family.by_pointer | (runs_family > 0),
         "the grid fits 32 bits": tiles < MAX_TILES,
         "the tile feeds every warp": c.warps <= most_warps(area, device.target.warp_size),
         "stages within the device's limit": (c.stages >= 2)
         & ((c.stages <= device.max_stages) | c.family.is_specialised),
         "fits shared memory": c.smem_bytes(problem, device) <= device.smem_bytes,
         "partial sums fit the workspace": can_split | ~c.family.splits_k,
+        "only a family that shares tiles cuts K": c.family.shares_tiles | (c.split + c.tail == 1),
+        "the last wave's slices run at once": (in_last_wave <= device.sm_count)
+        | ~c.family.streams_k,
         "a slice of K outlasts its handover": (c.slice_steps(problem) > 0) | ~c.family.streams_k,
     }
 

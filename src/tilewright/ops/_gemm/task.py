@@ -1,6 +1,6 @@
-"""A `TiledTask` takes its candidates from a space of configs, which the model prices."""
+"""The task of a tiled product: its candidates are a table of configs, which the model prices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,14 @@ from tilewright._tuner.task import P, Task
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.plan import OUT, Planner
 
+SCHEDULE = ("group_m", "split", "tail")  # knobs that reach a kernel at run time
+
 
 class TiledTask(Task[P]):
     output_slots = (OUT,)
-    # An op gives these three functions.
+    # An op gives these four functions.
     space_of: Callable[[P, Device, str], Space[Any]]  # for an effort
+    rules_of: Callable[[Any, P, Device], Mapping[str, Column]]  # for configs as columns
     work_of: Callable[[Any, P, Device], Work]  # for configs as columns
     planner: Callable[[P, Any, Device], Planner]  # for one config
     config_type: type[Config] = Config
@@ -35,6 +38,19 @@ class TiledTask(Task[P]):
 
     def kernels(self, effort: str) -> Ranking:
         return self.priced(self.space(effort).table)
+
+    def count_kernels(self, effort: str) -> int:
+        return len(self.space(effort).table)
+
+    def admits_kernel(self, candidate: Candidate) -> bool:
+        return bool(self._valid([candidate]))
+
+    def price_kernels(self, candidates: Collection[Candidate]) -> Ranking:
+        return self.priced(self._valid(candidates))
+
+    def kernels_like(self, candidates: Collection[Candidate], effort: str) -> Ranking:
+        binaries, offered = self._parsed(candidates), self.space(effort).table
+        return self.priced(offered.where(offered.matches(binaries, ignoring=SCHEDULE)))
 
     def priced(self, configs: Table[Any]) -> Ranking:
         if not configs:
@@ -63,13 +79,22 @@ class TiledTask(Task[P]):
     def count_helpers(self) -> int:
         return len(self._packed())
 
+    def _valid(self, candidates: Collection[Candidate]) -> Table[Any]:
+        configs = self._parsed(candidates)
+        return Space(configs, self.rules_of(configs.columns, self.problem, self.device)).table
+
+    def _parsed(self, candidates: Collection[Candidate]) -> Table[Any]:
+        """Read stored candidates. One whose family or knobs this op lacks is left out."""
+        kind = self.config_type
+        return Table.of(kind, (kind.of(c) for c in candidates if kind.can_read(c)))
+
     def _packed(self) -> list[str]:
-        """Some candidate copies these inputs."""
+        """Name the inputs that some candidate copies."""
         offered = self.space("default").table.columns
         return [name for name in ("a", "b") if getattr(offered, f"pack_{name}").any()]
 
 
 def estimate_of(c: Config, time_us: float, handicap: float = 1.0) -> Estimate:
-    binary = c._replace(group_m=0, split=0, tail=0)
+    binary = c._replace(**dict.fromkeys(SCHEDULE, 0))
     tile = (c.family.by_pointer, c.block_m, c.block_n, c.swap)
     return Estimate(c.candidate(), time_us, binary, tile, handicap)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tilewright._core.columns import cdiv, least, pick
+from tilewright._core.columns import Column, cdiv, least, pick
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
@@ -38,15 +38,18 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     configs = configs.each(
         "group_m", [least(8, rows), least(pick(c.family.by_pointer, 8, 16), rows)]
     )
-    c = configs.columns
-    rules = dense.rules(c, problem.typical, device)
-    rules["the grid fits 32 bits"] = most_tiles(c, problem) < dense.MAX_TILES
+    return Space(configs, rules(configs.columns, problem, device))
+
+
+def rules(c: Config, problem: Grouped, device: Device) -> dict[str, Column]:
+    found = dense.rules(c, problem.typical, device)
+    found["the grid fits 32 bits"] = most_tiles(c, problem) < dense.MAX_TILES
     if problem.has_bytes:
-        rules["the device has this type"] = dense.has_eight_bit_types(problem, device)
-    rules |= promotion_rules(c, problem, device)
+        found["the device has this type"] = dense.has_eight_bit_types(problem, device)
+    found |= promotion_rules(c, problem, device)
     if problem.alignment and not problem.along_k:
-        rules["the M tile divides the alignment"] = problem.alignment % c.block_m == 0
-    return Space(configs, rules)
+        found["the M tile divides the alignment"] = problem.alignment % c.block_m == 0
+    return found
 
 
 def most_tiles(c: Config, problem: Grouped) -> int:

@@ -20,7 +20,7 @@ from tilewright.ops._gemm.work import vendor_estimate_us
 from tilewright.ops._grouped import SPEC, vendor
 from tilewright.ops._grouped.plan import GroupedPlanner
 from tilewright.ops._grouped.problem import Grouped
-from tilewright.ops._grouped.space import space
+from tilewright.ops._grouped.space import rules, space
 from tilewright.ops._grouped.work import UNEVEN_SHARE, describe
 
 VENDOR_SLOWDOWN = 1.3  # against a batched product, with the pass that writes the zeros
@@ -29,6 +29,7 @@ VENDOR_SLOWDOWN = 1.3  # against a batched product, with the pass that writes th
 class GroupedTask(TiledTask[Grouped]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe)
+    rules_of = staticmethod(rules)
     planner = GroupedPlanner
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:

@@ -22,7 +22,7 @@ from tilewright.ops._gemm.plan import ALPHA, BETA, BIAS, OUT
 from tilewright.ops._gemm.problem import Matmul, Operand
 from tilewright.ops._gemm.tensors import describe
 from tilewright.ops._gemm.vendor import epilogue_in_place
-from tilewright.ops._matmul import shortcut, vendor
+from tilewright.ops._matmul import vendor
 from tilewright.ops._matmul.gradient import differentiable
 from tilewright.ops._matmul.task import TENSORS, MatmulTask
 
@@ -232,11 +232,6 @@ class LinearCall(_DenseCall):
             linear = torch.nn.functional.linear
             return lambda x, weight, bias, *_: linear(x, weight, bias)
         return vendor.linear_route(candidate, activation, self.result_dtype)
-
-    def note_choice(self, kernel: Route | None, is_miss: bool) -> None:
-        x, weight, bias, residual = self.values[:OUT]
-        if self.options["activation"] is None and residual is None:
-            shortcut.add(x, weight, bias, kernel, is_miss)
 
     def rewriting(self) -> Rewriting | None:
         """Leading dimensions that no single stride describes are flattened by a copy."""

@@ -1,7 +1,6 @@
 """The product is tuned in both directions, and the epilogue is then PyTorch's."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright._core import settings
-from tilewright._core.errors import NotTunedError
 from tilewright.ops._gemm.vendor import apply_epilogue
 
 
@@ -48,8 +46,7 @@ class _Product(torch.autograd.Function):
 
 
 def _right_gradient(product: Callable[..., Tensor], a: Tensor, b: Tensor, grad: Tensor) -> Tensor:
-    """A weight's own layout spares autograd a copy, unless only the other one is tuned."""
+    """Compute the gradient of `b` in its own layout, which spares autograd a copy."""
     if b.stride(-2) == 1:
-        with suppress(NotTunedError):
-            return product(grad.mH, a).mH
+        return product(grad.mH, a).mH
     return product(a.mH, grad)

@@ -1,6 +1,6 @@
 """A `MatmulTask` tunes a dense product."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.plan import OUT
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare, exact_product
+from tilewright.ops._gemm.space import rules
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import describe, sample_input
 from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
@@ -38,6 +39,7 @@ TENSORS = ("a", "b", "bias", "residual", "out")
 class MatmulTask(TiledTask[Matmul]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe_work)
+    rules_of = staticmethod(rules)
     planner, config_type = DensePlanner, DenseConfig
     times_sole_candidate = True
 
@@ -48,9 +50,12 @@ class MatmulTask(TiledTask[Matmul]):
         super().__init__(problem, device)
         self._inputs, self._borrowed = inputs or {}, dict[str, Tensor]()
 
-    def kernels_like(self, candidates: Iterable[Candidate]) -> Ranking:
-        if not ((others := _configs(candidates)) and lies_as_a_layer(self.problem)):
+    def kernels_like(self, candidates: Collection[Candidate], effort: str) -> Ranking:
+        others = _configs(candidates)
+        if not others:
             return Ranking.of({})
+        if not lies_as_a_layer(self.problem):
+            return super().kernels_like(candidates, effort)
         return self.priced(variants(others, self.problem, self.device))
 
     def typical(self, candidates: Iterable[Candidate]) -> Matmul:
@@ -68,7 +73,7 @@ class MatmulTask(TiledTask[Matmul]):
             rows = alike.stop
 
     def handicaps(self, work: Work) -> Column:
-        return power.handicaps(work, self.problem) if power.is_bound_by_power(self.problem) else 1.0
+        return power.handicaps(work, self.problem, self.device)
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
         candidates = vendor.candidates(self.problem, self.device)
@@ -112,4 +117,4 @@ class MatmulTask(TiledTask[Matmul]):
 
 
 def _configs(candidates: Iterable[Candidate]) -> list[Config]:
-    return [Config.of(candidate) for candidate in candidates if candidate.backend == "triton"]
+    return [Config.of(candidate) for candidate in candidates if Config.can_read(candidate)]

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from tilewright._core.columns import least
+from tilewright._core.columns import Column, least
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
@@ -28,17 +28,22 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
         configs = _pointer(swapped, device, wide)
         if device.runs_hopper_kernel and _hopper_widens(problem) and _tma_reads_weights(problem):
             configs += _hopper(swapped, device)
-    c = (configs := dense.tile_orders(configs, swapped, device, wide)).columns
-    rules = dense.rules(c, swapped, device)
-    rules["the tile feeds every warp"] |= ~c.family.by_pointer  # they have weights to widen
+    configs = dense.tile_orders(configs, swapped, device, wide)
+    return Space(configs, rules(configs.columns, problem, device))
+
+
+def rules(c: MixedConfig, problem: Mixed, device: Device) -> dict[str, Column]:
+    swapped = problem.swapped
+    found = dense.rules(c, swapped, device)
+    found["the tile feeds every warp"] |= ~c.family.by_pointer  # they have weights to widen
     if problem.is_fp8:
-        rules["the device has fp8"] = device.has_fp8
+        found["the device has fp8"] = device.has_fp8
     if problem.group:
         span = c.span(swapped)
         is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)
         is_whole &= c.block_k <= MAX_SCALE_ROWS * span
-        rules["a step has a few whole groups"] = is_whole | c.family.by_pointer
-    return Space(configs, rules)
+        found["a step has a few whole groups"] = is_whole | c.family.by_pointer
+    return found
 
 
 def _hopper_widens(problem: Mixed) -> bool:

@@ -17,7 +17,7 @@ from tilewright.ops._mixed import SPEC, vendor
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.plan import MixedPlanner
 from tilewright.ops._mixed.problem import Mixed
-from tilewright.ops._mixed.space import space
+from tilewright.ops._mixed.space import rules, space
 from tilewright.ops._mixed.work import describe
 
 # Of the sums' typical size, in units of the inputs' epsilon: each scaled weight is rounded.
@@ -28,6 +28,7 @@ WIDENING_PASSES = 3  # over the 16-bit weights, that PyTorch makes before it mul
 class MixedTask(TiledTask[Mixed]):
     op, version = SPEC.name, SPEC.version
     space_of, work_of = staticmethod(space), staticmethod(describe)
+    rules_of = staticmethod(rules)
     planner, config_type = MixedPlanner, MixedConfig
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:

@@ -1,4 +1,4 @@
-"""`tilewright.autotune` takes these options beyond Triton's own arguments."""
+"""What the user may ask of a search, through `tilewright.autotune` or `tilewright.tune`."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,9 @@ from numbers import Real
 from typing import Any
 
 from tilewright._core.errors import ArgumentError
+
+# Of a space with a time budget but no max_trials, so many are compiled where no clock can decide.
+MAX_UNTIMED_CONFIGS = 48
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,11 @@ class Options:
     time_budget_s: float | None = None
     bucket: Mapping[str, str | Callable[[Any], Any]] = field(default_factory=dict)
     verify: bool | Callable[..., Any] = True
-    scratch: Collection[str] = ()
+    scratch: Collection[Any] = ()  # names of a kernel's arguments, or a function's tensors
     isolate: bool = False
 
     def check(self, arguments: Collection[str], keys: Collection[str]) -> None:
+        """Raise ArgumentError unless the options suit a kernel with these arguments and keys."""
         trials, budget_s = self.max_trials, self.time_budget_s
         if trials is not None and not (type(trials) is int and trials > 0):
             raise ArgumentError(f"max_trials must be a positive integer, not {trials!r}")
@@ -34,8 +38,12 @@ class Options:
             if rule != "pow2" and not callable(rule):
                 raise ArgumentError(f'bucket[{name!r}] must be "pow2" or a function, not {rule!r}')
         for name in self.scratch:
-            if name not in arguments:
+            if isinstance(name, str) and name not in arguments:
                 raise ArgumentError(f"scratch names {name!r}, which is no argument of the kernel")
+
+    def untimed_batch(self, configs: int) -> int:
+        """Say how many of the configs to compile at once, where no time can guide the choice."""
+        return self.max_trials or (MAX_UNTIMED_CONFIGS if self.time_budget_s else configs)
 
     def bucketed(self, name: str, value: Any) -> Any:
         rule = self.bucket.get(name)

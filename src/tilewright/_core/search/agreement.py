@@ -1,6 +1,5 @@
-"""Where there is no reference, a config's output is compared with the other configs' outputs."""
+"""Decides by a vote of the configs whether one's result is right, where there is no reference."""
 
-from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from enum import Enum
@@ -11,78 +10,57 @@ from tilewright._core.trial import Candidate
 
 
 class Relation(Enum):
+    """How one result compares with another."""
+
     SAME = "same"
     PART = "part"  # equal where it writes, but the other writes more
     WHOLE = "whole"
     DIFFERENT = "different"
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
+    """What the check of a result has found."""
+
     fault: str | None = None
-    contested: bool = False  # results differ, and none has a majority
+    is_disputed: bool = False  # results differ, and none has a majority
 
 
 Compare = Callable[[Candidate, Candidate], Relation]
 
 
-class Witnesses(ABC):
-    """Each config that has run has a digest of its result. Equal ones need no comparing."""
-
-    def __init__(self) -> None:
-        self._digests: dict[Candidate, Hashable] = {}
-        self._relations: dict[tuple[Hashable, Hashable], Relation] = {}
-
-    @abstractmethod
-    def verdict(self, leader: Candidate) -> Verdict: ...
-
-    @abstractmethod
-    def _relation(self, ours: Candidate, theirs: Candidate) -> Relation:
-        """This runs both, and compares their results."""
-
-    def disputed(self) -> bool:
-        distinct = list({digest: c for c, digest in self._digests.items()}.values())
-        return any(self._compare(distinct[0], c) is not Relation.SAME for c in distinct[1:])
-
-    def _compare(self, ours: Candidate, theirs: Candidate) -> Relation:
-        pair = (self._digests[ours], self._digests[theirs])
-        if pair[0] == pair[1]:
-            return Relation.SAME
-        if pair not in self._relations:
-            self._relations[pair] = self._relation(ours, theirs)
-        return self._relations[pair]
-
-
 def overall(relations: Iterable[Relation]) -> Relation:
-    """These are the relations of two results' outputs, one by one."""
+    """Combine the relations of two results' tensors into that of the whole results."""
     found = set(relations) - {Relation.SAME}
-    return found.pop() if len(found) == 1 else Relation.DIFFERENT if found else Relation.SAME
+    if not found:
+        return Relation.SAME
+    return found.pop() if len(found) == 1 else Relation.DIFFERENT
 
 
-def compare_outputs(
+def vote(
     leader: Candidate,
     results: Mapping[Candidate, Hashable],
     layout_of: Callable[[Candidate], Hashable],
     compare: Compare,
-) -> Verdict:
-    """`results` are equal for configs that write the same bits.
+) -> Finding:
+    """Check the leader's result against the others. `results` are digests of their bits.
 
-    Configs of one layout differ only in how they are launched, so they share one voice. Where
+    Configs of one layout differ only in how they are launched, so they share one vote. Where
     layouts disagree with no majority, the leader must still agree with most of its own.
     """
     sizes = Counter(map(layout_of, results))
     shares = {c: Fraction(1, sizes[layout_of(c)]) for c in results}
-    verdict = _by_majority(leader, _pooled(shares, results), compare)
-    if not verdict.contested:
-        return verdict
+    finding = _by_majority(leader, _pooled(shares, results), compare)
+    if not finding.is_disputed:
+        return finding
     own = {c: share for c, share in shares.items() if layout_of(c) == layout_of(leader)}
     among_own = _by_majority(leader, _pooled(own, results), compare)
-    return among_own if among_own.fault else verdict
+    return among_own if among_own.fault else finding
 
 
 def _pooled(
     shares: Mapping[Candidate, Fraction], results: Mapping[Candidate, Hashable]
 ) -> dict[Candidate, Fraction]:
-    """One config speaks for each distinct result, with the shares of all that give it."""
+    """Pick one config for each distinct result, and give it the shares of all that have it."""
     firsts: dict[Hashable, Candidate] = {}
     weights: dict[Candidate, Fraction] = defaultdict(Fraction)
     for candidate in sorted(shares, key=str):  # not in the order in which they compiled
@@ -92,16 +70,16 @@ def _pooled(
 
 def _by_majority(
     leader: Candidate, weights: Mapping[Candidate, Fraction], compare: Compare
-) -> Verdict:
+) -> Finding:
     relations = {other: compare(leader, other) for other in weights}
     for other, relation in relations.items():
         if relation is Relation.PART:
-            return Verdict(f"it writes only part of what {other} writes")
+            return Finding(f"it writes only part of what {other} writes")
     counted = {c: count for c, count in weights.items() if relations[c] is not Relation.WHOLE}
     total = sum(counted.values())
     dissenters = {c: n for c, n in counted.items() if relations[c] is Relation.DIFFERENT}
     if 2 * sum(dissenters.values()) < total:
-        return Verdict()
+        return Finding()
     # Boyer and Moore's count finds a majority in one pass; every comparison costs launches.
     rival, lead = leader, Fraction()
     for other, count in dissenters.items():
@@ -110,5 +88,5 @@ def _by_majority(
             rival, lead = other, -lead
     agreeing = sum(n for c, n in dissenters.items() if compare(rival, c) is Relation.SAME)
     if 2 * agreeing > total:
-        return Verdict(f"a majority of the configs, such as {rival}, agree on another result")
-    return Verdict(contested=True)
+        return Finding(f"a majority of the configs, such as {rival}, agree on another result")
+    return Finding(is_disputed=True)

@@ -1,4 +1,4 @@
-"""A config's first launch can be made in another process, on copies of the arguments.
+"""Tries a launch in another process, on copies of the arguments, where it may crash or hang.
 
 CUDA IPC would save the copying, but would let a stray write reach the caller's other tensors.
 """
@@ -13,42 +13,54 @@ import tempfile
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from types import SimpleNamespace
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from triton.compiler import CompiledKernel
 
-from tilewright._autotune.call import Call
-from tilewright._autotune.configs import Config
 from tilewright._core.trial import CandidateError, Status
-from tilewright._gpu.scratch import allocate_scratch_on
-from tilewright._gpu.snapshot import is_alive
+from tilewright._gpu.snapshot import digest, is_alive
 from tilewright._gpu.workers import start_module
 
+if TYPE_CHECKING:  # which imports Triton, and an op's search must not
+    from tilewright._tuner.launch import KernelLaunch
+
 HANG_S = 10
+MAX_BYTES = 2**30  # of arguments that are moved unasked; they reach the other process in a file
+
+
+def can_isolate(launch: "KernelLaunch") -> bool:
+    """Whether all that a launch touches can be copied to another process, and quickly."""
+    storage_bytes = sum(tensor.untyped_storage().nbytes() for _, tensor, _ in launch.tensors)
+    return storage_bytes <= MAX_BYTES and not launch.follows_addresses
 
 
 class Quarantine:
-    def __init__(self, call: Call, hooked: bool) -> None:
-        """If `hooked`, memory may differ from one config's start to the next's."""
-        self._call, self._hooked = call, hooked
-        self._file = tempfile.NamedTemporaryFile(prefix="tilewright-")  # noqa: SIM115
-        self._saved: dict[int, Tensor] = {}
-        self._process: subprocess.Popen[bytes] | None = None
-        if not call.interpreted:
-            self._start()  # it takes seconds, which hide behind the compiling
+    """The other process. It starts when it is first needed, and again after each failure."""
 
-    def try_out(self, config: Config, kernel: Any) -> None:
-        """This raises CandidateError if the launch is fatal, or cannot be made at all."""
-        if self._call.interpreted:
-            _raise_if_fatal(_status_of_fork(lambda: self._call.run(config)))
+    def __init__(self, where: torch.device, is_interpreted: bool) -> None:
+        self._where, self._is_interpreted = where, is_interpreted
+        self._file: IO[bytes] | None = None
+        self._in_file: dict[int, int] = {}  # each storage's digest, by its address
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        if self._process or self._is_interpreted:
             return
-        if kernel is None:
+        self._file = self._file or tempfile.NamedTemporaryFile(prefix="tilewright-")  # noqa: SIM115
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = start_module(theirs, __name__, str(self._where.index), self._file.name)
+
+    def try_out(self, launch: "KernelLaunch") -> None:
+        """Make a launch there. Raises CandidateError if it is fatal, or cannot be made at all."""
+        if self._is_interpreted:
+            _raise_if_fatal(_status_of_fork(launch.run))
+            return
+        if launch.compiled is None:
             raise CandidateError(Status.LAUNCH_ERROR, "isolate cannot see through its decorators")
-        if self._process is None:
-            self._start()
-        request, has_begun = self._request(config, kernel), False
+        self.start()
+        request, has_begun = self._request(launch), False
         try:
             self._connection.send_bytes(request)
             has_begun = self._connection.recv()
@@ -63,14 +75,8 @@ class Quarantine:
 
     def close(self) -> None:
         self._stop()
-        self._file.close()
-
-    def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = start_module(
-                theirs, __name__, str(self._call.where.index), self._file.name
-            )
+        if self._file:
+            self._file.close()
 
     def _stop(self) -> int | None:
         process, self._process = self._process, None
@@ -80,8 +86,9 @@ class Quarantine:
         process.kill()
         return process.wait()
 
-    def _request(self, config: Config, kernel: Any) -> bytes:
-        values, storages = self._call.jit_values(config), {}
+    def _request(self, launch: "KernelLaunch") -> bytes:
+        """Pickle a launch. Its tensors' storages go into the file, unless they are there."""
+        kernel, values, storages = launch.compiled, launch.values, {}
 
         class Packer(pickle.Pickler):
             def persistent_id(self, item: Any) -> Any:
@@ -96,16 +103,17 @@ class Quarantine:
         signature = {name: _plain(kind, kind) for name, kind in kernel.src.signature.items()}
         arguments = [_plain(kind, values[name], None) for name, kind in signature.items()]
         source = SimpleNamespace(signature=signature, constants=dict.fromkeys(kernel.src.constants))
-        launch = (source, kernel.metadata_group, kernel.hash, self._call.grid(config), arguments)
-        Packer(buffer := io.BytesIO()).dump(launch)
-        if self._hooked or storages.keys() != self._saved.keys():
+        buffer = io.BytesIO()
+        Packer(buffer).dump((source, kernel.metadata_group, kernel.hash, launch.grid, arguments))
+        digests = {address: digest(memory) for address, memory in storages.items()}
+        if self._file and digests != self._in_file:
             torch.save(storages, self._file.name)
-            self._saved = storages
+            self._in_file = digests
         return buffer.getvalue()
 
 
 def _plain(kind: Any, value: Any, constant: Any = "constexpr") -> Any:
-    """Named tuples and constants are removed, as the worker might be unable to unpickle them."""
+    """Remove named tuples and constants, as the other process might be unable to unpickle them."""
     if isinstance(kind, tuple):
         return tuple(_plain(*pair, constant) for pair in zip(kind, value, strict=True))
     return constant if kind == "constexpr" else value
@@ -119,7 +127,7 @@ def _raise_if_fatal(status: int) -> None:
 
 
 def _status_of_fork(launch: Callable[[], Any]) -> int:
-    """The interpreter's memory is the host's, of which a fork has its own copy."""
+    """Launch in a fork, which has its own copy of the interpreter's memory, and give its status."""
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     try:
@@ -132,7 +140,10 @@ def _status_of_fork(launch: Callable[[], Any]) -> int:
 
 
 def _serve(caller: Connection, device_index: int, memory_file: str) -> None:
-    torch.cuda.set_device(where := torch.device("cuda", device_index))
+    from tilewright._gpu.scratch import allocate_scratch_on  # imports Triton
+
+    where = torch.device("cuda", device_index)
+    torch.cuda.set_device(where)
     torch.zeros(1, device="cuda")
     allocate_scratch_on(where)
     while True:
@@ -151,6 +162,8 @@ def _serve(caller: Connection, device_index: int, memory_file: str) -> None:
 
 
 def _launch(request: bytes, storages: dict[int, Tensor]) -> None:
+    from triton.compiler import CompiledKernel
+
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
             address, dtype, layout = reference

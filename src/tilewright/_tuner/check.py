@@ -1,0 +1,296 @@
+"""Checks a candidate's results against a reference, or against the other candidates' results."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilewright._core.errors import ArgumentError
+from tilewright._core.search.agreement import Finding, Relation, overall, vote
+from tilewright._core.trial import Candidate
+from tilewright._gpu import closeness
+from tilewright._gpu.snapshot import digest, extent_of, spare_copy
+from tilewright._torch.tensors import tree_leaves
+from tilewright._tuner.memory import GuardedRun, Memory, Outcome, Output
+from tilewright._tuner.options import Options
+
+# Each tensor under its place: its position among those returned, or the output that it is.
+Results = dict[int | Output, Tensor]
+
+
+class CannotCheckError(ArgumentError):
+    """The check itself is at fault, which says nothing about the candidate in hand."""
+
+
+class Checker:
+    """Decides whether results are right. This base class finds no fault with any."""
+
+    needs_every_result = False  # so candidates that were timed in an earlier search must run too
+
+    def warm_up(self) -> None:
+        """Load the kernels that the check uses, while the candidates are still compiling."""
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> str | None:
+        """Take in a candidate's first run, and say what is wrong with it, if that shows yet."""
+        return None
+
+    def record_duplicate(self, candidate: Candidate, original: Candidate) -> None:
+        """Note that a candidate is not run, as it would do just what another does."""
+
+    def forget(self, candidate: Candidate) -> None:
+        """Take back the record of a candidate that has since failed."""
+
+    def check(self, leader: Candidate) -> Finding:
+        """Decide whether the fastest candidate may win."""
+        return Finding()
+
+    def results_differ(self) -> bool:
+        return False
+
+
+def checker_for(
+    options: Options,
+    memory: Memory,
+    runs: Mapping[Candidate, GuardedRun],
+    reference: GuardedRun,
+    layout_of: Callable[[Candidate], Hashable],
+) -> Checker:
+    """Make the check that a user has asked for. `reference` runs `options.verify`."""
+    if callable(options.verify):
+        return ByReference(memory, runs, options.scratch, reference)
+    if options.verify:
+        return ByAgreement(memory, runs, options.scratch, layout_of)
+    return Checker()
+
+
+class _Comparison(Checker):
+    """Compares all that a run returns or writes, allowing for rounding."""
+
+    def __init__(
+        self, memory: Memory, runs: Mapping[Candidate, GuardedRun], scratch: Collection[Any]
+    ) -> None:
+        self._memory, self._runs, self._scratch = memory, runs, scratch
+        self._is_first = True
+
+    def warm_up(self) -> None:
+        closeness.warm_up(self._memory.where, frozenset(self._memory.dtypes))
+
+    def _with_poison(self, candidate: Candidate, outcome: Outcome) -> Outcome:
+        """Run the first candidate again, if it left an output as it was."""
+        is_first, self._is_first = self._is_first, False
+        if is_first and self._memory.poison_unchanged():
+            return self._memory.run(self._runs[candidate])
+        return outcome
+
+    def _results(self, outcome: Outcome) -> Results:
+        results: Results = dict(enumerate(tensors_returned(outcome.returned)))
+        results.update({o: o.tensor for o in outcome.outputs if not self._is_scratch(o)})
+        return results
+
+    def _is_scratch(self, output: Output) -> bool:
+        """A kernel's scratch space is named, and a function's is given as tensors."""
+        start, end = extent_of(output.tensor)
+        for given in self._scratch:
+            if isinstance(given, Tensor):
+                first, last = extent_of(given)
+                if first <= start and end <= last:
+                    return True
+            elif given == output.name:
+                return True
+        return False
+
+    def _relate(self, kept: Tensor, live: Tensor) -> Relation:
+        if (kept.shape, kept.dtype) != (live.shape, live.dtype):
+            return Relation.DIFFERENT
+        memory, dtype = self._memory, live.dtype.to_real()
+        floats = [each for each in (dtype, *memory.dtypes) if each.is_floating_point]
+        allowed = closeness.tolerance(dtype, floats or [torch.float64], memory.has_atomics)
+        return closeness.relate(kept, live, memory.start_of(live), allowed)
+
+
+class ByAgreement(_Comparison):
+    """Lets the candidates vote. Those whose results have equal digests need no comparing."""
+
+    needs_every_result = True
+
+    def __init__(
+        self,
+        memory: Memory,
+        runs: Mapping[Candidate, GuardedRun],
+        scratch: Collection[Any],
+        layout_of: Callable[[Candidate], Hashable],
+    ) -> None:
+        super().__init__(memory, runs, scratch)
+        self._layout_of = layout_of
+        self._digests: dict[Candidate, Hashable] = {}
+        self._relations: dict[tuple[Hashable, Hashable], Relation] = {}
+        self._kept: tuple[Candidate, Results] | None = None
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> None:
+        results = self._results(self._with_poison(candidate, outcome))
+        regions = dict.fromkeys(place.region for place in results if isinstance(place, Output))
+        written = [digest(region.live) for region in regions]
+        returned = [_digest_of(results[place]) for place in results if isinstance(place, int)]
+        self._digests[candidate] = (tuple(written), tuple(returned))
+
+    def record_duplicate(self, candidate: Candidate, original: Candidate) -> None:
+        self._digests[candidate] = self._digests[original]
+
+    def forget(self, candidate: Candidate) -> None:
+        self._digests.pop(candidate, None)
+
+    def check(self, leader: Candidate) -> Finding:
+        return vote(leader, self._digests, self._layout_of, self._compare)
+
+    def results_differ(self) -> bool:
+        distinct = list({digest: c for c, digest in self._digests.items()}.values())
+        return any(self._compare(distinct[0], c) is not Relation.SAME for c in distinct[1:])
+
+    def _compare(self, ours: Candidate, theirs: Candidate) -> Relation:
+        pair = (self._digests[ours], self._digests[theirs])
+        if pair[0] == pair[1]:
+            return Relation.SAME
+        if pair not in self._relations:
+            self._relations[pair] = self._run_both(ours, theirs)
+        return self._relations[pair]
+
+    def _run_both(self, ours: Candidate, theirs: Candidate) -> Relation:
+        if self._kept is None or self._kept[0] != ours:
+            self._kept = None  # so that there is one copy at a time
+            self._kept = (ours, _copies(self._results(self._memory.run(self._runs[ours]))))
+        kept, live = self._kept[1], self._results(self._memory.run(self._runs[theirs]))
+        for place in live.keys() - kept.keys():
+            if isinstance(place, Output):  # which `ours` has never written
+                kept[place] = self._memory.start_of(place.tensor)
+        if kept.keys() != live.keys():
+            return Relation.DIFFERENT
+        return overall(self._relate(kept[place], live[place]) for place in live)
+
+
+class ByReference(_Comparison):
+    """Compares every candidate with what the user's own function returns or writes."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        runs: Mapping[Candidate, GuardedRun],
+        scratch: Collection[Any],
+        reference: GuardedRun,
+    ) -> None:
+        super().__init__(memory, runs, scratch)
+        self._reference = reference
+        self._expected: Results = {}
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> str | None:
+        if not self._expected:
+            self._expected = self._expect(self._with_poison(candidate, outcome))
+            outcome = self._memory.run(self._runs[candidate])
+        results = self._results(outcome)
+        wanted = _returned_shapes(self._expected)
+        if wanted and wanted != _returned_shapes(results):
+            return f"it returns the shapes {_returned_shapes(results)}, and the reference {wanted}"
+        for place, expected in self._expected.items():
+            live = results[place]
+            if self._relate(expected.to(live.dtype), live) is not Relation.SAME:
+                name = place.name if isinstance(place, Output) else f"output {place}"
+                return f"{name} differs from the reference"
+        return None
+
+    def _expect(self, first: Outcome) -> Results:
+        """Run the reference, and match its results with those of a candidate's `first` run."""
+        outputs = [place for place in self._results(first) if isinstance(place, Output)]
+        changed = [output for output in outputs if not output.region.is_unchanged()]
+        try:
+            outcome = self._memory.run(self._reference)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise CannotCheckError(f"verify raised {error!r}") from error
+        returned = dict(enumerate(tensors_returned(outcome.returned)))
+        if not has_tensors(outcome.returned):
+            if not outputs and not returned:
+                raise CannotCheckError("verify must return the tensors that are right")
+            return _copies(returned | {output: output.tensor for output in outputs})
+        if has_tensors(first.returned):
+            return _copies(dict(returned.items()))
+        return _as_outputs(outcome.returned, outputs, changed)
+
+
+def tensors_returned(value: Any) -> list[Tensor]:
+    """List the tensors, arrays and numbers in what a function has returned, each as a tensor."""
+    leaves = _leaves(value, seen=set())
+    return [x.detach() if isinstance(x, Tensor) else torch.as_tensor(np.array(x)) for x in leaves]
+
+
+def has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor | np.ndarray) for leaf in _leaves(value, seen=set()))
+
+
+def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Walk containers, dataclasses and the attributes of other objects."""
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, np.ndarray | np.generic):
+            if leaf.dtype.kind in "biufc":
+                yield np.asarray(leaf)
+        elif isinstance(leaf, Tensor | int | float):
+            yield leaf
+        elif id(leaf) not in seen and not isinstance(leaf, type | ModuleType):
+            seen.add(id(leaf))
+            yield from _leaves(_contents(leaf), seen)
+
+
+def _contents(holder: Any) -> list[Any]:
+    if isinstance(holder, Mapping):
+        return list(holder.values())
+    if isinstance(holder, list | tuple):
+        return list(holder)
+    if dataclasses.is_dataclass(holder):
+        return [getattr(holder, field.name, None) for field in dataclasses.fields(holder)]
+    slots = [getattr(holder, name, None) for name in getattr(type(holder), "__slots__", ())]
+    return [*getattr(holder, "__dict__", {}).values(), *slots]
+
+
+def _as_outputs(returned: Any, outputs: list[Output], changed: list[Output]) -> Results:
+    """Match what a reference has returned with the tensors that the candidates write."""
+    if isinstance(returned, Mapping):
+        unknown = returned.keys() - {output.name for output in outputs}
+        if unknown:
+            raise CannotCheckError(
+                f"verify returned {unknown.pop()!r}, which the kernel does not write"
+            )
+        return {o: _shaped_as(o, returned[o.name]) for o in outputs if o.name in returned}
+    values = tensors_returned(returned)
+    if len(values) != len(outputs):  # without the IR, every argument counts as an output
+        outputs = changed
+    if len(values) != len(outputs):
+        raise CannotCheckError("verify must return a dict from outputs' names to their values")
+    return {o: _shaped_as(o, value) for o, value in zip(outputs, values, strict=True)}
+
+
+def _shaped_as(output: Output, value: Tensor) -> Tensor:
+    shape = tuple(output.tensor.shape)
+    if value.numel() != output.tensor.numel():
+        raise CannotCheckError(
+            f"verify returned a tensor of shape {tuple(value.shape)} for {output.name}, "
+            f"which is {shape}"
+        )
+    return spare_copy(value.detach()).reshape(shape)
+
+
+def _returned_shapes(results: Results) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for place, tensor in results.items() if isinstance(place, int)]
+
+
+def _copies(results: Mapping[Any, Tensor]) -> Results:
+    return {place: spare_copy(tensor) for place, tensor in results.items()}
+
+
+def _digest_of(tensor: Tensor) -> Hashable:
+    if not tensor.numel():
+        return tensor.shape
+    flat = spare_copy(tensor).contiguous().view(-1)
+    return tensor.shape, digest(flat.view(torch.uint8))
