@@ -24,10 +24,10 @@ import transformers
 
 from tilewright import ArgumentError
 from tilewright._core.device import named
-from tilewright._workloads.moe import files
-from tilewright._workloads.moe.engines import Engine, folder_of
-from tilewright._workloads.moe.experts import BATCH_SIZES
-from tilewright._workloads.moe.model import experts_of
+from tilewright._engines import files
+from tilewright._engines.engines import Engine, folder_of
+from tilewright._engines.experts import BATCH_SIZES
+from tilewright._engines.model import experts_of
 
 TINY = {"model_type": "mixtral", "hidden_size": 128, "intermediate_size": 256}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}

@@ -60,4 +60,4 @@ def test_each_folder_of_tests_has_its_folder_of_source():
 def test_ci_chooses_tests_by_marker_and_not_by_substring():
     """`-k "not t4"` would also leave out every test of int4."""
     script = (TESTS.parent / ".ci" / "run").read_text()
-    assert 'scripts/test -m "not oldest_only"' in script and " -k " not in script
+    assert 'scripts/test -m "private_api and not oldest_only"\n' in script and " -k " not in script

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import tilewright
 from tilewright import ArgumentError, ops
+from tilewright._cases.options import Options
 from tilewright._core.store import catalogue
 from tilewright._core.store.bundle import Bundle
 from tilewright._core.store.entry import Entry, Scope
@@ -22,7 +23,6 @@ from tilewright._core.store.folder import Store, entry_id
 from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._sweeps import files as sweep_files
 from tilewright._workloads import files
-from tilewright._workloads.options import Options
 
 FIXTURES = Path(__file__).parent / "fixtures"
 seeded = settings(

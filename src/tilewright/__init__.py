@@ -19,7 +19,7 @@ if _typing.TYPE_CHECKING:
     from tilewright._explain.explain import explain
     from tilewright._models.convert import convert
     from tilewright._models.loading import from_pretrained
-    from tilewright._workloads.warm_up import warm_up
+    from tilewright._serving.warm_up import warm_up
 
 __version__ = "0.2.0"
 __all__ = [
@@ -51,7 +51,7 @@ _MODULES = {
     "from_pretrained": "_models.loading",
     "space": "_autotune.space",
     "tune": "_autotune.function.tune",
-    "warm_up": "_workloads.warm_up",
+    "warm_up": "_serving.warm_up",
 }
 
 _register_backend()

@@ -11,6 +11,8 @@ from tilewright._core.search.stragglers import Evidence, likeliest_first
 from tilewright._core.store.folder import read_entry
 from tilewright._core.trial import Candidate, Status, Trial
 
+pytestmark = pytest.mark.private_api
+
 HEADER = f"""
 import sys
 sys.path.insert(0, {str(TESTS)!r})

@@ -32,6 +32,8 @@ from user_kernels import (
 
 import tilewright
 
+pytestmark = pytest.mark.private_api
+
 
 def test_the_signature_starts_with_tritons():
     ours, stock = (inspect.signature(f).parameters for f in (tilewright.autotune, triton.autotune))

@@ -31,6 +31,8 @@ from user_kernels import (
 import tilewright
 from tilewright._core.store import catalogue
 
+pytestmark = pytest.mark.private_api
+
 
 @triton.jit
 def add_every(x, step, n, BLOCK: tl.constexpr):

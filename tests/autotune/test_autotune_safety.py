@@ -1,6 +1,5 @@
 """What only a kernel has among the guards: hooks, `do_bench` and references by name."""
 
-
 import pytest
 import torch
 import triton
@@ -20,6 +19,8 @@ from user_kernels import (
 )
 
 import tilewright
+
+pytestmark = pytest.mark.private_api
 
 
 def tuned(kernel, *sizes, **options):

@@ -32,6 +32,8 @@ from user_kernels import (
 
 import tilewright
 
+pytestmark = pytest.mark.private_api
+
 SIZES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 

@@ -12,6 +12,8 @@ from user_kernels import Judge, add_one, blocks, double, winner, zeros
 
 import tilewright
 
+pytestmark = pytest.mark.private_api
+
 
 @pytest.fixture(autouse=True)
 def _stock_afterwards():

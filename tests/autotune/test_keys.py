@@ -8,6 +8,8 @@ from user_kernels import blocks, cover, zeros
 
 import tilewright
 
+pytestmark = pytest.mark.private_api
+
 SOURCE = """
 import triton
 import triton.language as tl

@@ -5,6 +5,8 @@ import json
 import pytest
 from helpers import TESTS, run_python
 
+pytestmark = pytest.mark.private_api
+
 FIRST = "double double"
 FORWARD = "add_one add_one double double"
 BOTH = "add_one add_one add_one atomic_sum atomic_sum double double scale scale"

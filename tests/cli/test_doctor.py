@@ -15,6 +15,8 @@ from tilewright._core import settings
 from tilewright._core.patches import PATCHES
 from tilewright._core.store import catalogue
 
+pytestmark = pytest.mark.private_api
+
 
 @pytest.fixture
 def problems(command, monkeypatch):

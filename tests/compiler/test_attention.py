@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tilewright._compiler.attention import simplify_attention
 
-pytestmark = pytest.mark.usefixtures("new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler")]
 
 
 def simplified(function, *args, **options):

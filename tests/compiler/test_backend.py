@@ -17,7 +17,7 @@ from tilewright._compiler.backend import _our_options
 from tilewright._core.store import catalogue
 
 FP32, LAST = torch.float32, torch.channels_last
-pytestmark = pytest.mark.usefixtures("new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler")]
 
 
 class Network(nn.Module):

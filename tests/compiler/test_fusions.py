@@ -23,7 +23,7 @@ from tilewright.ops._framework.inspection import task_of
 from tilewright.ops._fused.problem import INPUTS
 
 FP32 = torch.float32
-pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_compiler")]
 
 
 def rewriting(function, **options):

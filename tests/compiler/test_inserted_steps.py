@@ -23,7 +23,7 @@ from tilewright import ops
 
 FP32 = torch.float32
 STEPS_A_KIND = int(os.environ.get("INSERTED_STEPS", 1))
-pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_compiler")]
 
 
 def floats(*shapes):

@@ -12,13 +12,13 @@ from torch.nn import functional as f
 
 import tilewright
 from tilewright import ops
-from tilewright._compiler.problems import pays
+from tilewright._compiler.problems import outlook_of, pays
 from tilewright._compiler.rewrite import rewrite
 from tilewright._core.device import DEVICES
 from tilewright.ops._matmul.task import MatmulTask
 
 FP32, FP8 = torch.float32, torch.float8_e4m3fn
-pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_compiler")]
 
 
 def rewritten(function, *args, expected=None, atol=2e-2):
@@ -254,4 +254,4 @@ def test_a_form_that_is_predicted_to_lose_still_races(mode, races):
     task = MatmulTask(dense_problem(4096, 4096, 4096, "fp16", activation="relu"), DEVICES["t4"])
     assert task.rank(("triton", "torch"), "default")[0].candidate.backend == "torch"
     with tilewright.settings(mode=mode, backends="triton,torch"):
-        assert pays(task) is races
+        assert pays(task, outlook_of(task, "")) is races

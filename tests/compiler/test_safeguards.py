@@ -11,7 +11,7 @@ from tilewright._compiler import backend, undo
 from tilewright._compiler.fusions import fuse
 
 FP32 = torch.float32
-pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_compiler")]
 
 
 def graphs_of(function, *shapes, dtype=FP32):

@@ -12,10 +12,10 @@ from user_kernels import add_one, add_through_table, blocks, cover, double, ramp
 
 import tilewright
 from tilewright import ops
+from tilewright._cases.cases import Case
+from tilewright._cases.conv_cases import ConvCase
 from tilewright._core.device import DEVICES
 from tilewright._tuner.buckets import choose
-from tilewright._workloads.cases import Case
-from tilewright._workloads.conv_cases import ConvCase
 
 
 def hopper_ops():

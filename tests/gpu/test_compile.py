@@ -23,6 +23,8 @@ from tilewright.ops._gemm.plan import Planner
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._matmul.task import MatmulTask
 
+pytestmark = pytest.mark.private_api
+
 H100 = DEVICES["h100"]
 ARCHITECTURES = ("h100", "b200", "mi300x")  # the ones that a new Triton changes most
 BIAS = Operand.of("fp16", (1, 200, 4096), (0, 0, 1))
@@ -102,7 +104,7 @@ def test_the_compiler_has_the_last_word_on_shared_memory():
 PAIRED = """
 from tilewright._core.device import DEVICES
 from tilewright._triton.compiler import compile_kernel
-from tilewright._workloads.cases import Case
+from tilewright._cases.cases import Case
 task = Case("mm", (4096, 4096, 4096)).task(DEVICES["h100"])
 ranking = task.rank(("triton",), "default")
 paired = next(e.candidate for e in ranking if "cluster" in dict(e.candidate.params))

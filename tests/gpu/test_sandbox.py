@@ -15,6 +15,8 @@ from helpers import run_python
 from tilewright._gpu import sandbox
 from tilewright._gpu.sandbox import in_sandbox
 
+pytestmark = pytest.mark.private_api
+
 
 def attempt(action):
     def work(send):

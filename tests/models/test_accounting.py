@@ -29,6 +29,8 @@ import tilewright
 from tilewright import ArgumentError, ops
 from tilewright._core.device import named
 
+pytestmark = pytest.mark.private_api
+
 IDS = torch.tensor([[3, 9, 4, 17, 21, 8]])
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}

@@ -16,6 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright
 from tilewright._core.store import catalogue
 
+pytestmark = pytest.mark.private_api
+
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
 
 RANKS = """

@@ -14,6 +14,8 @@ from helpers import WHERE
 
 from tilewright import ArgumentError
 
+pytestmark = pytest.mark.private_api
+
 SAMPLE = 40  # edits of each checkpoint
 TYPES = [torch.float16, torch.float32, torch.int32, torch.int64, torch.int8, torch.uint8]
 TYPES += [torch.float8_e4m3fn, torch.float8_e5m2]

@@ -25,6 +25,8 @@ import tilewright
 from tilewright import ArgumentError
 from tilewright._compiler.listing import tasks_of
 
+pytestmark = pytest.mark.private_api
+
 
 def changed(folder, name, change):
     config = json.loads((FOLDER / name / "config.json").read_text())

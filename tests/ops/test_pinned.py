@@ -7,7 +7,6 @@ import pinned
 import pytest
 import triton
 
-pytestmark = pytest.mark.oldest_only  # the machine code is pinned for that Triton
 PINS = json.loads(pinned.FILE.read_text())
 
 

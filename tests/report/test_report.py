@@ -5,13 +5,13 @@ from html.parser import HTMLParser
 
 from helpers import DEVICE, FIXTURES, run_python
 
+from tilewright._cases.options import Options
 from tilewright._core.store import catalogue
 from tilewright._core.store.bundle import Bundle
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.trial import Candidate, Status, Trial
 from tilewright._tuner.keys import store_key
 from tilewright._workloads import files
-from tilewright._workloads.options import Options
 
 BUNDLE = FIXTURES / "bundle-format-1.jsonl"
 MARKUP = '<script>alert("$x$")</script>'

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 MIB = 2**20
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("size", [256, 2048])
 def test_a_kernel_ties_with_itself(size):
     run = partial(torch.mm, *operands(size, size, size))
@@ -23,6 +24,7 @@ def test_a_kernel_ties_with_itself(size):
     assert first == pytest.approx(second, rel=0.02)
 
 
+@pytest.mark.smoke
 def test_host_time_is_left_out():
     prompt = partial(torch.mm, *operands(1024, 1024, 1024))
 
@@ -34,6 +36,7 @@ def test_host_time_is_left_out():
     assert times["tardy"] == pytest.approx(times["prompt"], rel=0.2)
 
 
+@pytest.mark.smoke
 def test_l2_is_cold():
     """The second of two runs finds its operands in L2, so a pair takes well under twice one."""
     once = partial(torch.mm, *operands(16, 4096, DEVICE.l2_bytes // 4 // 8192))

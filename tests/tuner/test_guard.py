@@ -33,9 +33,10 @@ from tilewright._core.store import catalogue
 MIB = 2**20
 SLOW = 20_000 if WHERE.type == "cuda" else 60  # turns of a loop that make a config lose
 
-pytestmark = pytest.mark.parametrize("front", FRONTS)
+pytestmark = [pytest.mark.private_api, pytest.mark.parametrize("front", FRONTS)]
 
 
+@pytest.mark.smoke
 def test_in_place_kernels_run_as_if_once(front, caplog):
     x, total, aliased = zeros(100), zeros(1), ramp(100)
     rng, version = torch.get_rng_state(), x._version

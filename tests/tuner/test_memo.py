@@ -1,10 +1,13 @@
 from itertools import product
 
+import pytest
 import torch
 from helpers import WHERE
 
 from tilewright import ops
 from tilewright._tuner.memo import Memo
+
+pytestmark = pytest.mark.private_api
 
 
 def test_one_key_tells_absent_and_misaligned_tensors_apart():

@@ -17,6 +17,8 @@ from tilewright._tuner.buckets import choose
 from tilewright._tuner.keys import store_key
 from tilewright.ops._matmul.task import MatmulTask
 
+pytestmark = pytest.mark.private_api
+
 CONDEMNED = pytest.mark.parametrize("status", [Status.WRONG, Status.FATAL])
 
 

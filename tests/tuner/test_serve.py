@@ -20,13 +20,15 @@ from tilewright._core.search import buckets
 from tilewright._core.store import catalogue
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.trial import Trial
+from tilewright._serving.warm_up import plans_of
 from tilewright._tuner import policy
 from tilewright._tuner.buckets import HERE, _among_winners, bucket_of, shipped, shipped_ranking
 from tilewright._tuner.keys import store_key
 from tilewright._tuner.op import OpTunable
-from tilewright._workloads.warm_up import plans_of
 from tilewright.ops._framework import watching
 from tilewright.ops._framework.inspection import task_of
+
+pytestmark = pytest.mark.private_api
 
 H100 = DEVICES["h100"]
 

@@ -13,6 +13,7 @@ from helpers import DEVICE, TESTS, dense_problem, operands, run_python
 
 import tilewright
 from tilewright import ArgumentError, NotTunedError, ops
+from tilewright._cases.options import Options
 from tilewright._core.store import catalogue
 from tilewright._core.store.bundle import Bundle
 from tilewright._core.store.entry import Entry, Scope
@@ -22,7 +23,6 @@ from tilewright._tuner.bench import Bench
 from tilewright._tuner.keys import store_key
 from tilewright._tuner.policy import open_store
 from tilewright._workloads import files
-from tilewright._workloads.options import Options
 from tilewright.ops._matmul.task import MatmulTask
 
 HERE = TESTS

@@ -9,6 +9,7 @@ import pytest
 from helpers import TESTS, run_python
 
 from tilewright import ArgumentError
+from tilewright._cases.cases import Case
 from tilewright._cli.tune import with_ray_address
 from tilewright._core import settings
 from tilewright._core.device import DEVICES
@@ -20,7 +21,6 @@ from tilewright._core.store.entry import Scope
 from tilewright._core.store.folder import Store, card_name
 from tilewright._sweeps import files as sweep_files
 from tilewright._tuner.keys import platform_key, store_key
-from tilewright._workloads.cases import Case
 from tilewright._workloads.worker import Worker
 
 HERE = Path(__file__).parent

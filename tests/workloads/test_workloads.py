@@ -9,9 +9,9 @@ from every_config import Forced
 from helpers import FIXTURES
 
 from tilewright import ArgumentError, ops
+from tilewright._cases.options import Options
 from tilewright._core.device import DEVICES
 from tilewright._workloads import files
-from tilewright._workloads.options import Options
 
 CLEAN = "M,N,K,op,dtype\n16,4096,512,mm,bf16\n1000,64,32,linear,fp16\n"
 LLAMA = json.loads((FIXTURES / "llama-3-8b-config.json").read_text())

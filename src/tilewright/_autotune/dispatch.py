@@ -1,6 +1,7 @@
 """Launches an autotuned kernel: looks its key's config up. A new key goes to the tuner."""
 
 import logging
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from statistics import quantiles
@@ -39,6 +40,7 @@ logger = logging.getLogger("tilewright")
 Key = tuple[Any, ...]
 
 TUNERS: WeakSet[Any] = WeakSet()  # all that tune our way
+_DEFINING = threading.Lock()  # threads share a kernel's results, even if those do not persist
 
 
 def _conditions() -> Hashable:
@@ -88,8 +90,9 @@ class State:
             )
 
     def tunable(self, call: Call) -> KernelTunable:
-        if self._definition is None:  # which digests the source, so not at import
-            self._definition = KernelDefinition(call.tuner, self.options)
+        with _DEFINING:
+            if self._definition is None:  # which digests the source, so not at import
+                self._definition = KernelDefinition(call.tuner, self.options)
         return KernelTunable(call, self._definition)
 
     def cached(self, tuner: Any, key: Key) -> Config:

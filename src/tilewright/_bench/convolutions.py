@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from tilewright._bench.kernels import Row, compare, shapes, task_here
+from tilewright._cases.conv_cases import ConvCase
 from tilewright._gpu.race import race
 from tilewright._tuner.buckets import start_early
-from tilewright._workloads.conv_cases import ConvCase
 
 
 def layers(suite: str, **others: Any) -> Iterator[ConvCase]:

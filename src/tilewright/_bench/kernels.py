@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from tilewright._bench.fresh import wall_s
+from tilewright._cases.cases import AnyCase, Case
 from tilewright._core.settings import settings
 from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
 from tilewright._gpu.timer import Run
 from tilewright._tuner.buckets import choose, start_early
 from tilewright._tuner.task import Task
-from tilewright._workloads.cases import AnyCase, Case
 
 Row = dict[str, Any]
 

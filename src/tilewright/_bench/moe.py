@@ -17,13 +17,13 @@ from triton.runtime.errors import OutOfResources
 import tilewright
 from tilewright._bench.fresh import in_new_process, wall_s
 from tilewright._bench.kernels import Row
+from tilewright._engines.experts import BATCH_SIZES, MAX_TRIALS, Batch, Experts
+from tilewright._engines.layer import Layer
+from tilewright._engines.model import experts_of
+from tilewright._engines.space import fitting_space, whole_space
+from tilewright._engines.tuning import engine_here, tune_batch
 from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
-from tilewright._workloads.moe.experts import BATCH_SIZES, MAX_TRIALS, Batch, Experts
-from tilewright._workloads.moe.layer import Layer
-from tilewright._workloads.moe.model import experts_of
-from tilewright._workloads.moe.space import fitting_space, whole_space
-from tilewright._workloads.moe.tuning import engine_here, tune_batch
 
 # By name: the fields of its config.json that shape its experts, and its tensor-parallel size.
 MODELS: dict[str, tuple[dict[str, Any], int]] = {

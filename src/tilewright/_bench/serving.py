@@ -19,11 +19,11 @@ import tilewright
 from tilewright._bench import language_models
 from tilewright._bench.fresh import in_new_process, require, wall_s
 from tilewright._bench.kernels import Row, task_here
+from tilewright._cases.cases import Case
 from tilewright._core.store import catalogue
 from tilewright._gpu.probe import current_gpu
 from tilewright._gpu.race import race
 from tilewright._tuner.buckets import start_early
-from tilewright._workloads.cases import Case
 
 MAX_TOKENS = 4096
 REQUESTS = 200

@@ -17,7 +17,7 @@ from tilewright._bench import (
     tuning,
 )
 from tilewright._bench.whole_models import awq_decode, language_models
-from tilewright._workloads.moe.experts import ENGINES
+from tilewright._engines.experts import ENGINES
 
 Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
 

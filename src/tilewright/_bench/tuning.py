@@ -11,10 +11,10 @@ import torch
 
 from tilewright._bench.fresh import in_new_process, wall_s
 from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row, max_autotune
+from tilewright._cases.cases import Case
 from tilewright._core.device import MIB
 from tilewright._core.settings import current, settings
 from tilewright._core.store.folder import Store
-from tilewright._workloads.cases import Case
 
 FIRST_CASES = {
     "linear": Case("linear", (4096, 4096, 4096), activation="gelu"),

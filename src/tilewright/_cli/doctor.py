@@ -63,11 +63,11 @@ def _package(name: str) -> Finding:
 
 
 def _card_and_compiler() -> Iterator[Finding]:
+    from tilewright._cases.cases import Case
     from tilewright._core.model.calibration import constants_for
     from tilewright._gpu.probe import find_card, interpreting
     from tilewright._gpu.workers import usable_cores
     from tilewright._tuner.buckets import choose
-    from tilewright._workloads.cases import Case
 
     card, where = find_card(None)
     if where:

@@ -36,10 +36,10 @@ def explain(
 ) -> None:
     """Show the model's ranking and breakdown, beside any stored times. Needs no GPU."""
     # Imported here so that --help does not wait for torch.
+    from tilewright._cases import cases
     from tilewright._explain.explain import explain_task
     from tilewright._gpu.probe import find_card
     from tilewright._gpu.race import require_gpu
-    from tilewright._workloads import cases
 
     if measure and device:
         raise typer.BadParameter("--measure times this machine's GPU, so it takes no --device")

@@ -16,7 +16,7 @@ from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from tilewright._workloads.moe.experts import Batch
+    from tilewright._engines.experts import Batch
 
 SHORT_NAMES = {"num_warps": "warps", "num_stages": "stages", "GROUP_SIZE_M": "group"}
 COPIES = "SGLang then reads only this folder, so it has been given a copy of SGLang's own files."
@@ -53,18 +53,19 @@ def moe(
     """Tune the expert kernel of vLLM or SGLang for a model. An interrupted run resumes."""
     start = time.perf_counter()
     # Imported here so that --help does not wait for torch.
+    from tilewright._cases.cases import token_counts
+    from tilewright._engines import engines, files
+    from tilewright._engines.experts import BATCH_SIZES, ENGINES, MAX_TRIALS, Batch
+    from tilewright._engines.model import experts_of
     from tilewright._gpu.probe import find_card
-    from tilewright._workloads import hugging_face
-    from tilewright._workloads.moe import engines, files
-    from tilewright._workloads.moe.experts import BATCH_SIZES, ENGINES, MAX_TRIALS, Batch
-    from tilewright._workloads.moe.model import experts_of
+    from tilewright._models.config_file import config_of
 
     if (engine := engine.lower()) not in ENGINES:
         raise ArgumentError(f"--engine must be {' or '.join(ENGINES)}, not {engine!r}")
     engine_folder = engines.folder_of(engine)
-    sizes = BATCH_SIZES if tokens is None else sorted(set(hugging_face.token_counts(tokens)))
+    sizes = BATCH_SIZES if tokens is None else sorted(set(token_counts(tokens)))
     with settings.settings(mode="tune", effort=effort, store=store):
-        experts = experts_of(hugging_face.config_of(model), engine, tp, ep, dtype, fuse_shared)
+        experts = experts_of(config_of(model), engine, tp, ep, dtype, fuse_shared)
         trials = max_trials or MAX_TRIALS[settings.current().effort]
         batches = [Batch(experts, size, trials) for size in sizes]
         files.prepare(folder := output.absolute())
@@ -105,7 +106,7 @@ def _here(batches: Sequence["Batch"]) -> list[Row]:
 
 def _write(folder: Path, rows: list[Row], hidden: Path | None) -> list[Path]:
     """Write one card's files. `hidden` is the engine's own folder, if `folder` takes its place."""
-    from tilewright._workloads.moe import files
+    from tilewright._engines import files
 
     tuned, names = {row["tokens"]: row["config"] for row in rows}, rows[0]["files"]
     if hidden:

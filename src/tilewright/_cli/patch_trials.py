@@ -18,6 +18,8 @@ import tilewright
 from tilewright import ops
 from tilewright._autotune import install
 from tilewright._autotune.builds import Builder, KernelBuild
+from tilewright._cases.cases import Case
+from tilewright._cases.conv_cases import ConvCase
 from tilewright._core import patches
 from tilewright._core.device import DEVICES
 from tilewright._core.patches import Patch
@@ -26,8 +28,6 @@ from tilewright._gpu import program, sandbox
 from tilewright._gpu.probe import current_gpu
 from tilewright._torch import dry_run, hooks, kernels, operations
 from tilewright._triton import benchmarker, effects, interpreter, jit, launches, quiet
-from tilewright._workloads.cases import Case
-from tilewright._workloads.conv_cases import ConvCase
 from tilewright.ops._gemm.config import Config
 
 HOPPER = DEVICES["h100"]

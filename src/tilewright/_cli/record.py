@@ -35,11 +35,11 @@ def record(
 ) -> None:
     """Time every config of a space on this GPU, for `replay` and `calibrate --from`."""
     # Imported here so that --help does not wait for torch.
+    from tilewright._cases import cases
     from tilewright._gpu.capacity import check_memory
     from tilewright._gpu.probe import interpreting
     from tilewright._sweeps import files as sweep_files
     from tilewright._sweeps.measure import measure, timing_device
-    from tilewright._workloads import cases
 
     problems = cases.parse_workload(workload, sizes, dtype, layout, activation)
     with settings.settings(effort=effort):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilewright._cases.options import Options
 from tilewright._cli.options import (
     DEFAULT_WORKLOAD,
     Activation,
@@ -23,7 +24,6 @@ from tilewright._cli.options import (
 from tilewright._cli.output import Row, print_json, print_table, with_progress
 from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
-from tilewright._workloads.options import Options
 
 if TYPE_CHECKING:
     from tilewright._workloads.items import Item
@@ -111,21 +111,23 @@ def _items(
     workload: str, sizes: list[str] | None, options: Options
 ) -> tuple[Sequence["Item"], bool]:
     # Imported here so that --help does not wait for torch.
-    from tilewright._workloads import cases, files, hugging_face
+    from tilewright._cases import cases
+    from tilewright._models import config_file
+    from tilewright._workloads import files
 
     if workload.lower() in (*cases.OPS, cases.LLAMA):
         options.refuse_those_for_models()
         choices = ("bf16" if options.dtype is None else options.dtype, options.layout)
         return cases.parse_workload(workload, sizes, *choices, options.activation), False
     is_for_model = options.max_tokens is not None or options.tokens is not None
-    if not os.path.exists(workload) and not (is_for_model and hugging_face.is_hub_name(workload)):
+    if not os.path.exists(workload) and not (is_for_model and config_file.is_hub_name(workload)):
         choices_text = ", ".join((cases.LLAMA, *cases.OPS))
         raise ArgumentError(
             f"the workload must be a file or one of {choices_text}, not {workload!r}"
         )
     if sizes:
         raise ArgumentError(f"a file takes no sizes, but {sizes[0]!r} follows it")
-    return files.read(hugging_face.path_of(workload), options), True
+    return files.read(config_file.path_of(workload), options), True
 
 
 def _job(items: Sequence["Item"], card: str | None, is_file: bool) -> "Job":

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from tilewright._core.patches import LOADER
 
 STACKING = (("MergeModulelist",), ("MergeModulelist", "Concatenate"))
 
@@ -58,6 +61,17 @@ class Renamer:
     def _reverses(self) -> list[Any]:
         in_order = (*self._renamings, *self._converters)
         return [transform.reverse_transform() for transform in reversed(in_order)]
+
+
+def renamer_for(model: Any) -> Renamer | None:
+    """Make a model's renamer, or return None if its layers go by their own names alone."""
+    is_transformers = hasattr(model, "base_model_prefix")
+    # transformers 4, as older engines have it, renames nothing.
+    if is_transformers and find_spec("transformers.core_model_loading"):
+        with LOADER.guard():
+            check(model)
+            return Renamer(model)
+    return None
 
 
 def check(model: Any) -> None:

@@ -1,11 +1,10 @@
 """`from_pretrained` goes from a folder or a hub name to a model that runs on our ops."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from tilewright._core.patches import LOADER
 from tilewright._gpu.probe import current_gpu
 from tilewright._models import internals
 from tilewright._models.classes import experts_per_token, named_class
+from tilewright._models.config_file import with_modelopt_file
 from tilewright._models.convert import convert
-from tilewright._models.methods import MODELOPT_FILE, from_modelopt_file, read_quantisation
+from tilewright._models.methods import MODELOPT_FILE, read_quantisation, stated_quantisation
 
 HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision"}
 HUB_OPTIONS |= {"subfolder", "token"}
@@ -38,13 +38,13 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
     name, hub_options = os.fspath(model), {k: v for k, v in kwargs.items() if k in HUB_OPTIONS}
     with _blaming_the_config():
         config, kwargs = _config(transformers, name, kwargs)
-        fields = config.get_text_config(decoder=True).to_dict() | config.to_dict()
-    if not fields.get("quantization_config") and (
-        file := checkpoint.optional_file(name, MODELOPT_FILE, hub_options)
-    ):
-        with _blaming_the_config():
-            fields["quantization_config"] = from_modelopt_file(json.loads(Path(file).read_bytes()))
-    if quantisation := read_quantisation(fields):
+        document = config.to_dict() | {
+            "text_config": config.get_text_config(decoder=True).to_dict()
+        }
+    find_file = partial(checkpoint.optional_file, name, MODELOPT_FILE, hub_options)
+    document = with_modelopt_file(document, find_file)
+    quantisation = read_quantisation(document)
+    if quantisation:
         quantisation.check_that_it_runs()
     kind = named_class(transformers, config) or transformers.AutoModelForCausalLM
     with _blaming_the_config():
@@ -61,7 +61,7 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
         mapping = kwargs.get("key_mapping")
         account = accounting.account_for(skeleton, saved, quantisation, mapping, may_mismatch)
     if quantisation:
-        stated = fields.get("quantization_config") or fields["compression_config"]
+        stated = stated_quantisation(document)
         config.quantization_config = {"quant_method": quantiser.METHOD, "checkpoint": stated}
     else:
         _drop_empty_quantisation(config)

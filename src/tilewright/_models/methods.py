@@ -80,12 +80,17 @@ class Fields:
                 refuse(f"{self._place} with `{str(name)[:40]}`: {_short(value)}")
 
 
+def stated_quantisation(config: Mapping[str, Any]) -> Any:
+    """Give a config's `quantization_config` as it is written, or None if it has none."""
+    return _field(config, "quantization_config") or _field(config, "compression_config")
+
+
 def read_quantisation(config: Mapping[str, Any]) -> Quantisation | None:
-    """Read the quantisation of a model, given the fields of its config.json.
+    """Read the quantisation of a model, given its config.json.
 
     What is understood but cannot be run is returned, with its obstacle. The rest raises.
     """
-    given = config.get("quantization_config") or config.get("compression_config")
+    given = stated_quantisation(config)
     if not given:
         return None
     fields = Fields(given, "the quantization_config")
@@ -95,13 +100,19 @@ def read_quantisation(config: Mapping[str, Any]) -> Quantisation | None:
     if method not in READERS:
         refuse(f"the quantisation method {_short(method)}")
     found = READERS[method](fields)
-    return _with_expert_type(found, config.get("expert_dtype"))
+    return _with_expert_type(found, _field(config, "expert_dtype"))
 
 
 def from_modelopt_file(document: Any) -> dict[str, Any]:
     """Turn the contents of MODELOPT_FILE into a `quantization_config`."""
     fields = Fields(document, MODELOPT_FILE)
     return {"quant_method": "modelopt", **fields.take("quantization", dict, document)}
+
+
+def _field(config: Mapping[str, Any], name: str) -> Any:
+    """Read a field of a config, or else of its language model's."""
+    inner = config.get("text_config")
+    return config.get(name) or (inner.get(name) if isinstance(inner, Mapping) else None)
 
 
 def _awq(fields: Fields) -> Quantisation:

@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright._cases.posed import Posed
 from tilewright._core import settings
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import UNREADABLE, card_name
-from tilewright._workloads.items import Item, Posed
+from tilewright._workloads.items import Item
 from tilewright.ops._framework.registry import OPS, problem_of
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
+from tilewright._cases.cases import Case
 from tilewright._core.device import Device
 from tilewright._core.search.ranking import Estimate
 from tilewright._gpu.program import start_compiling
 from tilewright._sweeps.files import Sweep, from_entry
 from tilewright._sweeps.measure import measure
-from tilewright._workloads.cases import Case
 
 # Bound in turn by launch, latency, DRAM, the last wave, stores and the tensor cores.
 SIZES = (

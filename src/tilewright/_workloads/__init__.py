@@ -1,1 +1,1 @@
-"""A workload is a list of problems, which this package reads and tunes ahead of their use."""
+"""Reads files of problems, and tunes them ahead of their use, here or on a cluster."""

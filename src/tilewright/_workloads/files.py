@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tilewright._cases.options import Options
+from tilewright._cases.posed import Posed
 from tilewright._core import settings, sheets, workload_log
 from tilewright._core.errors import ArgumentError, naming
 from tilewright._core.store.folder import UNREADABLE, cause_of
 from tilewright._core.workload_log import NOTHING_RECORDED
-from tilewright._workloads import hugging_face, shape_list
-from tilewright._workloads.items import Item, KernelCall, Posed
-from tilewright._workloads.options import Options
+from tilewright._models import config_file
+from tilewright._serving import model_problems
+from tilewright._workloads import shape_list
+from tilewright._workloads.items import Item, KernelCall
 from tilewright.ops._framework.registry import problem_of
 
 MAX_BYTES = 32 * 2**20
@@ -58,8 +61,8 @@ def _text(path: Path) -> str:
 def _items(path: Path, options: Options) -> Iterator[Item]:
     text = _text(path)
     rows = _json_rows(text) if text.lstrip().startswith(("{", "[{", "[\n", "[\r")) else None
-    if rows and len(rows) == 1 and hugging_face.is_config(rows[0][1]):
-        yield from hugging_face.problems(hugging_face.completed(rows[0][1], path), options)
+    if rows and len(rows) == 1 and config_file.is_config(rows[0][1]):
+        yield from model_problems.problems(config_file.completed(rows[0][1], path), options)
         return
     options.refuse_those_for_models()
     totals = sheets.Totals()

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tilewright._cases.cases import AnyCase
+from tilewright._cases.posed import Posed
 from tilewright._core import settings
 from tilewright._core.device import INTERPRETER
 from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
@@ -20,8 +22,7 @@ from tilewright._gpu.program import start_compiling
 from tilewright._gpu.race import race
 from tilewright._tuner import policy
 from tilewright._tuner.buckets import recall, start_early
-from tilewright._workloads.cases import AnyCase
-from tilewright._workloads.items import Item, KernelCall, Posed
+from tilewright._workloads.items import Item, KernelCall
 
 Row = dict[str, Any]
 
@@ -72,8 +73,8 @@ class Job:
                 if isinstance(item, AnyCase | Posed):
                     return row | self._run(item)
                 # These import Triton.
+                from tilewright._engines.tuning import tune_batch
                 from tilewright._workloads.kernel_calls import tune_kernel
-                from tilewright._workloads.moe.tuning import tune_batch
 
                 if not isinstance(item, KernelCall):
                     return row | tune_batch(item, self.device, self.where)

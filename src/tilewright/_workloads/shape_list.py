@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tilewright._cases.cases import Case
+from tilewright._cases.names import parse_dtype
+from tilewright._cases.options import Options
 from tilewright._core import sheets
 from tilewright._core.errors import ArgumentError
-from tilewright._workloads.cases import Case
-from tilewright._workloads.names import parse_dtype
-from tilewright._workloads.options import Options
 
 COLUMNS = (*sheets.SIZES, "batch", "op", "dtype", "layout", "activation", "label")
 OPS = {"matmul": "mm", "gemm": "mm"}

@@ -14,6 +14,8 @@ from user_kernels import add_one, double, ramp, script, warnings, zeros
 
 from tilewright import ArgumentError, tune
 
+pytestmark = pytest.mark.private_api
+
 N = 128
 # The second is far quicker, and does an eighth of the work.
 WHOLE_AND_PART = [{"programs": 8, "repeats": 4}, {"programs": 1, "repeats": 1}]
@@ -128,7 +130,6 @@ def test_a_write_through_from_numpy_is_undone_and_compared():
     assert result.best is WHOLE_AND_PART[0] and not array.any()
 
 
-@pytest.mark.private_api
 @pytest.mark.usefixtures("new_compiler")
 def test_what_compiled_code_writes_is_undone():
     state, square, x = zeros(N), torch.eye(8, device=WHERE), ramp(N)

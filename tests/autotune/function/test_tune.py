@@ -22,6 +22,8 @@ from user_kernels import (
 import tilewright
 from tilewright import ArgumentError, NoKernelError, NotTunedError, ops, tune
 
+pytestmark = pytest.mark.private_api
+
 N = 100
 SIZES = [{"BLOCK": block} for block in (16, 32, 64)]
 

@@ -20,7 +20,7 @@ from tilewright._tuner.keys import store_key
 BF16, FP16 = torch.bfloat16, torch.float16
 FIRST, LAST = torch.contiguous_format, torch.channels_last
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = [pytest.mark.private_api, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
 
 @pytest.fixture(autouse=True)

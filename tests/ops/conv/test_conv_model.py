@@ -8,10 +8,10 @@ import torch
 from helpers import FIXTURES
 
 from tilewright import ArgumentError
+from tilewright._cases.conv_cases import ConvCase
 from tilewright._core.device import DEVICES
 from tilewright._sweeps import files as sweep_files
 from tilewright._sweeps.replay import replay
-from tilewright._workloads.conv_cases import ConvCase
 from tilewright.perf_model import estimate_conv_time
 
 HELD_OUT = FIXTURES / "sweeps" / "conv_held_out.jsonl.gz"

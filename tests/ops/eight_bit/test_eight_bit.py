@@ -10,6 +10,8 @@ from helpers import WHERE, randn
 import tilewright
 from tilewright import ArgumentError, ops
 
+pytestmark = pytest.mark.private_api
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # Hopper's tensor cores keep about 14 bits of a sum of fp8 products.
 PROMOTED, FAST = 3e-3, 6e-2

@@ -11,7 +11,7 @@ import tilewright
 from tilewright import ops
 from tilewright.ops import grouped
 
-pytestmark = pytest.mark.usefixtures("ours", "new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_compiler")]
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tilewright import ArgumentError, ops
 from tilewright._core.store import catalogue
 
 BF16 = torch.bfloat16
-pytestmark = pytest.mark.usefixtures("new_compiler")
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler")]
 differentiable = pytest.mark.parametrize(
     "op", [name for name, op in OPS.items() if op.is_differentiable], indirect=True
 )

@@ -63,7 +63,6 @@ def test_it_tunes_stores_explains_and_traces(package):
     assert row["problem"] == "row_stats 3x100 fp32" and row["summary"].startswith("row block=")
 
 
-@pytest.mark.oldest_only
 def test_it_is_recorded_and_tuned_ahead_and_a_new_field_keeps_its_results(package, tmp_path):
     (copy, python), workload = package, str(tmp_path / "work.jsonl")
     (script := tmp_path / "program.py").write_text(CALL)

@@ -13,6 +13,8 @@ from tilewright.ops._fused import vendor
 from tilewright.ops._fused.functions import FusedCall
 from tilewright.ops._fused.problem import Fused
 
+pytestmark = pytest.mark.private_api
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EPS = 0.3
 

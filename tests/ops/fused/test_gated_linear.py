@@ -8,6 +8,8 @@ from torch.nn import functional as f
 import tilewright
 from tilewright import ArgumentError, ops
 
+pytestmark = pytest.mark.private_api
+
 FP32 = torch.float32
 
 

@@ -21,6 +21,8 @@ from tilewright import ops
 from tilewright.ops._matmul.space import space
 from tilewright.ops._matmul.task import MatmulTask
 
+pytestmark = pytest.mark.private_api
+
 
 def one_of_each_family(product, rng=None):
     """Packed and slid variants count as families of their own."""

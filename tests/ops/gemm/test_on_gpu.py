@@ -96,6 +96,7 @@ def test_a_batch_of_65536(ours):
         assert_right(ops.bmm(a, b), exact(a, b))
 
 
+@pytest.mark.smoke
 def test_two_streams_share_no_workspace():
     products = [Product(*operands(128, 256, 16384)) for _ in range(2)]
     streams = [torch.cuda.Stream() for _ in products]
@@ -115,6 +116,7 @@ def test_two_streams_share_no_workspace():
             assert_right(out, product.expected.expand_as(out))
 
 
+@pytest.mark.smoke
 def test_a_graph_replays_beside_eager_launches():
     product, rival = (Product(*operands(128, 256, 16384)) for _ in range(2))
     a, b = product.values[:2]
@@ -152,6 +154,7 @@ def test_graphs_that_are_dropped_give_their_counters_back():
         assert_right(product.out, product.expected)
 
 
+@pytest.mark.smoke
 def test_a_first_call_during_capture_is_predicted_and_not_stored(store):
     (a, b), graph = operands(200, 264, 2048), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -164,6 +167,7 @@ def test_a_first_call_during_capture_is_predicted_and_not_stored(store):
     assert len(list(store.glob("*.json"))) == 1
 
 
+@pytest.mark.smoke
 def test_a_thread_with_no_cuda_context_can_launch():
     product = Product(*operands(256, 256, 256))
     for config in {

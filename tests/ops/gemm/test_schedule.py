@@ -52,7 +52,6 @@ def jobs_of(problem, config):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.oldest_only
 def test_every_step_is_done_once_and_no_program_waits_for_a_later_one(seed):
     rng = random.Random(seed)
     m, n, k = rng.randint(1, 900), 8 * rng.randint(8, 300), 8 * rng.randint(500, 2000)

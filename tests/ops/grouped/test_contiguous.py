@@ -147,7 +147,6 @@ def test_the_tile_divides_the_alignment(card, alignment):
 
 
 @pytest.mark.parametrize("name", [*BY_ROWS[::3], *ALONG_K])
-@pytest.mark.oldest_only
 def test_the_first_pick_compiles_and_fits_on_an_a100(name):
     a100, sizes = DEVICES["a100"], [2000, 2000]
     arguments, _ = (

@@ -70,7 +70,6 @@ def test_every_config_over_several_waves(dtype, kind):
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(FP8, "block"), (torch.int8, "none")])
-@pytest.mark.oldest_only
 def test_a_search_finds_no_fault_and_a_graph_holds_the_call(dtype, kind, caplog, new_compiler):
     args, scales, expected = case(dtype, kind)
     compiled = torch.compile(ops.grouped_mm, backend="aot_eager", fullgraph=True)

@@ -13,6 +13,8 @@ import tilewright
 from tilewright import ArgumentError, ops
 from tilewright.ops._gemm.plan import OUT
 
+pytestmark = pytest.mark.private_api
+
 BF16 = torch.bfloat16
 
 

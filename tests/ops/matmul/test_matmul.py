@@ -13,6 +13,8 @@ import tilewright
 from tilewright import ops
 from tilewright.ops._framework import dispatch
 
+pytestmark = pytest.mark.private_api
+
 
 @pytest.fixture(params=["triton", "torch"])
 def roundings(request):

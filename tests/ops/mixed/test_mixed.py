@@ -10,6 +10,8 @@ from helpers import WHERE, randn
 import tilewright
 from tilewright import ArgumentError, ops
 
+pytestmark = pytest.mark.private_api
+
 BF16, FP16 = torch.bfloat16, torch.float16
 
 

@@ -1,4 +1,4 @@
-"""The backend's problems for a language model come from tracing it, with fake weights."""
+"""Lists the backend's problems for a language model, by tracing it with fake weights."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from tilewright._cases.posed import Posed
 from tilewright._compiler.listing import tasks_of
 from tilewright._core import settings
 from tilewright._core.errors import NoKernelError
 from tilewright._core.search import buckets
 from tilewright._gpu.probe import current_gpu, probe
 from tilewright._gpu.program import TORCH_DTYPES
+from tilewright._models import skeleton
 from tilewright._torch.fakes import faked
 from tilewright._tuner import policy
 from tilewright._tuner.buckets import start_early
 from tilewright._tuner.task import Task
-from tilewright._workloads import model_layers
-from tilewright._workloads.items import Posed
 from tilewright.ops._fused.space import MAX_NORM_ROWS
 
 # A graph has one form for a single row, one for few, and one for many or a number that varies.
@@ -29,7 +29,7 @@ FEW, MANY = (2, 8), (1, 1024)  # sequences, and the length of each
 def problems(
     document: dict[str, Any], dtype: str, counts: list[int], known: list[Posed]
 ) -> tuple[list[Posed], set[str]]:
-    """They are those of each of `counts` tokens, and come with remarks on what is missing.
+    """List the problems of each of `counts` tokens, with remarks on what is missing.
 
     The `known` problems compile meanwhile, as a trace keeps only one core busy.
     """
@@ -55,9 +55,9 @@ def problems(
 def _traced(
     document: dict[str, Any], dtype: str, where: torch.device, most: int
 ) -> list[tuple[int, Task[Any]]]:
-    model = model_layers.build(document, attention=None)[0].eval()
+    model = skeleton.build(document, attention=None)[0].eval()
     _keep_distinct_layers(model)
-    model_layers.cast_as_loaded(model, TORCH_DTYPES.get(dtype, torch.float32))
+    skeleton.cast_as_loaded(model, TORCH_DTYPES.get(dtype, torch.float32))
     found = []
     exactly = settings.overriding(buckets=False)
     with faked(model, where), torch.no_grad(), policy.whatever_is_stored(), exactly:
@@ -68,7 +68,7 @@ def _traced(
 
 
 def _keep_distinct_layers(model: nn.Module) -> None:
-    """A trace grows with the layers. One of each kind is kept, and one more that follows them."""
+    """Keep one layer of each kind, and one more that follows them, as a trace grows with them."""
     for layers in [m for name, m in model.named_modules() if name.rpartition(".")[2] == "layers"]:
         if isinstance(layers, nn.ModuleList):
             kinds = [[(n, p.shape) for n, p in layer.named_parameters()] for layer in layers]

@@ -19,13 +19,13 @@ from torch import Tensor
 
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
+from tilewright._engines.excerpt import MISREAD, Excerpt, MissingError, Module
+from tilewright._engines.experts import ENGINES, Experts
+from tilewright._engines.files import VARIABLES
+from tilewright._engines.routing import Assignment, assign
+from tilewright._engines.space import KNOBS, Config
+from tilewright._engines.stand_ins import Off, stand_ins
 from tilewright._triton.source import digest, source_digest
-from tilewright._workloads.moe.excerpt import MISREAD, Excerpt, MissingError, Module
-from tilewright._workloads.moe.experts import ENGINES, Experts
-from tilewright._workloads.moe.files import VARIABLES
-from tilewright._workloads.moe.routing import Assignment, assign
-from tilewright._workloads.moe.space import KNOBS, Config
-from tilewright._workloads.moe.stand_ins import Off, stand_ins
 
 # The newest place comes first.
 MODULES = {

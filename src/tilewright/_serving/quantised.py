@@ -1,4 +1,4 @@
-"""A quantised model's problems are those that `from_pretrained`'s layers pose, with no weights."""
+"""Lists a quantised layer's problems, by having `from_pretrained`'s own layer pose them."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewright import ops
+from tilewright._cases.posed import Posed
 from tilewright._core.columns import cdiv
 from tilewright._core.device import DEFAULT_CARD
 from tilewright._core.search import buckets
@@ -14,8 +15,7 @@ from tilewright._models.experts import Projection
 from tilewright._models.formats import Weights
 from tilewright._models.layers import Buffers, QuantisedLinear, buffers_of
 from tilewright._models.schemes import Scheme
-from tilewright._workloads.items import Posed
-from tilewright._workloads.weights import Weight
+from tilewright._models.weights import Weight
 from tilewright.ops._framework.inspection import task_of
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from tilewright._core.device import Device
-from tilewright._workloads.moe.excerpt import MISREAD, Excerpt, MissingError, Module
-from tilewright._workloads.moe.experts import Experts
-from tilewright._workloads.moe.stand_ins import Off, stand_ins
+from tilewright._engines.excerpt import MISREAD, Excerpt, MissingError, Module
+from tilewright._engines.experts import Experts
+from tilewright._engines.stand_ins import Off, stand_ins
 
 ORACLES = "vllm.model_executor.layers.fused_moe.oracle"
 TRITON_BACKEND = ["--moe-backend", "triton"]

@@ -14,15 +14,15 @@ from helpers import DEVICE, TESTS, WHERE, edit, run_python
 
 from tilewright import ArgumentError
 from tilewright._core.device import named
+from tilewright._engines import files, tuning
+from tilewright._engines.decisions import server_arguments
+from tilewright._engines.engines import MODULES, Engine, folder_of
+from tilewright._engines.experts import BATCH_SIZES, Experts
+from tilewright._engines.layer import Layer
+from tilewright._engines.model import experts_of
+from tilewright._engines.routing import assign, route
+from tilewright._engines.space import grouped, promising_tiles, tile_of, whole_space
 from tilewright._triton.interpreter import install_fixes
-from tilewright._workloads.moe import files, tuning
-from tilewright._workloads.moe.decisions import server_arguments
-from tilewright._workloads.moe.engines import MODULES, Engine, folder_of
-from tilewright._workloads.moe.experts import BATCH_SIZES, Experts
-from tilewright._workloads.moe.layer import Layer
-from tilewright._workloads.moe.model import experts_of
-from tilewright._workloads.moe.routing import assign, route
-from tilewright._workloads.moe.space import grouped, promising_tiles, tile_of, whole_space
 
 ATTENTION = {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 1}
 MIXTRAL = ATTENTION | {"model_type": "mixtral", "hidden_size": 4096, "intermediate_size": 14336}

@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._core.columns import cdiv
-from tilewright._workloads.moe.engines import Engine
-from tilewright._workloads.moe.experts import Experts
-from tilewright._workloads.moe.routing import Assignment, route
-from tilewright._workloads.moe.space import Config
+from tilewright._engines.engines import Engine
+from tilewright._engines.experts import Experts
+from tilewright._engines.routing import Assignment, route
+from tilewright._engines.space import Config
 
 
 class Scaled(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewright._core.errors import ArgumentError
 from tilewright._core.files import exclusively, read_bytes
 from tilewright._core.store.folder import UNREADABLE, write_whole
-from tilewright._workloads.moe.space import Config
+from tilewright._engines.space import Config
 
 VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
 MAX_BYTES = 2**20

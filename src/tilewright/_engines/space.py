@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Any
 
-from tilewright._workloads.moe.experts import Experts
+from tilewright._engines.experts import Experts
 
 Config = dict[str, Any]
 

@@ -3,17 +3,18 @@
 from types import SimpleNamespace
 from typing import Any
 
+from tilewright._cases.names import parse_dtype
 from tilewright._core.errors import ArgumentError
+from tilewright._engines import decisions
+from tilewright._engines.engines import folder_of
+from tilewright._engines.excerpt import MISREAD
+from tilewright._engines.experts import DTYPES, Experts
 from tilewright._gpu.probe import find_card
+from tilewright._models import skeleton
+from tilewright._models.config_file import fields_of
 from tilewright._models.methods import read_quantisation
 from tilewright._models.schemes import Quantisation, Scheme
-from tilewright._workloads import hugging_face, model_layers
-from tilewright._workloads.moe import decisions
-from tilewright._workloads.moe.engines import folder_of
-from tilewright._workloads.moe.excerpt import MISREAD
-from tilewright._workloads.moe.experts import DTYPES, Experts
-from tilewright._workloads.names import parse_dtype
-from tilewright._workloads.weights import Loading, Weight, share
+from tilewright._models.weights import Loading, Weight, read_weights, share
 
 ALIASES = {"fp8_w8a8": "fp8", "block_fp8": "fp8_block"}
 USUAL_BLOCK = (128, 128)
@@ -33,8 +34,8 @@ def experts_of(
     """`document` is a model's config.json. `tp` counts all ranks, as the engines' own flags do."""
     tp = ep if tp is None else tp
     slices, asked = _slices(engine, tp, ep), _parsed(dtype)
-    fields, model = hugging_face.fields_of(document), _built(document)
-    weights = model_layers.read(model, 1, True, Loading(_quantisation(fields, asked)))[0]
+    fields, model = fields_of(document), _built(document)
+    weights = read_weights(model, 1, True, Loading(_quantisation(document, asked)))[0]
     up, down = _projections(weights)
     dtype, block = _precision(fields, down.scheme, asked)
     if down.experts % ep:
@@ -78,14 +79,14 @@ def _parsed(asked: str | None) -> str:
 def _built(document: dict[str, Any]) -> Any:
     """A guess from the config's fields will not do: a wrong size would name a file of no use."""
     try:
-        return hugging_face.built(document)[0]
-    except model_layers.NotBuiltError as error:
+        return skeleton.build(document)[0]
+    except skeleton.NotBuiltError as error:
         raise ArgumentError(f"the sizes of the model's experts are not known, as {error}") from None
 
 
-def _quantisation(fields: dict[str, Any], asked: str) -> Quantisation | None:
+def _quantisation(document: dict[str, Any], asked: str) -> Quantisation | None:
     try:
-        return read_quantisation(fields)
+        return read_quantisation(document)
     except ArgumentError as error:
         if asked == "auto":
             raise ArgumentError(f"{str(error).partition('; it runs')[0]}; {AS_IF}") from None

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright import ops
+from tilewright._cases.names import check_choices, parse_sizes
 from tilewright._core.device import Device, named
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.program import TORCH_DTYPES
-from tilewright._workloads.names import check_choices, parse_sizes
 from tilewright.ops._conv.call import ConvCall
 from tilewright.ops._conv.problem import Conv, dense_strides
 from tilewright.ops._conv.task import ConvTask

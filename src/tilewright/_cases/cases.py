@@ -1,5 +1,6 @@
 """A `Case` is a product as a person names it."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright import ops
+from tilewright._cases.conv_cases import EXAMPLE, ConvCase
+from tilewright._cases.names import check_choices, parse_dtype, parse_sizes
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
-from tilewright._workloads.conv_cases import EXAMPLE, ConvCase
-from tilewright._workloads.names import check_choices, parse_dtype, parse_sizes
 from tilewright.ops._gemm.problem import Matmul, Operand
 from tilewright.ops._gemm.tensors import sample_input
 from tilewright.ops._gemm.vendor import apply_epilogue
@@ -128,3 +129,11 @@ def llama_3_8b(dtype: str, layout: str) -> list[Case]:
         for tokens in LLAMA_TOKENS
         for name, (n, k) in LLAMA_3_8B.items()
     ]
+
+
+def token_counts(text: str | None) -> list[int]:
+    words = re.split(r"[,\s]+", text.strip()) if text is not None else map(str, LLAMA_TOKENS)
+    counts = [int(word) if re.fullmatch(r"[1-9][0-9]{0,8}", word) else 0 for word in words]
+    if not all(counts):
+        raise ArgumentError(f"--tokens looks like 1,16,2048, not {text!r}")
+    return counts

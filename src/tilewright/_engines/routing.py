@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._core.columns import cdiv
-from tilewright._workloads.moe.experts import Experts
+from tilewright._engines.experts import Experts
 
 
 class Assignment(NamedTuple):

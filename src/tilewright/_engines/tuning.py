@@ -9,12 +9,12 @@ from tilewright._autotune.function.result import Result
 from tilewright._autotune.function.tune import tune
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
+from tilewright._engines.decisions import server_arguments
+from tilewright._engines.engines import Engine, engine_for, folder_of
+from tilewright._engines.experts import BATCH_SIZES, Batch
+from tilewright._engines.layer import Layer, needed_bytes
+from tilewright._engines.space import Config, grouped, groups, promising_tiles, tile_of
 from tilewright._gpu.capacity import check_memory
-from tilewright._workloads.moe.decisions import server_arguments
-from tilewright._workloads.moe.engines import Engine, engine_for, folder_of
-from tilewright._workloads.moe.experts import BATCH_SIZES, Batch
-from tilewright._workloads.moe.layer import Layer, needed_bytes
-from tilewright._workloads.moe.space import Config, grouped, groups, promising_tiles, tile_of
 
 LEADERS = 2  # tiles that are tried with every group
 

@@ -15,10 +15,10 @@ from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.replay import ReplayBench
 from tilewright._core.search.search import FINALS, search, working
 from tilewright._core.trial import Candidate, Status, Trial
-from tilewright._workloads.moe import space
-from tilewright._workloads.moe.experts import MAX_TRIALS
-from tilewright._workloads.moe.model import experts_of
-from tilewright._workloads.moe.tuning import LEADERS
+from tilewright._engines import space
+from tilewright._engines.experts import MAX_TRIALS
+from tilewright._engines.model import experts_of
+from tilewright._engines.tuning import LEADERS
 
 DOCUMENT, TP = MODELS["Mixtral-8x7B"]
 EXPERTS, SMEM_BYTES = experts_of(DOCUMENT, "vllm", TP), named("h200").smem_bytes

@@ -11,8 +11,10 @@ import transformers
 from helpers import FIXTURES, TESTS, WHERE
 
 import tilewright
+from tilewright._cases.options import Options
 from tilewright._workloads import files
-from tilewright._workloads.options import Options
+
+pytestmark = pytest.mark.private_api
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "num_hidden_layers": 3}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "dtype": "float32"}

@@ -1,25 +1,22 @@
-"""Weights are read off the modules that transformers builds for a model, on the meta device."""
+"""Reads a model's weights off its modules: each one's role, share of a rank, and quantisation."""
 
-import json
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from tilewright._core.columns import cdiv
+from tilewright._core.device import DEFAULT_CARD, Device, named
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.program import TORCH_DTYPES
-from tilewright._models.classes import experts_per_token, named_class, target_classes
-from tilewright._models.internals import Renamer, stays_in_fp32
-from tilewright._models.schemes import Scheme
+from tilewright._models.classes import experts_per_token, target_classes
+from tilewright._models.internals import Renamer, renamer_for, stays_in_fp32
+from tilewright._models.schemes import Quantisation, Scheme
 from tilewright._models.widening import is_widened
-from tilewright._workloads.weights import Loading, Weight, share, share_of_key_value_heads
 
 # The modules give the sizes. Their names decide only labels, fusion and the split between ranks.
 ROLES = {
@@ -43,14 +40,32 @@ NEVER_QUANTISED = ("router", "shared_expert_gate")
 INNER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 
 
-class NotBuiltError(Exception):
-    """Its message completes "as ..."."""
+class Weight(NamedTuple):
+    """As much of a layer as decides its products. The sizes are one rank's share."""
+
+    label: str
+    n: int
+    k: int
+    has_bias: bool = False
+    experts: int = 0
+    chosen: int = 0  # experts for each token
+    layout: str = "nt"
+    scheme: Scheme | None = None  # None if it is multiplied in a float type
+    is_fp32: bool = False  # whatever the type of the rest of the model
 
 
-def read(
+class Loading(NamedTuple):
+    """How the model is going to be loaded, which decides the form of each weight."""
+
+    quantisation: Quantisation | None = None
+    dtype: str = "bf16"
+    card: Device = named(DEFAULT_CARD)
+
+
+def read_weights(
     model: Any, ranks: int, is_fused: bool, loading: Loading
 ) -> tuple[list[Weight], list[str]]:
-    """List one rank's weights in what `build` gave, with remarks on what was left out."""
+    """List one rank's weights, with remarks on what was left out."""
     layers, remarks = _Layers(model, ranks, is_fused, loading), []
     weights = list(layers.weights())
     if layers.unread:
@@ -58,72 +73,15 @@ def read(
     return weights, remarks
 
 
-def build(document: dict[str, Any], attention: str | None = "eager") -> tuple[Any, list[str]]:
-    """The model lies on the meta device. With no `attention` it has transformers' default."""
-    try:
-        import transformers
-    except ImportError:
-        raise NotBuiltError("transformers is not installed") from None
-    library = f"transformers {transformers.__version__}"
-    if (kind := _model_type(transformers, document)) is None:
-        stated = str(document.get("model_type"))[:40]
-        raise NotBuiltError(f"{library} knows no model_type {stated!r}")
-    document = document | {"model_type": kind}
-    try:
-        with TemporaryDirectory() as folder:  # its own reader also upgrades older configs
-            Path(folder, "config.json").write_text(json.dumps(_without_kernels(document)))
-            config = transformers.AutoConfig.from_pretrained(
-                folder, trust_remote_code=False, attn_implementation=attention
-            )
-        text = config if config.is_encoder_decoder else config.get_text_config()
-        config = text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config
-        with torch.device("meta"):
-            model = _class_for(transformers, config)(config)
-    except Exception as error:  # it checks a config's values by using them
-        cause = " ".join(str(error).split())[:200]
-        raise NotBuiltError(f"{library} cannot build it ({cause})") from None
-    has_others = any(document.get(name) for name in ("vision_config", "audio_config"))
-    return model, ["only the language model is tuned, not its other encoders"] * has_others
+def share(count: int, ranks: int, what: str) -> int:
+    if count % ranks:
+        raise ArgumentError(f"--tp {ranks} does not divide the {what}, {count}")
+    return count // ranks
 
 
-def cast_as_loaded(model: Any, dtype: torch.dtype) -> None:
-    """Give each parameter the type that `from_pretrained` would."""
-    model.to(dtype)
-    for name, parameter in model.named_parameters():
-        if stays_in_fp32(model, name, dtype):
-            parameter.data = parameter.data.float()
-
-
-def _model_type(transformers: Any, document: dict[str, Any]) -> str | None:
-    """A type that transformers lacks may have an architecture that it knows, as engines go by."""
-    kind, architectures = document.get("model_type"), document.get("architectures")
-    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
-        return kind
-    for name in architectures if isinstance(architectures, list) else ():
-        config_class = getattr(getattr(transformers, str(name), None), "config_class", None)
-        if config_class is not None:
-            return str(config_class.model_type)
-    return None
-
-
-def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
-    """A config may name an implementation of attention or experts that would be downloaded."""
-    return {
-        name: _without_kernels(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if "_implementation" not in name
-    }
-
-
-def _class_for(transformers: Any, config: Any) -> Any:
-    if named := named_class(transformers, config):
-        return named
-    tasks = ["SEQ_TO_SEQ_CAUSAL_LM"] * config.is_encoder_decoder
-    tasks += ["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"]
-    mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in tasks]
-    return next((m for m in mappings if type(config) in m), transformers.MODEL_MAPPING)[
-        type(config)
-    ]
+def share_of_key_value_heads(count: int, ranks: int) -> int:
+    """Count a rank's heads. With more ranks than heads, each rank has a copy of one."""
+    return 1 if ranks % count == 0 else share(count, ranks, "key-value heads")
 
 
 class _Layers:
@@ -138,14 +96,16 @@ class _Layers:
         self.unread: dict[str, None] = {}
 
     def weights(self) -> Iterator[Weight]:
-        """They come in the model's order, with the head last."""
+        """Yield them in the model's order, with the head last."""
         siblings: dict[str, list[Weight]] = {}
         for path, module in self._body.named_modules():
-            for weight in self._of_module(path, module) if module is not self._head else ():
-                siblings.setdefault(path.rpartition(".")[0], []).append(weight)
+            if module is not self._head:
+                for weight in self._of_module(path, module):
+                    siblings.setdefault(path.rpartition(".")[0], []).append(weight)
         for parent, weights in siblings.items():
             yield from self._fused(parent, weights)
-        if isinstance(head := self._head, nn.Linear):
+        head = self._head
+        if isinstance(head, nn.Linear):
             n, k = head.weight.shape
             weight = Weight("head", cdiv(n, self._ranks), k, head.bias is not None)
             yield self._as_loaded(weight, head, "weight")
@@ -173,8 +133,9 @@ class _Layers:
         if match := ONE_EXPERT.match(path):
             experts = self._body.get_submodule(match[1])
             return self._routed(weight, experts, len(experts))
-        is_shared = "shared" in path and weight.label in ("up", "down")
-        return weight._replace(label="shared " * is_shared + weight.label)
+        if "shared" in path and weight.label in ("up", "down"):
+            return weight._replace(label=f"shared {weight.label}")
+        return weight
 
     def _experts(self, path: str, module: nn.Module, count: int, rows: int, cols: int) -> Weight:
         role = _role(path)
@@ -218,14 +179,12 @@ class _Layers:
 
     @cached_property
     def _renamer(self) -> Renamer | None:
-        try:
-            return Renamer(self._model)
-        except ImportError:  # transformers 4, as older engines have it, renames nothing
-            return None
+        return renamer_for(self._model)
 
     def _split(self, path: str, weight: Weight) -> Weight:
-        """The split is the serving engines'. For other layers, transformers' plan decides."""
-        if (ranks := self._ranks) == 1:
+        """Take a rank's share as the engines do. For other layers, transformers' plan decides."""
+        ranks = self._ranks
+        if ranks == 1:
             return weight
         role, n, k = weight[:3]
         heads = getattr(self._config, "num_attention_heads", None) or ranks
@@ -246,11 +205,13 @@ class _Layers:
         return weight
 
     def _fused(self, parent: str, weights: list[Weight]) -> list[Weight]:
-        """Layers of one module that read the same input become one."""
+        """Join the layers of one module that read the same input."""
+        if not self._is_fused:
+            return weights
         sets = {label: [label] * 2 for label in ("up", "shared up", "experts up")}
         if not CROSS_ATTENTION.search(parent):
             sets["qkv"] = ["k, v", "k, v", "q"]
-        for label, labels in sets.items() if self._is_fused else ():
+        for label, labels in sets.items():
             parts = [weight for weight in weights if weight.label in labels]
             forms = {(part.k, part.scheme, part.is_fp32) for part in parts}
             if sorted(part.label for part in parts) == labels and len(forms) == 1:
