@@ -91,7 +91,7 @@ def test_buffers_inside_tuples_and_descriptors_are_found(front):
 def test_buffers_behind_a_pointer_table_are_found(front):
     targets = [zeros(10), zeros(2**20)[5000:5010]]
     table = torch.tensor([target.data_ptr() for target in targets], device=WHERE)
-    tune_and_launch(front, add_through_table, blocks(16, 32), (2,), table, 10)
+    tune_and_launch(front, add_through_table, blocks(16, 32), (2,), table, 10, verify=False)
     assert all((target == 1).all() for target in targets)
 
 

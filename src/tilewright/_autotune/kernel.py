@@ -110,7 +110,7 @@ class KernelTunable(Tunable):
             self._between_hooks(config, lambda: memory.launch(call.launch(config, kernel)))
 
         run = partial(self._between_hooks, config, partial(call.run, config))
-        runner = Runner(run, run_guarded, compile_s)
+        runner = Runner(run, run_guarded, [compile_s])
         if kernel is not None:
             runner.resources = Resources(kernel.metadata.shared, kernel.n_regs, 4 * kernel.n_spills)
             runner.identity = None if any(self._hooks) else call.identity_of(kernel, config)

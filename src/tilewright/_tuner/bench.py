@@ -166,7 +166,8 @@ class Bench:
         del outcome  # so that the timing has its memory
         samples_us = self.stopwatch.add(candidate, runner.run, self._trials.get(candidate))
         self._ready.add(candidate)
-        return Trial(candidate, Status.OK, "", samples_us, runner.compile_s, runner.resources)
+        compile_s = sum(runner.compile_times_s)
+        return Trial(candidate, Status.OK, "", samples_us, compile_s, runner.resources)
 
     def _original_of(self, candidate: Candidate, runner: Runner) -> Candidate | None:
         """Find an earlier candidate that launches the same binary in the same way."""

@@ -135,9 +135,9 @@ class OpTunable(Tunable):
     def bind(self, candidate: Candidate, build: Build) -> Runner:
         binaries = wait_for_binaries(build.jobs, self.device)
         run = self.harness.bind(candidate)
-        compile_s = sum(binary.compile_s for binary in binaries)
+        compile_times_s = [binary.compile_s for binary in binaries]
         resources = binaries[-1].resources if binaries else None
-        return Runner(run, lambda _: run(), compile_s, resources)
+        return Runner(run, lambda _: run(), compile_times_s, resources)
 
     def checker(self, memory: Memory, runs: Mapping[Candidate, GuardedRun]) -> Checker:
         return _ByFp64(self, memory, runs)

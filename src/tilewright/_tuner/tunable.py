@@ -113,7 +113,7 @@ class Runner:
 
     run: Run  # as it is timed
     run_guarded: GuardedRun  # the same, but it tells the guard what it is about to write
-    compile_s: float = 0.0
+    compile_times_s: list[float] = field(default_factory=list)  # a guarded run may add to them
     resources: Resources | None = None
     identity: Hashable = None  # equal for candidates that the GPU cannot tell apart
 

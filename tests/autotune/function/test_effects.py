@@ -45,6 +45,7 @@ FORMS = {
 }
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("form", FORMS)
 def test_a_config_that_does_part_of_the_work_loses(form):
     x, given = ramp(N), zeros(N)
@@ -53,6 +54,7 @@ def test_a_config_that_does_part_of_the_work_loses(form):
     assert result.trials[1].status == "wrong" and not given.any()
 
 
+@pytest.mark.alone
 def test_so_does_one_whose_only_result_is_a_gradient():
     x, weight = ramp(N), zeros(N, requires_grad=True)
     configs = [*WHOLE_AND_PART, {"programs": 9, "repeats": 4}]

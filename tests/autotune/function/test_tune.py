@@ -79,6 +79,7 @@ def test_a_function_may_mix_kernels_with_pytorch_and_take_tritons_configs():
         assert {trial.status for trial in result.trials} <= {"ok", "skipped"}
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("waits", [False, True])
 def test_pythons_time_is_not_counted(waits):
     work = Repeating()

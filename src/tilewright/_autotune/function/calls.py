@@ -56,7 +56,7 @@ class Calls:
         self._memory, self._builder = memory, builder
         self._mutates = plain_tensors(mutates)
         self.cuts: Counter[Hashable] = Counter()
-        self.compile_s: dict[Hashable, float] = defaultdict(float)  # by config
+        self.compile_times_s: dict[Hashable, list[float]] = defaultdict(list)  # by config
         memory.hold(SEARCHING)
         # A backward pass then launches from this thread, where it is seen.
         memory.hold(torch.autograd.set_multithreading_enabled(False))
@@ -108,7 +108,8 @@ class _Call:
     def __init__(
         self, calls: Calls, memory: Memory, builder: Builder, config: Hashable | None
     ) -> None:
-        self._cuts, self._compile_s, self._training = calls.cuts, calls.compile_s, calls.training
+        self._cuts, self._training = calls.cuts, calls.training
+        self._compile_times_s = calls.compile_times_s[config]
         self._memory, self._builder, self._config = memory, builder, config
         self._awaited: KernelBuild | None = None
         self._places: list[Hashable] = []  # of its launches so far
@@ -193,7 +194,7 @@ class _Call:
             self._cuts[self._config, id(kernel)] += 1
             self._awaited, build.is_partial = build, True
             raise _Cut
-        self._compile_s[self._config] += build.finish()
+        self._compile_times_s.append(build.finish())
         compiled = jit.compiled_kernel(kernel, arguments)
         build.confirm(compiled)
         compiled._init_handles()

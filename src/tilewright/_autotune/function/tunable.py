@@ -87,12 +87,11 @@ class FunctionTunable(Tunable):
         def run_guarded(memory: Memory) -> Any:
             nonlocal has_run
             returned = self._results(self._calls.run(work, None if has_run else candidate))
-            has_run, runner.compile_s = True, self._calls.compile_s[candidate]
+            has_run = True
             self._check_for_results(returned, memory)
             return returned
 
-        runner = Runner(work, run_guarded)
-        return runner
+        return Runner(work, run_guarded, self._calls.compile_times_s[candidate])
 
     def protect(self, memory: Memory) -> None:
         self._calls = Calls(memory, self._mutates, self._builder)
@@ -131,8 +130,8 @@ class FunctionTunable(Tunable):
         )
         if not (returns or writes):
             raise CannotCheckError(
-                f"{self.key['kernel']} returns no tensor and writes none of yours, so its configs "
-                "cannot be compared. Return its results, or pass verify=False"
+                f"{self.key['kernel']} returns no tensor and writes none that can be compared, so "
+                "a wrong config could win. Return its results, or pass verify=False"
             )
         self._has_results = True
 
