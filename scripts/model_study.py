@@ -1,8 +1,8 @@
-"""Reproduces docs/model.md from the sweeps, with no GPU.
+"""Reproduces docs/performance-model.md from the sweeps, with no GPU.
 
 model_study.py fit       the built-in constants
 model_study.py folds     accuracy on problems left out of the fit
-model_study.py plot      docs/model.png; needs matplotlib
+model_study.py plot      docs/performance-model.png; needs matplotlib
 model_study.py nvidia    the comparison; needs nvidia-matmul-heuristics
 """
 
@@ -98,7 +98,7 @@ def plot():
     axes.set_title(f"H100: {len(measured):,} configs of {len(sweeps)} held-out problems")
     for handle in axes.legend(markerscale=5, frameon=False).legend_handles:
         handle.set_alpha(1)
-    figure.savefig(ROOT / "docs" / "model.png", dpi=110)
+    figure.savefig(ROOT / "docs" / "performance-model.png", dpi=110)
 
 
 def compare_with_nvidia():

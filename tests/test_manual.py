@@ -26,12 +26,10 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_the_python_examples_run(page, tmp_path, monkeypatch, store, new_compiler):
-    if page == "README.md":  # its sizes are too large for the interpreter
-        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_the_python_examples_run(page, tmp_path, store, new_compiler):
     (script := tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     runpy.run_path(str(script))
-    assert page in ("README.md", "model.md") or list(store.rglob("*.json"))
+    assert page == "performance-model.md" or list(store.rglob("*.json"))
 
 
 @pytest.mark.parametrize("page", PAGES)

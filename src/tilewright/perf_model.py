@@ -1,7 +1,7 @@
-"""These offer our model to the `prune_configs_by` of anyone's matmul or convolution.
+"""Offers the performance model to the `prune_configs_by` of anyone's matmul or convolution.
 
-See docs/model.md. `device` is None for the current GPU (an H100 where there is none), or a name
-such as "h100".
+See docs/performance-model.md. `device` is None for the current GPU (an H100 where there is none),
+or a name such as "h100".
 """
 
 from tilewright._perf_model.configs import matmul_configs

@@ -1,4 +1,7 @@
-"""A file of sweeps has every config of some spaces, timed on one card (see docs/model.md)."""
+"""A file of sweeps has every config of some spaces, timed on one card.
+
+See docs/performance-model.md.
+"""
 
 import gzip
 import json

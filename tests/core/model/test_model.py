@@ -1,4 +1,4 @@
-"""The model and its search, against recorded times (docs/model.md says which were fitted)."""
+"""The model and its search, against recorded times. The manual says which were fitted."""
 
 import math
 import random

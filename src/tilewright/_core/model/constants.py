@@ -1,4 +1,4 @@
-"""These are the model's constants. docs/model.md says how they were fitted."""
+"""These are the model's constants. docs/performance-model.md says how they were fitted."""
 
 from dataclasses import dataclass, fields, replace
 

@@ -1,4 +1,7 @@
-"""`Price` predicts a tiled kernel's time, for a whole space at once. docs/model.md explains how."""
+"""`Price` predicts a tiled kernel's time, for a whole space at once.
+
+docs/performance-model.md explains how.
+"""
 
 from typing import NamedTuple
 
