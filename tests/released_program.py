@@ -62,6 +62,23 @@ def kernel():
         assert (out == 2).all()
 
 
+def fused():
+    x, weight = torch.ones(24, 32).half(), torch.ones(16, 32).half()
+    assert (ops.gated_linear(x, weight, weight, activation="relu") == 1024).all()
+
+
+def function():
+    x = torch.ones(100)
+
+    def twice(config):
+        out = torch.empty(100)
+        apply[(triton.cdiv(100, config["BLOCK"]),)](x, out, 100, FUNCTION=doubled, **config)
+        return out
+
+    result = tilewright.tune(twice, [{"BLOCK": 32}, {"BLOCK": 64}], key={"n": 100})
+    assert (twice(result.best) == 2).all()
+
+
 if hasattr(tilewright, "autotune"):
     configs = [triton.Config({"BLOCK": n, "FUNCTION": f}) for n, f in ((32, doubled), (64, summed))]
     plain = tilewright.autotune(configs, ["n"])(apply)

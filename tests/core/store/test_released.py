@@ -36,12 +36,17 @@ def run_frozen(*args, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    ("release", "parts"), [("957478a", ["dense"]), ("fc77fb8", ["dense", "others", "kernel"])]
-)
-def test_a_released_store_hits(release, parts, store):
+PARTS = {
+    "957478a": "dense",
+    "fc77fb8": "dense others kernel",
+    "500625e": "dense others kernel fused function",
+}
+
+
+@pytest.mark.parametrize("release", PARTS)
+def test_a_released_store_hits(release, store):
     copy_store(release, store)
-    run_frozen(TESTS / "released_program.py", *parts)
+    run_frozen(TESTS / "released_program.py", *PARTS[release].split())
 
 
 def test_a_released_bundle_hits_for_its_program_and_for_its_workload(tmp_path):
