@@ -14,13 +14,16 @@ from tilewright._torch.cuda import sleep
 
 Run = Callable[[], Any]
 Piece = Callable[[], AbstractContextManager[None]]  # what it encloses is timed
+RunInPieces = Callable[[Piece], Any]
 
 MAX_FLUSH_BYTES = 192 * MIB
 # A GPU left alone for this long may have lowered its clocks.
 IDLE_S = 0.1
 WARM_UP_FLUSHES = 100
 FIRST_LEAD_CLOCKS = 500_000
+LONG_LEAD_CLOCKS = 8_000_000
 LAST_LEAD_CLOCKS = 64_000_000
+MAX_TAKES = 3
 SHORTEST_US = 0.001  # a stored time must be positive
 
 
@@ -70,17 +73,37 @@ class GpuTimer:
             samples[index].append(1e3 * start.elapsed_time(end))
         return samples
 
-    def sum_of_pieces(self, run: Callable[[Piece], Any]) -> float:
-        """Take one sample of a run that waits for the GPU between its launches."""
-        events = []
+    def sum_of_pieces(self, run: RunInPieces, before: Run, leads: dict[int, int]) -> float:
+        """Take one sample of a run that waits for the GPU between its launches.
+
+        Each piece is queued behind a pause. If the host outlasts it, as it may after a sleep, the
+        sample is taken again. `leads` keeps the pauses that this run's pieces have proved to need.
+        """
+        for _ in range(MAX_TAKES):
+            before()
+            time_us, overtaken = self._time_pieces(run, leads)
+            is_clean = overtaken <= leads.keys()
+            for place in overtaken:
+                # A piece that outlasts the long pause too is itself waiting for the GPU.
+                leads[place] = FIRST_LEAD_CLOCKS if place in leads else LONG_LEAD_CLOCKS
+            if is_clean:
+                break
+        return max(time_us, SHORTEST_US)
+
+    def _time_pieces(self, run: RunInPieces, leads: dict[int, int]) -> tuple[float, set[int]]:
+        """Add up the pieces' times, and list those that the GPU reached before they were queued."""
+        events: list[tuple[Any, Any]] = []
+        overtaken = set()
 
         @contextmanager
         def piece() -> Iterator[None]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            sleep(FIRST_LEAD_CLOCKS)
+            sleep(leads.get(len(events), FIRST_LEAD_CLOCKS))
             start.record()
             yield
             end.record()
+            if start.query():
+                overtaken.add(len(events))
             events.append((start, end))
 
         with torch.cuda.device(self._where):
@@ -88,7 +111,7 @@ class GpuTimer:
             run(piece)
         for _, end in events:
             end.synchronize()
-        return max(sum(1e3 * start.elapsed_time(end) for start, end in events), SHORTEST_US)
+        return sum(1e3 * start.elapsed_time(end) for start, end in events), overtaken
 
     def _flush(self) -> None:
         # Reading leaves L2 clean; after a write, the kernel would pay for our write-backs.
@@ -132,7 +155,8 @@ class HostTimer:
                 times.append(1e6 * (time.perf_counter() - start))
         return samples
 
-    def sum_of_pieces(self, run: Callable[[Piece], Any]) -> float:
+    def sum_of_pieces(self, run: RunInPieces, before: Run, leads: dict[int, int]) -> float:
+        before()
         times_us = []
 
         @contextmanager

@@ -6,6 +6,7 @@ and each operator is timed alone, and the times are added up.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ class FunctionStopwatch(Stopwatch):
     def __init__(self, device: Device, where: torch.device, reset: Run) -> None:
         super().__init__(device, where, reset)
         self._host_us: dict[Candidate, float] = {}
+        self._leads: dict[Candidate, dict[int, int]] = defaultdict(dict)
 
     def sample(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         timer, runs = self.timer, [self._runs[candidate] for candidate in candidates]
@@ -43,7 +45,7 @@ class FunctionStopwatch(Stopwatch):
                 samples = super().sample(candidates, rounds)
                 if not timer.runs_wait:
                     return samples
-        turns = [[self._piece_by_piece(run) for run in runs] for _ in range(rounds)]
+        turns = [[self._piece_by_piece(c) for c in candidates] for _ in range(rounds)]
         return [list(times_us) for times_us in zip(*turns, strict=True)]
 
     def _host_time_us(self, candidate: Candidate) -> float:
@@ -59,9 +61,9 @@ class FunctionStopwatch(Stopwatch):
         run()
         return 1e6 * (time.perf_counter() - start)
 
-    def _piece_by_piece(self, run: Run) -> float:
-        self._reset()
-        return self.timer.sum_of_pieces(partial(self._in_pieces, run))
+    def _piece_by_piece(self, candidate: Candidate) -> float:
+        in_pieces = partial(self._in_pieces, self._runs[candidate])
+        return self.timer.sum_of_pieces(in_pieces, self._reset, self._leads[candidate])
 
     def _in_pieces(self, run: Run, piece: Piece) -> None:
         def around_operation(operation: Operation, step: Run) -> Any:
