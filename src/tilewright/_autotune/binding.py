@@ -5,7 +5,8 @@ from itertools import takewhile
 from keyword import iskeyword
 from typing import Any
 
-from tilewright._triton.jit import compiler_options, innermost
+from tilewright._autotune.space import LAUNCH_OPTIONS
+from tilewright._triton.jit import compiler_options, constexprs_of, innermost
 
 RUN_TAKES = "config, grid, warmup, args, kwargs"
 AS_GIVEN = "*args, grid=grid, warmup=warmup, **kwargs, **config.all_kwargs()"
@@ -20,6 +21,7 @@ class Binding:
         self._positional = {name: f"args[{i}]" for i, name in enumerate(self._names[:positions])}
         self._keywords = {name: f"kwargs[{name!r}]" for name in keywords}
         self._has_extra_positions = positions > len(self._names)
+        self.has_launch_options = not self._keywords.keys().isdisjoint(LAUNCH_OPTIONS)
         self.quick_key = self._quick_key(tuner)
         self.run: Callable[..., Any] = self._learn  # for a plain config of a plain kernel
 
@@ -60,6 +62,29 @@ class Binding:
         moved = takewhile(movable.__contains__, self._names[len(self._positional) :])
         arguments = [*self._positional.values(), *map(named.pop, moved)]
         return ", ".join(arguments + [f"{name}={value}" for name, value in named.items()])
+
+
+def wide_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Hashable]:
+    """Generate the key of an explored kernel, for calls of this form.
+
+    It has the author's key, the constants, the launch options, the tensors' types, and the size
+    of the first tensor to within a factor of four.
+    """
+    values = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+    given = {name: f"args[{i}]" for i, name in enumerate(tuner.arg_names[: len(args)])}
+    given |= {name: f"kwargs[{name!r}]" for name in kwargs}
+    exact = {*tuner.keys, *constexprs_of(innermost(tuner)), *kwargs.keys() - tuner.arg_names}
+    parts = []
+    for name, read in given.items():
+        if hasattr(values[name], "dtype") or (values[name] is None and name not in exact):
+            parts.append(f"getattr({read}, 'dtype', None)")
+            if name in tuner.keys:
+                parts.append(f"getattr({read}, 'shape', None)")
+        elif name in exact:
+            parts.append(read)
+    for name in [name for name in tuner.arg_names if hasattr(values.get(name), "nbytes")][:1]:
+        parts.append(f"getattr({given[name]}, 'nbytes', 0).bit_length() // 2")
+    return _function("args, kwargs", f"({''.join(part + ', ' for part in parts)})")
 
 
 def _function(parameters: str, result: str, **scope: Any) -> Callable[..., Any]:

@@ -65,6 +65,7 @@ def autotune(
     verify: bool | Callable[..., Any] = True,
     scratch: Sequence[str] = (),
     isolate: bool = False,
+    explore: bool | None = None,
 ) -> Callable[[Any], Autotuner]:
     """Tune a kernel, as `triton.autotune` does. Its arguments come first. See docs/autotune.md.
 
@@ -75,6 +76,7 @@ def autotune(
     verify: True checks the winner against the other configs, and a function against itself.
     scratch: arguments whose contents may differ from config to config.
     isolate: make first launches in another process, which may crash or hang.
+    explore: True looks for faster configs beyond the list, False never does. See docs/exploring.md.
     """
     lists = {"key": key, "reset_to_zero": reset_to_zero, "restore_value": restore_value}
     for what, names in (lists | {"scratch": scratch}).items():
@@ -84,9 +86,8 @@ def autotune(
     for config in listed:
         if not isinstance(config, Config):
             raise ArgumentError(f"configs must hold triton.Config objects, not {config!r}")
-    options = Options(
-        cache_results, max_trials, time_budget_s, bucket or {}, verify, scratch or (), isolate
-    )
+    limits = (cache_results, max_trials, time_budget_s)
+    options = Options(*limits, bucket or {}, verify, scratch or (), isolate, explore)
 
     def decorate(kernel: Any) -> Autotuner:
         if not hasattr(kernel, "arg_names"):

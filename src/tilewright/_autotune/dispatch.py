@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import quantiles
 from typing import Any
 from weakref import WeakSet
@@ -12,13 +13,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from triton import Config as StockConfig
+from triton.errors import TritonError
 from triton.runtime import JITFunction
 
 from tilewright._autotune.binding import Binding
 from tilewright._autotune.call import Call, user_hook
+from tilewright._autotune.explore.explorer import Explorer
 from tilewright._autotune.kernel import KernelDefinition, KernelTunable
 from tilewright._autotune.scout import SCOUT
-from tilewright._autotune.space import Config
+from tilewright._autotune.space import LAUNCH_OPTIONS, Config, changed
 from tilewright._core import settings, workload_log
 from tilewright._core.counts import count_miss
 from tilewright._core.launch import leaves
@@ -74,12 +77,16 @@ class State:
         self.configs = tuner.configs[:]  # as they were when the winners were chosen
         self.only = self.configs[0] if len(self.configs) == 1 else None
         self.names = tuner.keys[:]
-        self.plain_kernel = tuner.fn if _is_plain(tuner.fn) else None
+        self.plain_kernel: Any = tuner.fn if _is_plain(tuner.fn) else None
         self.bindings: dict[Hashable, Binding] = {}
         self.keys: dict[Hashable, Key] = {}  # from a quick key to the key of `.cache`
         self.winners: dict[Key, Config] = {}  # the entries of `.cache` that are ours
         self.guesses: dict[Key, Guess] = {}
         self._definition: KernelDefinition | None = None
+        self.explorer = Explorer(tuner, partial(self.definition, tuner))
+        self.explores: Callable[[], Any] = settings.explores
+        if options.explore is not None:
+            self.explores = lambda: options.explore
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
         if self.interpreted:
@@ -89,11 +96,14 @@ class State:
                 "%s: key names %r, which is no argument", innermost(tuner).__name__, name
             )
 
-    def tunable(self, call: Call) -> KernelTunable:
+    def definition(self, tuner: Any) -> KernelDefinition:
         with _DEFINING:
             if self._definition is None:  # which digests the source, so not at import
-                self._definition = KernelDefinition(call.tuner, self.options)
-        return KernelTunable(call, self._definition)
+                self._definition = KernelDefinition(tuner, self.options)
+        return self._definition
+
+    def tunable(self, call: Call) -> KernelTunable:
+        return KernelTunable(call, self.definition(call.tuner))
 
     def cached(self, tuner: Any, key: Key) -> Config:
         """Look in `.cache`. Deterministic mode takes only what the caller has put there."""
@@ -110,8 +120,14 @@ def launcher(tuner: Any, grid: Any) -> Callable[..., Any]:
 
 
 def launch(
-    tuner: Any, grid: Any, warmup: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    tuner: Any,
+    grid: Any,
+    warmup: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    asked: dict[str, Any] | None = None,
 ) -> Any:
+    """Launch with the key's config. `asked` are launch options that the call has passed."""
     if is_dynamo_compiling():
         return _untraced(tuner, grid, warmup, args, kwargs)
     form = (len(args), *kwargs) if kwargs else len(args)
@@ -125,12 +141,49 @@ def launch(
         state = current_state(tuner)
         if (binding := state.bindings.get(form)) is None:
             binding = state.bindings[form] = Binding(tuner, len(args), kwargs)
+        if binding.has_launch_options and state.explores():
+            return _from_own_options(tuner, grid, warmup, args, kwargs)
         given = dict(grid=grid, warmup=warmup, **kwargs)
         config = state.only or _find_config(tuner, state, binding, args, given)
-    tuner.best_config = config
     if state.has_many_gpus and (index := _other_gpu(*args, *kwargs.values())) is not None:
         with torch.cuda.device(index):
-            return launch(tuner, grid, warmup, args, kwargs)
+            return launch(tuner, grid, warmup, args, kwargs, asked)
+    if state.explores():
+        if binding.has_launch_options:
+            return _from_own_options(tuner, grid, warmup, args, kwargs)
+        # A stand-in for a winner is no place to start from, and a timed choice would not repeat.
+        is_winner = config is state.only or not state.guesses or config in tuner.cache.values()
+        if is_winner and not warmup and not is_deterministic():
+            pick = state.explorer.pick(config, grid, args, kwargs | asked if asked else kwargs)
+            try:
+                return _run(tuner, state, binding, pick.config, grid, warmup, args, kwargs)
+            except TritonError as error:
+                pick.give_up(error)
+        if asked:
+            config = changed(config, asked)
+    return _run(tuner, state, binding, config, grid, warmup, args, kwargs)
+
+
+def _from_own_options(
+    tuner: Any, grid: Any, warmup: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Take the launch options out of a call's keywords, for exploring to start from."""
+    asked = {name: kwargs[name] for name in LAUNCH_OPTIONS if kwargs.get(name) is not None}
+    others = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+    return launch(tuner, grid, warmup, args, others, asked)
+
+
+def _run(
+    tuner: Any,
+    state: State,
+    binding: Binding,
+    config: Config,
+    grid: Any,
+    warmup: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    tuner.best_config = config
     if (
         type(config) is StockConfig
         and config.pre_hook is config.maxnreg is config.ir_override is None
@@ -154,6 +207,8 @@ def launch(
 # own. Neither way may it follow a search.
 _untraced = untraced(launch)
 never_trace(launch)
+never_trace(_from_own_options)
+never_trace(_run)
 never_trace(launcher(None, None))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright._core.patches import INSTALL
+from tilewright._core.settings import explores
 
 # What we read of an Autotuner.
 FIELDS = ["fn", "arg_names", "configs", "keys", "cache", "cache_results", "prune_configs"]
@@ -14,7 +15,9 @@ FIELDS += ["early_config_prune", "perf_model", "configs_top_k", "reset_to_zero",
 @dataclass
 class _Installation:
     previous: Any
+    previous_getitem: Any
     ours: Any = None
+    our_getitem: Any = None
 
 
 _installed: _Installation | None = None
@@ -29,9 +32,10 @@ def install() -> None:
 
 
 def _take_over() -> _Installation:
+    from triton.runtime import KernelInterface
     from triton.runtime.autotuner import Autotuner
 
-    installation = _Installation(Autotuner.run)
+    installation = _Installation(Autotuner.run, KernelInterface.__getitem__)
     launch: Any = None
 
     # Without the marks that a library has left on the previous `run` to say that it wrapped it.
@@ -45,15 +49,36 @@ def _take_over() -> _Installation:
         return launch(self, grid, warmup, args, kwargs)
 
     Autotuner.run = installation.ours = run
+    KernelInterface.__getitem__ = installation.our_getitem = _exploring_getitem(installation)
     return installation
+
+
+def _exploring_getitem(installation: _Installation) -> Any:
+    """Make the `kernel[grid]` that, under the setting, explores kernels that have no autotuner."""
+    previous = installation.previous_getitem
+    launcher: Any = None
+
+    @functools.wraps(previous, updated=())
+    def getitem(self: Any, grid: Any) -> Any:
+        nonlocal launcher
+        if not explores() or _installed is not installation:
+            return previous(self, grid)
+        if launcher is None:
+            from tilewright._autotune.explore.bare import launcher  # imports torch
+        return launcher(self, grid)
+
+    return getitem
 
 
 def uninstall() -> None:
     """This undoes `install`. The winners chosen so far stay in each kernel's `.cache`."""
     global _installed
     if _installed:
+        from triton.runtime import KernelInterface
         from triton.runtime.autotuner import Autotuner
 
+        if KernelInterface.__getitem__ is _installed.our_getitem:
+            KernelInterface.__getitem__ = _installed.previous_getitem
         if Autotuner.run is _installed.ours:
             Autotuner.run = _installed.previous
         _installed = None

@@ -16,7 +16,7 @@ import triton
 from tilewright._core.errors import ArgumentError
 from tilewright._core.search.neighbour_guide import Lattice, Limits, NeighbourGuide, PastSearch
 from tilewright._core.search.ranking import Estimate
-from tilewright._core.search.search import CONTENDER, working
+from tilewright._core.search.search import CONTENDER, Guide, working
 from tilewright._core.search.stragglers import likeliest_first
 from tilewright._core.store.entry import Entry, Scope
 from tilewright._core.trial import Candidate
@@ -84,7 +84,7 @@ class ConfigSpace(Space):
             return self.configs[candidate]
         params = set(candidate.params)
         nearest = min(self.configs, key=lambda listed: len(params - set(listed.params)))
-        return _changed(self.configs[nearest], dict(params - set(nearest.params)))
+        return changed(self.configs[nearest], dict(params - set(nearest.params)))
 
     def seeds(self) -> list[Estimate]:
         candidates = {id(config): candidate for candidate, config in self.configs.items()}
@@ -97,7 +97,10 @@ class ConfigSpace(Space):
     def admits(self, candidate: Candidate) -> bool:
         return candidate in self.configs
 
-    def guide(self, start: SearchStart) -> NeighbourGuide:
+    def guide(self, start: SearchStart) -> Guide:
+        return self._guide(start)
+
+    def _guide(self, start: SearchStart) -> NeighbourGuide:
         past_searches = list(start.past_searches)
         if self.tries_first:
             past_searches.insert(0, PastSearch(0.0, next(iter(self.configs)), {}))
@@ -120,7 +123,7 @@ class ConfigSpace(Space):
         return (
             list(self.configs)
             if count >= len(self.configs)
-            else self.guide(start).spread([], count)
+            else self._guide(start).spread([], count)
         )
 
     def scope(self, effort: str) -> Scope:
@@ -184,7 +187,8 @@ def candidate_of(params: Mapping[str, Any]) -> Candidate:
     return Candidate("triton", "config", tuple(sorted(params.items())))
 
 
-def _changed(config: Config, knobs: dict[str, Any]) -> Config:
+def changed(config: Config, knobs: dict[str, Any]) -> Config:
+    """Copy a config, with new values for some knobs."""
     if isinstance(config, Mapping):
         return {**config, **knobs}
     changed = copy.copy(config)

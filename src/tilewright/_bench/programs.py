@@ -21,18 +21,18 @@ from tilewright._gpu.race import race
 HEADS = (2, 2048, 8, 128)
 
 
-def _randn(*shape: int, scale: float = 1.0) -> Tensor:
+def randn(*shape: int, scale: float = 1.0) -> Tensor:
     return (scale * torch.randn(shape, device="cuda")).bfloat16()
 
 
-def _qkv() -> list[Tensor]:
-    return [_randn(*HEADS), normalize(_randn(*HEADS), dim=-1), _randn(*HEADS)]
+def qkv() -> list[Tensor]:
+    return [randn(*HEADS), normalize(randn(*HEADS), dim=-1), randn(*HEADS)]
 
 
 def _experts() -> list[Tensor]:
-    weights, chosen = _randn(2048, 8).softmax(-1).topk(2)
-    matrices = _randn(8, 1024, 512, scale=0.04), _randn(8, 512, 512, scale=0.04)
-    return [_randn(2048, 512), *matrices, chosen.int(), weights]
+    weights, chosen = randn(2048, 8).softmax(-1).topk(2)
+    matrices = randn(8, 1024, 512, scale=0.04), randn(8, 512, 512, scale=0.04)
+    return [randn(2048, 512), *matrices, chosen.int(), weights]
 
 
 def _ternary() -> list[Tensor]:
@@ -42,22 +42,22 @@ def _ternary() -> list[Tensor]:
 
 # By name: a module, its function, and the inputs.
 PROGRAMS: dict[str, tuple[str, str, Callable[[], list[Tensor]]]] = {
-    "chunk_gla": ("fla.ops.gla", "chunk_gla", lambda: [*_qkv(), logsigmoid(_randn(*HEADS))]),
-    "chunk_retention": ("fla.ops.retention", "chunk_retention", _qkv),
+    "chunk_gla": ("fla.ops.gla", "chunk_gla", lambda: [*qkv(), logsigmoid(randn(*HEADS))]),
+    "chunk_retention": ("fla.ops.retention", "chunk_retention", qkv),
     "chunk_delta_rule": (
         "fla.ops.delta_rule",
         "chunk_delta_rule",
-        lambda: [*_qkv(), _randn(*HEADS[:3]).sigmoid()],
+        lambda: [*qkv(), randn(*HEADS[:3]).sigmoid()],
     ),
     "liger_mlp": (
         "liger_kernel.ops.mlp",
         "LigerMLPFunction",
-        lambda: [_randn(2, 1024, 1024), *(_randn(1024, 1024, scale=0.03) for _ in range(3))],
+        lambda: [randn(2, 1024, 1024), *(randn(1024, 1024, scale=0.03) for _ in range(3))],
     ),
     "liger_dyt": (
         "liger_kernel.ops.dyt",
         "LigerDyTFunction",
-        lambda: [_randn(2048, 4096), _randn(1), _randn(4096), _randn(4096)],
+        lambda: [randn(2048, 4096), randn(1), randn(4096), randn(4096)],
     ),
     "liger_moe": ("liger_kernel.ops.fused_moe", "LigerFusedMoEFunction", _experts),
     "liger_int8int2": ("liger_kernel.ops.experimental.mm_int8int2", "matmul", _ternary),

@@ -7,6 +7,7 @@ from tilewright._bench import (
     checkpoints,
     convolutions,
     decorator,
+    exploring,
     gates,
     inference,
     kernels,
@@ -96,6 +97,11 @@ def tables_of(suite: str) -> Tables:
                 ("", "the time to tune", moe.tuning_time),
                 ("_sweep", "picks against the whole space", moe.against_whole_space),
             )
+        },
+        "explore": {
+            "libraries, explored, against stock Triton": exploring.libraries,
+            "from one poor config, against a sweep": exploring.from_one_config,
+            "a warm launch with no autotuner": exploring.host_time,
         },
         "libraries": {"results against stock's": libraries.same_results},
     }

@@ -29,7 +29,7 @@ LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "serving")
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
 # Each of these needs an engine, DeepGEMM or Humming.
-WITH_PEERS = (*ENGINES, "block_fp8", "block_fp8_experts", "zero_points")
+WITH_PEERS = (*ENGINES, "explore", "block_fp8", "block_fp8_experts", "zero_points")
 SUITES = (*PRODUCTS, *FUSED, *OTHER_OPS, *TUNING, *WITH_PEERS, *LANGUAGE_MODELS, *MODELS)
 
 

@@ -30,6 +30,13 @@ def run(
     record: Annotated[
         Path | None, typer.Option(help="Add the program's problems to this workload, for `tune`.")
     ] = None,
+    explore: Annotated[
+        bool,
+        typer.Option(
+            "--explore",
+            help="Look for faster configs than each kernel's author gave, and end with a table.",
+        ),
+    ] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON on stderr for each search.")
     ] = False,
@@ -51,6 +58,8 @@ def run(
         workload_log.add(record, [])  # refuses a file of another kind
         environment[RECORDER] = str(os.getpid())
         environment[workload_log.VARIABLE] = str(record.absolute())
+    if explore:
+        environment |= {"TILEWRIGHT_EXPLORE": "1", "TILEWRIGHT_PRINT_TABLE": "1"}
     if as_json:
         environment["TILEWRIGHT_PRINT_JSON"] = "1"
     try:

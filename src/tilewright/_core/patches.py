@@ -110,7 +110,7 @@ INSTALL = _listed(
     "install",
     "Triton",
     "_autotune.install",
-    change="replaces Autotuner.run",
+    change="replaces Autotuner.run, and KernelInterface.__getitem__ for exploring",
     loss="libraries' kernels are tuned by Triton itself",
 )
 INTERPRETER_FIXES = _listed(

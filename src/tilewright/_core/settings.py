@@ -15,8 +15,8 @@ MODES = ("tune", "predict", "background", "frozen", "serve")
 BACKENDS = ("triton", "torch")
 EFFORTS = ("quick", "default", "exhaustive")
 # Each variable is TILEWRIGHT_ and one of these.
-VARIABLES = ["MODE", "BACKENDS", "EFFORT", "STORE", "BUNDLE", "BUCKETS"]
-VARIABLES += ["LOOK_AHEAD", "PRINT_JSON", "RECORD", "RECORDER"]
+VARIABLES = ["MODE", "BACKENDS", "EFFORT", "STORE", "BUNDLE", "BUCKETS", "EXPLORE"]
+VARIABLES += ["LOOK_AHEAD", "PRINT_JSON", "PRINT_TABLE", "RECORD", "RECORDER"]
 TRUTHS = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -28,6 +28,7 @@ class Settings:
     store: Path
     bundle: Path | None = None
     buckets: bool | None = None  # None leaves it to the mode
+    explore: bool = False
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
     row_axis: str = ""  # where it has the caller's rows, if not in its op's usual place
     calibrated: bool = True  # whether the model takes the store's calibration of the card
@@ -45,6 +46,7 @@ def settings(
     store: str | os.PathLike[str] | None = None,
     bundle: str | os.PathLike[str] | None = None,
     buckets: bool | None = None,
+    explore: bool | None = None,
 ) -> Iterator[None]:
     """Override settings for this thread or task. None keeps the value in force.
 
@@ -56,9 +58,10 @@ def settings(
     store: the folder of tuning results.
     bundle: a file from `tilewright cache export`, which is read ahead of the store.
     buckets: whether an op's row count is a size that varies. By default, only in "serve" mode.
+    explore: whether to look for faster configs than a kernel's author has listed.
     """
     given: dict[str, Any] = {"mode": mode, "backends": backends, "effort": effort}
-    given |= {"store": store, "bundle": bundle, "buckets": buckets}
+    given |= {"store": store, "bundle": bundle, "buckets": buckets, "explore": explore}
     parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
     with overriding(**parsed):
         yield
@@ -83,7 +86,8 @@ def current() -> Settings:
         folder = os.getcwd()  # which a relative path starts from
     except OSError:
         folder = ""
-    return _read((fingerprint(), raw_variable(b"XDG_CACHE_HOME"), raw_variable(b"HOME"), folder))
+    homes = raw_variable(b"XDG_CACHE_HOME"), raw_variable(b"HOME")
+    return _read((fingerprint(), raw_variable(b"TILEWRIGHT_EXPLORE"), homes, folder))
 
 
 @lru_cache(maxsize=64)  # one miss asks many times
@@ -96,6 +100,7 @@ def _read(circumstances: Hashable) -> Settings:
         "store": Path(cache, "tilewright"),
         "bundle": None,
         "buckets": None,
+        "explore": False,
     }
     given = overrides()
     for name in values.keys() - given.keys():
@@ -110,7 +115,7 @@ raw_variable = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def fingerprint() -> Hashable:
-    """Make a value that changes when `current()` would, and is cheap enough for a memo's key."""
+    """Make a value that changes with the settings of a search, and is cheap enough for a memo."""
     return (
         _overrides.get(),
         raw_variable(b"TILEWRIGHT_MODE"),
@@ -120,6 +125,20 @@ def fingerprint() -> Hashable:
         raw_variable(b"TILEWRIGHT_BUNDLE"),
         raw_variable(b"TILEWRIGHT_BUCKETS"),
     )
+
+
+def explores() -> bool:
+    """Read the `explore` setting, cheaply enough for every launch."""
+    for name, value in _overrides.get():
+        if name == "explore":
+            return value is True
+    text = raw_variable(b"TILEWRIGHT_EXPLORE")
+    return text is not None and (text == b"1" or _is_true(text))
+
+
+@lru_cache
+def _is_true(text: bytes) -> bool:
+    return bool(text and _parse("explore", os.fsdecode(text), "TILEWRIGHT_EXPLORE"))
 
 
 def is_switched_on(variable: str) -> bool:
@@ -132,7 +151,7 @@ def _parse(name: str, value: Any, source: str) -> Any:
         if not isinstance(value, str | os.PathLike) or value == "":
             raise ArgumentError(f"{source} must be a path, not {value!r}")
         return Path(os.path.expanduser(value)).absolute()
-    if name == "buckets":
+    if name in ("buckets", "explore"):
         return TRUTHS[_one_of((*TRUTHS,), value, source)]
     if name == "backends":
         words = value.split(",") if isinstance(value, str) else value

@@ -46,7 +46,14 @@ def say_if_nothing_was_recorded() -> None:
         print(f"tilewright: {NOTHING_RECORDED}", file=sys.stderr)
 
 
+def print_what_was_explored() -> None:
+    table = sys.modules.get("tilewright._autotune.explore.table")  # if any kernel was launched
+    if table and os.environ.get("TILEWRIGHT_PRINT_TABLE") == "1":
+        table.print_table()
+
+
 def start() -> None:
+    atexit.register(print_what_was_explored)
     atexit.register(say_if_nothing_was_recorded)
     sys.meta_path.insert(0, InstallAfterTriton())
     here = os.path.dirname(os.path.abspath(__file__))

@@ -4,6 +4,7 @@ Pointers that meet in an op or a loop are merged, and an op that is not known co
 and a write. So a mistake costs a copy, never the caller's data.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ CARRIERS = {
     "ttg.convert_layout",
 }
 FROM_INTEGERS = "pointers made from integers"
+REACHES_OUT = re.compile(r"tt\.print|isVolatile = true|pure = false|tt\.atomic_\w+ .*\bsys\b")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ def effects(kernel: Any) -> Effects | None:
     with IR_EFFECTS.guard():
         return _effects(kernel)
     return None
+
+
+def is_self_contained(kernel: Any) -> bool:
+    """Whether a kernel is known neither to print nor to signal or await anything that runs apart.
+
+    Only then can it be launched again from restored memory, with nobody the wiser.
+    """
+    ir = kernel.asm.get("ttir", "")
+    may_spin = "scf.while" in ir and "tt.atomic_" in ir
+    return bool(ir) and not may_spin and not REACHES_OUT.search(ir)
 
 
 def _effects(kernel: Any) -> Effects | None:

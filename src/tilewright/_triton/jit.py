@@ -44,6 +44,19 @@ def heuristics_of(tuner: Any) -> list[dict[str, Any]]:
     return tables
 
 
+def constexprs_of(kernel: Any) -> list[str]:
+    """Name the parameters that a `@triton.jit` function is compiled for."""
+    if isinstance(kernel, JITFunction):
+        return [parameter.name for parameter in kernel.params if parameter.is_constexpr]
+    return [name for name, kind in kernel.fn.__annotations__.items() if "constexpr" in str(kind)]
+
+
+def default_assembler_options() -> str | None:
+    """Give what the environment adds to every run of ptxas."""
+    options: str | None = knobs.nvidia.ptxas_options
+    return options
+
+
 def do_bench_of(tuner: Any) -> Any:
     """Give the caller's own `do_bench`, whether it was passed or assigned, or else None."""
     return tuner.__dict__.get("do_bench", tuner._do_bench)

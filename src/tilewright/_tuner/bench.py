@@ -18,7 +18,7 @@ from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.snapshot import is_alive
 from tilewright._tuner.check import CannotCheckError
-from tilewright._tuner.isolation import Quarantine, can_isolate
+from tilewright._tuner.isolation import Quarantine, can_isolate, shared_quarantine
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.progress import Progress
 from tilewright._tuner.tunable import Build, NotCompiledError, Runner, Tunable, Urgency
@@ -53,9 +53,13 @@ class Bench:
         self._ready: set[Candidate] = set()
         self._by_identity: dict[Hashable, Candidate] = {}
         self._is_warm = False
+        where, is_interpreted = tunable.where, tunable.device.interpreted
+        if tunable.is_optional:
+            self._quarantine: Quarantine = shared_quarantine(where, is_interpreted)
+        else:
+            self._quarantine = Quarantine(where, is_interpreted)
         self._deadline = time.perf_counter() + (tunable.options.time_budget_s or inf)
         self._memory = Memory(tunable.where, tunable.key.get("kernel", ""))
-        self._quarantine = Quarantine(tunable.where, tunable.device.interpreted)
         self.checker = tunable.checker(self._memory, self._runs)
         self.stopwatch = tunable.stopwatch(self._memory)
         self.failures = Failures()
@@ -180,8 +184,10 @@ class Bench:
         return None
 
     def _isolate(self, candidate: Candidate, launch: "KernelLaunch") -> None:
-        """Try a launch in another process first, if the user asks or a process has died in it."""
-        if self._tunable.options.isolate and candidate not in self._trials:
+        """Try a launch in another process first, if there is a reason to distrust it."""
+        if self._tunable.space.is_invented(candidate):
+            self._quarantine.try_out(launch, is_fenced=True)
+        elif self._tunable.options.isolate and candidate not in self._trials:
             self._quarantine.try_out(launch)
         elif candidate in self._journal.suspects and can_isolate(launch):
             try:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright._core.errors import ArgumentError
 from tilewright._core.search.agreement import Finding, Relation, overall, vote
-from tilewright._core.trial import Candidate
+from tilewright._core.trial import Candidate, CandidateError, Status
 from tilewright._gpu import closeness
 from tilewright._gpu.snapshot import digest, extent_of, spare_copy
 from tilewright._torch.tensors import tree_leaves
@@ -103,6 +103,14 @@ class _Comparison(Checker):
                 return True
         return False
 
+    def _relate_all(self, kept: Results, live: Results) -> Relation:
+        for place in live.keys() - kept.keys():
+            if isinstance(place, Output):  # which the run that is kept has never written
+                kept[place] = self._memory.start_of(place.tensor)
+        if kept.keys() != live.keys():
+            return Relation.DIFFERENT
+        return overall(self._relate(kept[place], live[place]) for place in live)
+
     def _relate(self, kept: Tensor, live: Tensor) -> Relation:
         if (kept.shape, kept.dtype) != (live.shape, live.dtype):
             return Relation.DIFFERENT
@@ -162,13 +170,51 @@ class ByAgreement(_Comparison):
         if self._kept is None or self._kept[0] != ours:
             self._kept = None  # so that there is one copy at a time
             self._kept = (ours, _copies(self._results(self._memory.run(self._runs[ours]))))
-        kept, live = self._kept[1], self._results(self._memory.run(self._runs[theirs]))
-        for place in live.keys() - kept.keys():
-            if isinstance(place, Output):  # which `ours` has never written
-                kept[place] = self._memory.start_of(place.tensor)
-        if kept.keys() != live.keys():
-            return Relation.DIFFERENT
-        return overall(self._relate(kept[place], live[place]) for place in live)
+        return self._relate_all(self._kept[1], self._results(self._memory.run(self._runs[theirs])))
+
+
+class ByAuthor(_Comparison):
+    """Compares each invented config with the author's own, from poisoned outputs. None votes."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        runs: Mapping[Candidate, GuardedRun],
+        scratch: Collection[Any],
+        authors: Candidate,
+        reference: Callable[[], GuardedRun],
+        changes_tile: Callable[[Candidate], bool],
+    ) -> None:
+        """`reference` gives the run of the author's config, which may not be among `runs`."""
+        super().__init__(memory, runs, scratch)
+        self._authors, self._reference, self._changes_tile = authors, reference, changes_tile
+        self._expected: Results | None = None
+        self._is_telling = False
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> str | None:
+        if candidate == self._authors:
+            return None
+        if self._expected is None:
+            self._memory.poison_outputs()
+            results = self._results(self._memory.run(self._reference()))
+            self._expected, self._is_telling = _copies(results), self._are_telling(results)
+            outcome = self._memory.run(self._runs[candidate])
+        if self._changes_tile(candidate) and not self._is_telling:
+            raise CandidateError(Status.SKIPPED, "outputs of zeros or NaNs cannot prove a tile")
+        if self._relate_all(self._expected, self._results(outcome)) is not Relation.SAME:
+            return "its results differ from those of the author's config"
+        return None
+
+    def _are_telling(self, results: Results) -> bool:
+        """Whether every output has a value that a wrong tile would hardly hit on as well."""
+        found = []
+        for place, live in results.items():
+            # Without a kernel's IR, its inputs pass for outputs.
+            if isinstance(place, Output) and not place.is_certain and place.region.is_unchanged():
+                continue
+            start = self._memory.start_of(live).to(live.device)
+            found.append(bool(((live != start) & (live != 0) & (live == live)).any()))
+        return bool(found) and all(found)
 
 
 class ByReference(_Comparison):

@@ -57,7 +57,7 @@ def measure(
         journal.discard()
     took_s, entry = time.perf_counter() - began_s, winners.entry
     chosen = entry.trials[entry.winners[scope]]
-    _announce(str(tunable), chosen, trials, took_s)
+    _announce(tunable, chosen, trials, took_s)
     return Choice(chosen, "measured", chosen.time_us, entry.trials, took_s)
 
 
@@ -106,13 +106,16 @@ def _race(tunable: Tunable, bench: Bench, start: SearchStart, trials: Trials) ->
     return search(guide, bench, bench.stopwatch.final(start.effort), trials, guide.handicaps)
 
 
-def _announce(subject: str, chosen: Trial, trials: Trials, took_s: float) -> None:
+def _announce(tunable: Tunable, chosen: Trial, trials: Trials, took_s: float) -> None:
+    subject = str(tunable)
     for trial in trials.values():
         if trial.reason:
-            level = logging.WARNING if trial.status in CONDEMNED else logging.INFO
+            is_news = trial.status in CONDEMNED and not tunable.space.is_invented(trial.candidate)
+            level = logging.WARNING if is_news else logging.INFO
             logger.log(level, "%s: rejected %s: %s", subject, trial.candidate, trial.reason)
+    verb = "explored" if tunable.is_optional else "tuned"
     message = (
-        f"tuned {subject} in {took_s:.2f} s: {chosen.candidate} "
+        f"{verb} {subject} in {took_s:.2f} s: {chosen.candidate} "
         f"({chosen.time_us:.1f} us, best of {len(trials)})"
     )
     logger.info(message)

@@ -206,6 +206,11 @@ class Memory:
         self._poisoned = [r for r in regions if not r.is_read and r.is_unchanged()]
         return bool(self._poisoned)
 
+    def poison_outputs(self) -> None:
+        """Fill every output that no kernel reads, before each run from now on."""
+        regions = dict.fromkeys(output.region for output in self.outputs)
+        self._poisoned = [region for region in regions if not region.is_read]
+
     def start_of(self, tensor: Tensor) -> Tensor:
         """Give what a tensor's place held when the run began."""
         region = self._snapshot.region_of(tensor)

@@ -20,6 +20,7 @@ class Options:
     verify: bool | Callable[..., Any] = True
     scratch: Collection[Any] = ()  # names of a kernel's arguments, or a function's tensors
     isolate: bool = False
+    explore: bool | None = None  # None leaves it to the setting
 
     def check(self, arguments: Collection[str], keys: Collection[str]) -> None:
         """Raise ArgumentError unless the options suit a kernel with these arguments and keys."""
@@ -30,6 +31,8 @@ class Options:
             raise ArgumentError(f"time_budget_s must be a positive number, not {budget_s!r}")
         if not isinstance(self.verify, bool) and not callable(self.verify):
             raise ArgumentError(f"verify must be True, False or a function, not {self.verify!r}")
+        if not isinstance(self.explore, bool | None):
+            raise ArgumentError(f"explore must be True, False or None, not {self.explore!r}")
         if not isinstance(self.bucket, Mapping):
             raise ArgumentError(f'bucket looks like {{"M": "pow2"}}, not {self.bucket!r}')
         for name, rule in self.bucket.items():

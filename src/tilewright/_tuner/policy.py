@@ -9,6 +9,7 @@
 | serve      | runs it              | runs the fallback, and counts a miss                     |
 
 The last two are *pinned*: only stored results decide, so that every process chooses alike.
+An optional search, as exploring is, runs only in `tune` mode, and lacking one is never a miss.
 """
 
 import logging
@@ -59,7 +60,9 @@ class Outlook(Enum):
 def resolve(tunable: Tunable) -> Choice:
     """Choose the candidate that runs a problem, and load it."""
     winners = _winners(tunable)
-    choice = _load_stored(tunable, winners) or _without_winner(tunable, winners)
+    # A trial's launches must run as they are given.
+    with settings.overriding(explore=False) if settings.explores() else nullcontext():
+        choice = _load_stored(tunable, winners) or _without_winner(tunable, winners)
     _warn_if_disputed(tunable, winners, choice)
     return choice
 
@@ -105,7 +108,7 @@ def known_trials(tunable: Tunable) -> Trials:
 
 
 def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
-    if not tunable.needs_search:
+    if not tunable.needs_search or (tunable.is_optional and _mode() != "tune"):
         return _predict(tunable, winners)
     if keeps_to_store():
         return _miss(tunable, winners)
@@ -113,6 +116,8 @@ def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
         return _predict(tunable, winners)
     if capturing(tunable.where):
         return replace(_predict(tunable, winners), is_provisional=True)
+    if obstacle := tunable.obstacle():
+        return replace(_predict(tunable, winners), obstacle=obstacle)
     if _mode() == "background" and not tunable.must_repeat():
         builds = _in_background.get(_identity(tunable, winners))
         if builds is None or not _are_complete(builds):
@@ -146,7 +151,7 @@ def _load_stored(tunable: Tunable, winners: Winners) -> Choice | None:
         tunable.load(choice.candidate)
     except Exception as error:  # an argument outside the key may change what it compiles to
         failure = f"the stored winner of {tunable}, {choice.candidate}, no longer loads: {error}"
-        if _mode() == "frozen":
+        if _mode() == "frozen" and not tunable.is_optional:
             count_miss()
             raise NotTunedError(f"mode is frozen, and {failure}") from error
         logger.log(logging.WARNING if may_fall_back() else logging.INFO, failure)

@@ -60,6 +60,10 @@ class Space(ABC):
     def admits(self, candidate: Candidate) -> bool:
         """Whether a candidate is valid for the problem, even if no search would now propose it."""
 
+    def is_invented(self, candidate: Candidate) -> bool:
+        """Whether nobody has vouched for a candidate, so that it may well crash or be wrong."""
+        return False
+
     @abstractmethod
     def guide(self, start: SearchStart) -> Guide:
         """Make the guide that picks the candidates for one search."""
@@ -130,6 +134,7 @@ class Tunable(ABC):
     private_store: Store | None = None  # takes its results, if they are not to persist
     needs_search = True  # or else a prediction is its answer in every mode
     may_search = True
+    is_optional = False  # its first seed is right as it is, and a search could only be faster
     waits_for_all = False  # or else a search gives up slow compilations that are unlikely to win
 
     @abstractmethod
@@ -150,6 +155,10 @@ class Tunable(ABC):
 
     def stopwatch(self, memory: Memory) -> Stopwatch:
         return Stopwatch(self.device, self.where, memory.reset_for_timing)
+
+    def obstacle(self) -> str | None:
+        """Say why an optional search would be unsafe, if it would."""
+        return None
 
     def protect(self, memory: Memory) -> None:  # noqa: B027
         """Tell the guard what a run may change without saying so."""
@@ -186,6 +195,7 @@ class Choice:
     is_due: Callable[[], bool] | None = None  # in background mode: whether to choose again
     is_provisional: bool = False  # only a CUDA graph's capture has kept it from being measured
     is_miss: bool = False  # it is a server's fallback, and each call of it counts as a miss
+    obstacle: str | None = None  # what has ruled out an optional search
 
     @property
     def candidate(self) -> Candidate:

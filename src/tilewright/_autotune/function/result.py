@@ -1,6 +1,6 @@
 """`tilewright.tune` returns a `Result`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from rich.console import Console
@@ -53,13 +53,20 @@ def result_of(choice: Choice, space: ConfigSpace) -> Result:
     if choice.source == "predicted":
         return Result(best)
     tried = [c for c in dict.fromkeys([*space.configs, *choice.trials]) if c in choice.trials]
-    trials = [
-        ConfigTrial(
-            space.config(trial.candidate), trial.status.value, _time_us(trial), trial.reason
-        )
-        for trial in map(choice.trials.__getitem__, filter(space.admits, tried))
-    ]
+    trials = []
+    for trial in map(choice.trials.__getitem__, filter(space.admits, tried)):
+        config = best if trial.candidate == choice.candidate else space.config(trial.candidate)
+        trials.append(ConfigTrial(config, trial.status.value, _time_us(trial), trial.reason))
     return Result(best, choice.time_us, choice.source, trials)
+
+
+def continued(listed: Result, explored: Result) -> Result:
+    """Join the search of the author's configs with the exploration that started from its winner."""
+    if explored.source == "predicted":
+        return listed
+    start, *invented = explored.trials
+    trials = [start if trial.config is start.config else trial for trial in listed.trials]
+    return replace(explored, trials=trials + invented)
 
 
 def _time_us(trial: Trial) -> float | None:

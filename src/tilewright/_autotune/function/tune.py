@@ -9,7 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from tilewright._autotune.function.result import Result, result_of
+from tilewright._autotune.explore.function import FunctionExploration
+from tilewright._autotune.function.result import Result, continued, result_of
 from tilewright._autotune.function.tunable import FunctionTunable
 from tilewright._autotune.space import Config
 from tilewright._core.counts import count_miss
@@ -36,6 +37,7 @@ def tune(
     time_budget_s: float | None = None,
     scratch: Iterable[Tensor] | Tensor = (),
     isolate: bool = False,
+    explore: bool = False,
 ) -> Result:
     """Find the config with which `function(config)` takes the least time on the GPU.
 
@@ -51,6 +53,7 @@ def tune(
     max_trials, time_budget_s: the search ends after so many configs, or so long.
     scratch: tensors that it writes, and whose contents may differ from config to config.
     isolate: make each config's first launches in another process, which may crash or hang.
+    explore: go on from the winner to configs of our own making. The key must hold every size.
     """
     if not callable(function) or isinstance(function, triton.KernelInterface):
         raise ArgumentError(f"tune needs a Python function that takes a config, not {function!r}")
@@ -63,6 +66,7 @@ def tune(
         verify=verify,
         scratch=_tensors(scratch, "scratch"),
         isolate=isolate,
+        explore=explore,
     )
     options.check((), ())
     own = _unwrapped(function)
@@ -88,7 +92,12 @@ def tune(
         choice = resolve(tunable)
     if choice.is_miss:
         count_miss()
-    return result_of(choice, tunable.space)
+    result = result_of(choice, tunable.space)
+    if not explore or choice.source == "predicted" or tunable.must_repeat():
+        return result
+    exploration = FunctionExploration(tunable, result.best)
+    with quiet_assembler():
+        return continued(result, result_of(resolve(exploration), exploration.space))
 
 
 def _unwrapped(function: Any) -> Any:

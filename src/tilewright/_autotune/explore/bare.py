@@ -1,0 +1,64 @@
+"""Launches a kernel that has no autotuner, with the launch options that exploring has found."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import triton
+from torch.compiler import is_dynamo_compiling
+from triton.errors import TritonError
+from triton.runtime import Autotuner, JITFunction
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.interpreter import InterpretedFunction
+
+from tilewright._autotune.explore.explorer import Explorer
+from tilewright._autotune.kernel import KernelDefinition
+from tilewright._autotune.space import LAUNCH_OPTIONS
+from tilewright._torch.machinery import never_trace
+from tilewright._torch.switches import is_deterministic
+from tilewright._triton import interpreter, jit
+from tilewright._tuner.options import Options
+
+DEFAULTS = triton.Config({})  # of the launch options that a call leaves out
+
+
+def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
+    """Stand in for `kernel[grid]`."""
+
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        try:
+            explorer = kernel._tilewright_explorer
+        except AttributeError:
+            explorer = kernel._tilewright_explorer = _explorer_of(kernel)
+        if explorer is not None and not is_deterministic() and not is_dynamo_compiling():
+            pick = explorer.pick(DEFAULTS, grid, args, kwargs)
+            if pick.changes:
+                try:
+                    return kernel.run(*args, grid=grid, warmup=False, **kwargs | pick.changes)
+                except TritonError as error:
+                    pick.give_up(error)
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+    return launch
+
+
+never_trace(launcher(None, None))
+
+
+def _explorer_of(kernel: Any) -> Explorer | None:
+    """Make the explorer of a plain kernel, or of heuristics around one. Others have none."""
+    inner = kernel
+    while type(inner) is Heuristics:
+        inner = inner.fn
+    if type(inner) not in (JITFunction, InterpretedFunction):
+        return None
+    if not set(LAUNCH_OPTIONS).isdisjoint(kernel.arg_names):  # its code may count on their values
+        return None
+    if inner.fn.__module__.startswith("tilewright.ops"):
+        return None
+    if type(inner) is InterpretedFunction:
+        interpreter.install_fixes()
+    elif not jit.targets_cuda():  # whose defaults may be others
+        return None
+    tuner = Autotuner(kernel, kernel.arg_names, [DEFAULTS], [], None, None)
+    return Explorer(tuner, cache(lambda: KernelDefinition(tuner, Options())))
