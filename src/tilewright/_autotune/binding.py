@@ -5,6 +5,8 @@ from itertools import takewhile
 from keyword import iskeyword
 from typing import Any
 
+from triton.runtime import JITFunction
+
 from tilewright._autotune.space import LAUNCH_OPTIONS
 from tilewright._triton.jit import compiler_options, constexprs_of, innermost
 
@@ -57,11 +59,31 @@ class Binding:
         are_names = all(name.isidentifier() and not iskeyword(name) for name in named)
         if self._has_extra_positions or len(set(every)) < len(every) or not are_names:
             return AS_GIVEN  # for Python or Triton to refuse
-        # An argument named like a compiler option sets that option too, but only as a keyword.
-        movable = named.keys() - compiler_options()
-        moved = takewhile(movable.__contains__, self._names[len(self._positional) :])
-        arguments = [*self._positional.values(), *map(named.pop, moved)]
-        return ", ".join(arguments + [f"{name}={value}" for name, value in named.items()])
+        return _by_position(self._names, len(self._positional), named)
+
+
+def _by_position(names: list[str], positions: int, named: dict[str, str]) -> str:
+    """Write out a call's arguments. Those that are `named` go by position where they can."""
+    # An argument named like a compiler option sets that option too, but only as a keyword.
+    movable = named.keys() - compiler_options()
+    moved = takewhile(movable.__contains__, names[positions:])
+    arguments = [*(f"args[{i}]" for i in range(positions)), *map(named.pop, moved)]
+    return ", ".join(arguments + [f"{name}={value}" for name, value in named.items()])
+
+
+def launch_with(
+    kernel: Any, positions: int, keywords: Iterable[str], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Generate `(grid, args, kwargs)`, which launches with other launch options than the call's."""
+    named = {name: f"kwargs[{name!r}]" for name in keywords}
+    named |= {name: repr(value) for name, value in options.items()}
+    are_names = all(name.isidentifier() and not iskeyword(name) for name in named)
+    arguments = "*args, **kwargs | options"
+    # A heuristic or a hook may look for an argument among the keywords.
+    if type(kernel) is JITFunction and not kernel.pre_run_hooks and are_names:
+        arguments = _by_position(kernel.arg_names, positions, named)
+    launch = f"kernel.run({arguments}, grid=grid, warmup=False)"
+    return _function("grid, args, kwargs", launch, kernel=kernel, options=options)
 
 
 def wide_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Hashable]:

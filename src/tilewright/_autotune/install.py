@@ -1,6 +1,7 @@
 """`install` takes over Triton's own autotuner, and `uninstall` gives it back."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,19 +56,27 @@ def _take_over() -> _Installation:
 
 def _exploring_getitem(installation: _Installation) -> Any:
     """Make the `kernel[grid]` that, under the setting, explores kernels that have no autotuner."""
+    from triton.runtime import JITFunction
+
     previous = installation.previous_getitem
     launcher: Any = None
 
     @functools.wraps(previous, updated=())
     def getitem(self: Any, grid: Any) -> Any:
         nonlocal launcher
-        if not explores() or _installed is not installation:
+        # Dynamo has its own way with a JITFunction, but traces this for a wrapper around one.
+        is_traced = type(self) is not JITFunction and _is_traced()
+        if is_traced or not explores() or _installed is not installation:
             return previous(self, grid)
         if launcher is None:
             from tilewright._autotune.explore.bare import launcher  # imports torch
         return launcher(self, grid)
 
     return getitem
+
+
+def _is_traced() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def uninstall() -> None:

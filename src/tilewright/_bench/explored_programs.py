@@ -3,6 +3,7 @@
 Run as `tilewright run -m tilewright._bench.explored_programs NAME first|second`.
 """
 
+import ast
 import json
 import sys
 from collections.abc import Callable
@@ -19,6 +20,10 @@ from tilewright._autotune.dispatch import TUNERS
 from tilewright._bench.fresh import largest_error, wall_s
 from tilewright._bench.programs import HEADS, qkv, randn
 from tilewright._core.counts import COUNTS
+from tilewright._engines.engines import folder_of
+from tilewright._engines.excerpt import Excerpt
+from tilewright._engines.stand_ins import stand_ins
+from tilewright._gpu.probe import probe_gpu
 from tilewright._gpu.race import race
 from tilewright._gpu.timer import Run
 from tilewright._triton.launches import watching_launches
@@ -91,8 +96,19 @@ def _liger() -> Step:
     return lambda: [result for step in steps for result in step()]
 
 
+def _from_vllm(module: str, name: str) -> Any:
+    """Take a function from vLLM's own file, as importing the engine needs a server's settings."""
+    answers = stand_ins(probe_gpu(torch.cuda.current_device())) | {"TRITON3": True}
+    scope = Excerpt(folder_of("vllm"), answers).module(f"vllm.{module}")
+    for statement in scope.body:
+        if isinstance(statement, ast.If):  # which defines a helper for each platform
+            scope.run(statement)
+            scope.define_all_in(statement)
+    return scope[name]
+
+
 def _vllm_attention() -> Step:
-    attend = import_module("vllm.v1.attention.ops.triton_unified_attention").unified_attention
+    attend = _from_vllm("v1.attention.ops.triton_unified_attention", "unified_attention")
     prompts, length, page = 4, 2048, 16
     pages = prompts * length // page
     q = randn(prompts * length, QUERY_HEADS, HEAD)
@@ -110,7 +126,7 @@ def _vllm_attention() -> Step:
 
 
 def _vllm_mamba() -> Step:
-    update = import_module("vllm.model_executor.layers.mamba.ops.mamba_ssm").selective_state_update
+    update = _from_vllm("model_executor.layers.mamba.ops.mamba_ssm", "selective_state_update")
     batch, heads, width, states, groups = 64, 128, 64, 128, 8
     state, x = randn(batch, heads, width, states), randn(batch, heads, width)
     dt = randn(batch, heads, 1).expand(-1, -1, width)

@@ -17,6 +17,7 @@ import tilewright
 from tilewright._bench import explored_programs, plain_attention, plain_gemm
 from tilewright._bench.fresh import in_new_process, require, wall_s
 from tilewright._bench.kernels import Row
+from tilewright._engines.engines import folder_of
 from tilewright._gpu.race import race
 
 SIZES = (16, 32, 64, 128, 256)
@@ -43,7 +44,7 @@ CALLS = 500
 def libraries(where: torch.device) -> Iterator[Row]:
     require("fla", "fla-core")
     require("liger_kernel", "liger-kernel")
-    require("vllm", "vllm")
+    folder_of("vllm")
     for name in explored_programs.PROGRAMS:
         with TemporaryDirectory() as caches:
             command = ["run", "-m", explored_programs.__name__, name]

@@ -49,6 +49,7 @@ class Off:
 def stand_ins(device: Device) -> dict[str, Any]:
     capability = 0 if device.interpreted else device.capability
     platform = SimpleNamespace(
+        fp8_dtype=lambda: torch.float8_e4m3fn,
         get_device_name=lambda *_: device.name,
         has_device_capability=lambda wanted: capability >= wanted,
         is_cuda=lambda: True,

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from helpers import WHERE, run_python
 from user_kernels import (
-    add_through_table,
     Judge,
     add_one,
+    add_through_table,
     blocks,
     cover,
     double,
@@ -108,6 +108,17 @@ def test_the_authors_pruner_holds_for_invented_configs():
         double, blocks(16), explore=True, prune_configs_by={"early_config_prune": prune}
     )
     assert max(judge.double(kernel, 1000)) == winner(kernel) == 64
+
+
+def test_the_pruner_is_asked_again_at_each_size():
+    judge = best_at(64)
+
+    def prune(configs, named, **_):
+        return [c for c in configs if c.kwargs["BLOCK"] == 16 or named["n"] == 256]
+
+    pruner = {"early_config_prune": prune}
+    kernel = judge.tuned(double, blocks(16), key=(), explore=True, prune_configs_by=pruner)
+    assert [doubles(kernel, judge.grid(n), n) for n in (256, 320)] == [64, 16]
 
 
 def test_memory_is_updated_once():
@@ -302,6 +313,28 @@ print(json.dumps([how for how in ways if is_self_contained(kernels[how])]))
 def test_only_a_kernel_that_keeps_to_itself_is_launched_again_unasked(tmp_path):
     done = run_python(script(tmp_path, COMPILED, compiles=True))
     assert json.loads(done.stdout or "null") == ["adds"], done.stderr
+
+
+TRACED = """
+tilewright.install()
+heuristic = triton.heuristics({"BLOCK": lambda given: 64})(double)
+graphs = []
+
+@torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or (lambda *_: ()))
+def both(x, out):
+    heuristic[(1,)](x, out, 64)
+    double[(1,)](out, x, 64, 64)
+
+with tilewright.settings(explore=True):
+    both(ramp(64), zeros(64))
+print(graphs[0].code.count("triton_kernel_wrapper_mutation("))
+"""
+
+
+@pytest.mark.gpu
+def test_a_trace_still_records_kernels_that_have_no_autotuner(tmp_path):
+    done = run_python(script(tmp_path, TRACED))
+    assert done.stdout == "2\n", done.stderr
 
 
 @pytest.mark.gpu

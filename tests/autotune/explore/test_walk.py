@@ -1,19 +1,27 @@
 """The walk's moves, and where they lead on recorded times."""
 
+import csv
+import gzip
+from collections import defaultdict
+from statistics import fmean, geometric_mean
+
+import pytest
 import triton
+from helpers import TESTS
 
 from tilewright._autotune.explore.space import ExploredSpace
 from tilewright._core.launch import Resources
-from tilewright._core.trial import Trial
+from tilewright._core.trial import Status, Trial
 from tilewright._tuner.options import Options
 from tilewright._tuner.tunable import SearchStart
 
+KNOBS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps")
 EVERY_OPTION = ("num_warps", "num_stages", "maxnreg", "ptx_options")
 
 
 def space_from(config, **fields):
     options = {"tiles": list(config.kwargs), "launch_options": EVERY_OPTION, "smem_bytes": 232_448}
-    return ExploredSpace([config], [config], Options(), **options | fields)
+    return ExploredSpace([config], [config], Options(explore=True), **options | fields)
 
 
 def first_moves(time_us=100, used=None, **fields):
@@ -42,3 +50,34 @@ def test_a_kernel_that_spills_gets_a_larger_tile_only_with_more_warps():
 def test_a_kernel_at_the_cards_limit_or_too_short_to_gain_is_left_alone():
     assert not first_moves(floor_us=90) and not first_moves(time_us=4)
     assert first_moves(floor_us=40) and first_moves(floor_us=5000)
+
+
+def recorded_gemms():
+    """Each problem's trials, by their knobs: 452 configs of a plain GEMM on an H100."""
+    problems = defaultdict(dict)
+    with gzip.open(TESTS / "fixtures/sweeps/h100_plain_gemm.csv.gz", "rt") as file:
+        for row in csv.DictReader(file):
+            if row["kernel"] == "pointer":
+                used = Resources(int(row["shared"]), int(row["regs"]), 4 * int(row["spills"]))
+                knobs = tuple(int(row[name]) for name in KNOBS)
+                problems[row["M"], row["N"], row["K"]][knobs] = (float(row["time_us"]), used)
+    return problems.values()
+
+
+@pytest.mark.parametrize("start", [(64, 64, 32, 2, 4), (128, 128, 32, 2, 8), (16, 32, 32, 2, 4)])
+def test_a_walk_ends_near_the_best_of_a_recorded_sweep(start):
+    speeds, counts = [], []
+    tiles, options = dict(zip(KNOBS[:3], start, strict=False)), KNOBS[3:]
+    config = triton.Config(tiles, num_stages=start[3], num_warps=start[4])
+    for sweep in recorded_gemms():
+        guide = space_from(config, launch_options=options).guide(SearchStart("default", []))
+        trials, times_us = {}, []
+        while batch := guide.propose(trials):
+            for candidate in batch:
+                trials[candidate] = Trial(candidate, Status.TOO_BIG)  # unless it was swept
+                if found := sweep.get(tuple(dict(candidate.params)[name] for name in KNOBS)):
+                    times_us.append(found[0])
+                    trials[candidate] = Trial(candidate, samples_us=found[:1], resources=found[1])
+        speeds.append(min(time_us for time_us, _ in sweep.values()) / min(times_us))
+        counts.append(len(times_us))
+    assert geometric_mean(speeds) >= 0.98 and fmean(counts) < 452 / 4

@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any
 
 import triton
-from torch.compiler import is_dynamo_compiling
 from triton.errors import TritonError
 from triton.runtime import Autotuner, JITFunction
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 
+from tilewright._autotune.binding import launch_with
 from tilewright._autotune.explore.explorer import Explorer
 from tilewright._autotune.kernel import KernelDefinition
 from tilewright._autotune.space import LAUNCH_OPTIONS
@@ -30,13 +30,14 @@ def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
             explorer = kernel._tilewright_explorer
         except AttributeError:
             explorer = kernel._tilewright_explorer = _explorer_of(kernel)
-        if explorer is not None and not is_deterministic() and not is_dynamo_compiling():
+        if explorer is not None and not is_deterministic():
             pick = explorer.pick(DEFAULTS, grid, args, kwargs)
-            if pick.changes:
-                try:
-                    return kernel.run(*args, grid=grid, warmup=False, **kwargs | pick.changes)
-                except TritonError as error:
-                    pick.give_up(error)
+            if pick.launch is None:
+                pick.launch = launch_with(kernel, len(args), kwargs, pick.changes)
+            try:
+                return pick.launch(grid, args, kwargs)
+            except TritonError as error:
+                pick.give_up(error)
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
     return launch

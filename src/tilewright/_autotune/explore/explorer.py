@@ -51,12 +51,13 @@ class Pick:
     row: table.Row = field(default_factory=table.Row)
     changes: Kwargs = field(default_factory=dict)
     conditions: Hashable = None  # if nothing was stored or timed: the settings that it holds for
+    launch: Callable[..., Any] | None = None  # generated for a kernel that has no autotuner
 
     def give_up(self, error: TritonError) -> None:
         """Go back to the start, as Triton has refused the config for other arguments."""
         if not self.changes:
             raise error
-        self.config, self.changes = self.start, {}
+        self.config, self.changes, self.launch = self.start, {}, None
         self.row.after_us, self.row.text = self.row.before_us, "nothing: it no longer compiles"
 
 

@@ -21,6 +21,7 @@ Changes = dict[str, Any]  # new values of some knobs
 # For one key, unless the author gives a time_budget_s. One who asks to explore waits for longer.
 BUDGET_S = 8.0
 AUTHORS_BUDGET_S = 30.0
+AUTHORS_DETOURS = 2
 HINTS = 2  # winners of nearby keys that are tried in the first step
 
 MAX_WARPS = 32
@@ -103,12 +104,13 @@ class ExploredSpace(ConfigSpace):
 
         def moves(leader: Trial) -> Sequence[Candidate]:
             if self.finalists:
-                return self.finalists
+                return list(filter(self.admits, self.finalists))
             if self._has_nothing_to_gain(leader.time_us):
                 return []
             return hints + self.neighbours(leader.candidate, leader.resources)
 
-        return Walk(self.start, moves, Limits(self.options.max_trials, self.options.time_budget_s))
+        limits = Limits(self.options.max_trials, self.options.time_budget_s)
+        return Walk(self.start, moves, limits, AUTHORS_DETOURS if self.options.explore else 0)
 
     def neighbours(self, candidate: Candidate, used: Resources | None = None) -> list[Candidate]:
         """List the configs one step away. What the candidate has `used` rules some in or out."""
@@ -144,6 +146,9 @@ class ExploredSpace(ConfigSpace):
             yield from (more, {"num_warps": 4 * warps})
             if not spills:
                 yield from (fewer, {"num_warps": warps // 4})
+            if not self.tiles and knobs.get("num_stages", 1) > 1:  # so the step has cores to spare
+                shallower = {"num_stages": knobs["num_stages"] - 1}
+                yield from (more | shallower, fewer | shallower)
         if len(self.tiles) <= MAX_TILES_TO_TRADE:
             for wider, narrower in permutations(self.tiles, 2):
                 if knobs[narrower] % 2 == 0:

@@ -12,19 +12,27 @@ from tilewright._core.trial import Candidate, Trial
 MARGIN = 1.02
 # A new leader's neighbours are compiled only if it beats the last leader by this much.
 STEP_GAIN = 1.01
+DETOUR_LOSS = 1.15  # the most that a runner-up may trail by
 
 
 class Walk:
     """Proposes the start, and then the moves from each leader in turn."""
 
     def __init__(
-        self, start: Candidate, moves: Callable[[Trial], Sequence[Candidate]], limits: Limits
+        self,
+        start: Candidate,
+        moves: Callable[[Trial], Sequence[Candidate]],
+        limits: Limits,
+        detours: int = 0,
     ) -> None:
-        """`moves` gets a timed config, so it can go by its time and its registers."""
+        """`moves` gets a timed config, so it can go by its time and its registers.
+
+        Where no move gains, the walk goes on from a runner-up, at most `detours` times.
+        """
         self.handicaps = {start: 1.0}
-        self._start, self._moves, self._limits = start, moves, limits
+        self._start, self._moves, self._limits, self._detours = start, moves, limits, detours
         self._deadline = time.perf_counter() + (limits.time_s or math.inf)
-        self._leader: Candidate | None = None  # whose moves were the last to be proposed
+        self._visited: set[Candidate] = set()  # whose moves have been proposed
 
     @property
     def order(self) -> list[Candidate]:
@@ -33,9 +41,9 @@ class Walk:
     def propose(self, trials: Mapping[Candidate, Trial]) -> list[Candidate]:
         if self._start not in trials:
             return [self._start]
-        while time.perf_counter() < self._deadline and (leader := self._new_leader(trials)):
-            self._leader = leader
-            new = [c for c in dict.fromkeys(self._moves(trials[leader])) if c not in self.handicaps]
+        while time.perf_counter() < self._deadline and (place := self._next_place(trials)):
+            self._visited.add(place)
+            new = [c for c in dict.fromkeys(self._moves(trials[place])) if c not in self.handicaps]
             if self._limits.trials:
                 new = new[: self._limits.trials - len(self.handicaps)]
             self.handicaps.update(dict.fromkeys(new, MARGIN))
@@ -44,11 +52,18 @@ class Walk:
                 return untried
         return []
 
-    def _new_leader(self, trials: Mapping[Candidate, Trial]) -> Candidate | None:
+    def _next_place(self, trials: Mapping[Candidate, Trial]) -> Candidate | None:
         times_us = scores(working(self.order, trials), trials, self.handicaps)
         if self._start not in times_us:  # so there is nothing to check the others against
             return None
-        fastest = min(times_us, key=times_us.__getitem__)
-        if self._leader in times_us and times_us[self._leader] < STEP_GAIN * times_us[fastest]:
+        unvisited = [c for c in times_us if c not in self._visited]
+        if not unvisited:
             return None
-        return fastest
+        fastest = min(unvisited, key=times_us.__getitem__)
+        best_us = min((times_us[c] for c in self._visited if c in times_us), default=math.inf)
+        if STEP_GAIN * times_us[fastest] <= best_us:
+            return fastest
+        if self._detours and times_us[fastest] <= DETOUR_LOSS * best_us:
+            self._detours -= 1
+            return fastest
+        return None
