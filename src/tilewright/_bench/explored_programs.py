@@ -52,7 +52,7 @@ def _training(module: str, name: str, inputs: list[Tensor], *rest: Any, trained:
         out = function(*(x.clone() for x in leaves), *inputs[trained:], *rest)  # some work in place
         outs = [x for x in (out if isinstance(out, tuple) else [out]) if x is not None]
         gradients = torch.autograd.grad(outs, leaves, [x.detach().clone() for x in outs])
-        return [*(x.detach() for x in outs), *gradients]
+        return [x.detach() for x in (*outs, *gradients)]
 
     return step
 

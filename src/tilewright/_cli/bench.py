@@ -38,7 +38,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help=f"Any of {', '.join(SUITES)}. Default: dense. all leaves out those that need an "
-            "engine, DeepGEMM or Humming."
+            "engine, DeepGEMM or Humming, as explore does."
         ),
     ] = None,
     effort: Effort = None,
