@@ -30,7 +30,7 @@ class Binding:
     def _quick_key(self, tuner: Any) -> Callable[..., tuple[Hashable, ...]]:
         """The key has the values and dtypes that decide the config, always in one order."""
         given = self._positional | self._keywords
-        constant = {p.name for p in getattr(innermost(tuner), "params", ()) if p.is_constexpr}
+        constant = constexprs_of(innermost(tuner))
         keys = [name for name in tuner.keys if name in self._names]
         # A key's value implies its dtype, and each part costs every launch about 0.1 us.
         typed = [name for name in self._names if name not in constant and name not in keys]
@@ -56,10 +56,14 @@ class Binding:
             chosen["num_ctas"] = "config.num_ctas"
         named = self._keywords | chosen | {"grid": "grid", "warmup": "warmup"}
         every = [*self._positional, *self._keywords, *chosen, "grid", "warmup"]
-        are_names = all(name.isidentifier() and not iskeyword(name) for name in named)
-        if self._has_extra_positions or len(set(every)) < len(every) or not are_names:
+        if self._has_extra_positions or len(set(every)) < len(every) or not _are_names(named):
             return AS_GIVEN  # for Python or Triton to refuse
         return _by_position(self._names, len(self._positional), named)
+
+
+def _are_names(keywords: Iterable[str]) -> bool:
+    """Whether these can be written as keywords in Python's source."""
+    return all(name.isidentifier() and not iskeyword(name) for name in keywords)
 
 
 def _by_position(names: list[str], positions: int, named: dict[str, str]) -> str:
@@ -77,10 +81,9 @@ def launch_with(
     """Generate `(grid, args, kwargs)`, which launches with other launch options than the call's."""
     named = {name: f"kwargs[{name!r}]" for name in keywords}
     named |= {name: repr(value) for name, value in options.items()}
-    are_names = all(name.isidentifier() and not iskeyword(name) for name in named)
     arguments = "*args, **kwargs | options"
     # A heuristic or a hook may look for an argument among the keywords.
-    if type(kernel) is JITFunction and not kernel.pre_run_hooks and are_names:
+    if type(kernel) is JITFunction and not kernel.pre_run_hooks and _are_names(named):
         arguments = _by_position(kernel.arg_names, positions, named)
     launch = f"kernel.run({arguments}, grid=grid, warmup=False)"
     return _function("grid, args, kwargs", launch, kernel=kernel, options=options)

@@ -17,7 +17,13 @@ from tilewright._core.device import INTERPRETER, Device
 from tilewright._core.errors import ArgumentError
 from tilewright._core.launch import leaves
 from tilewright._gpu.probe import probe_gpu
-from tilewright._triton.jit import by_name, grid_of, innermost, is_interpreted, through_heuristics
+from tilewright._triton.jit import (
+    grid_of,
+    innermost,
+    is_interpreted,
+    through_heuristics,
+    values_under,
+)
 from tilewright._triton.launches import Arguments
 from tilewright._tuner.launch import KernelLaunch, map_arguments, tensor_of, tensors_in
 
@@ -77,6 +83,15 @@ class Call:
     def device(self) -> Device:
         return device_at(self.where, self.interpreted)
 
+    @property
+    def has_own_pruner(self) -> bool:
+        """Whether a subclass of Triton's autotuner has replaced `prune_configs`."""
+        return type(self.tuner).prune_configs is not Autotuner.prune_configs
+
+    def on_its_gpu(self) -> torch.cuda.device:
+        """Make the tensors' GPU the current one inside the block, if they have one."""
+        return torch.cuda.device(self.where if self.where.type == "cuda" else -1)
+
     def tensors_named(self, names: Iterable[str]) -> list[Tensor]:
         return list(tensors_in(tuple(map(self.named.get, names))))
 
@@ -119,9 +134,7 @@ class Call:
         return through_heuristics(self.tuner.fn, (self.args, self.kwargs | config.all_kwargs()))
 
     def jit_values(self, config: Config) -> dict[str, Any]:
-        """Give the kernel's values by name, with heuristics and defaults filled in."""
-        arguments = self.jit_arguments(config) or (self.args, self.kwargs | config.all_kwargs())
-        return by_name(self.jit, arguments)
+        return values_under(self.tuner, (self.args, self.kwargs | config.all_kwargs()))
 
     def grid(self, config: Config) -> tuple[int, ...]:
         return grid_of(self.kwargs["grid"], self.jit_values(config))
@@ -178,7 +191,7 @@ class Call:
 
     def _pruned(self) -> list[Config]:
         tuner = self.tuner
-        if type(tuner).prune_configs is not Autotuner.prune_configs:
+        if self.has_own_pruner:
             with self._as_tritons_call():
                 return list(tuner.prune_configs(self.kwargs))
         configs = list(tuner.configs)

@@ -21,7 +21,7 @@ from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.explore.explorer import Explorer
 from tilewright._autotune.kernel import KernelDefinition, KernelTunable
 from tilewright._autotune.scout import SCOUT
-from tilewright._autotune.space import LAUNCH_OPTIONS, Config, changed
+from tilewright._autotune.space import Config, changed, split_launch_options
 from tilewright._core import settings, workload_log
 from tilewright._core.counts import count_miss
 from tilewright._core.launch import leaves
@@ -168,8 +168,7 @@ def _from_own_options(
     tuner: Any, grid: Any, warmup: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Take the launch options out of a call's keywords, for exploring to start from."""
-    asked = {name: kwargs[name] for name in LAUNCH_OPTIONS if kwargs.get(name) is not None}
-    others = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+    asked, others = split_launch_options(kwargs)
     return launch(tuner, grid, warmup, args, others, asked)
 
 
@@ -242,7 +241,7 @@ def _find_config(
     guess = state.guesses.get(key)
     if guess and (guess.holds() or capturing(call.where)):
         return guess.use()
-    with unobserved(), torch.cuda.device(call.where if call.where.type == "cuda" else -1):
+    with unobserved(), call.on_its_gpu():
         return _choose(state.tunable(call), state, is_first_call=guess is None)
 
 

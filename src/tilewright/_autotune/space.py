@@ -169,6 +169,12 @@ def knobs_of(config: Config) -> Mapping[str, Any]:
     return config if isinstance(config, Mapping) else config.all_kwargs()
 
 
+def split_launch_options(kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a call's keywords into the launch options that it sets, and all the others."""
+    asked = {name: kwargs[name] for name in LAUNCH_OPTIONS if kwargs.get(name) is not None}
+    return asked, {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+
+
 def named(configs: Iterable[Config]) -> dict[Candidate, Config]:
     """Give each config its candidate. Equal configs become one."""
     candidates: dict[Candidate, Config] = {}

@@ -119,6 +119,11 @@ def by_name(jit: Any, arguments: Arguments) -> dict[str, Any]:
     return {name: given[name] for name in jit.arg_names if name in given}
 
 
+def values_under(tuner: Any, arguments: Arguments) -> dict[str, Any]:
+    """Give the values that an autotuner's kernel gets, with heuristics and defaults filled in."""
+    return by_name(innermost(tuner), through_heuristics(tuner.fn, arguments) or arguments)
+
+
 @dataclass(frozen=True)
 class Compilation:
     source: Any

@@ -86,13 +86,16 @@ class Task(ABC, Generic[P]):
         """Whether a stored candidate is valid for this problem, on offer today or not."""
         if candidate.backend == "triton":
             return self.admits_kernel(candidate)
-        return candidate in self.vendors(has_rivals=True) | self.vendors(has_rivals=False)
+        return candidate in self._every_vendor()
 
     def estimates(self, candidates: Collection[Candidate]) -> list[Estimate]:
         """Predict the times of just these candidates. One that is not valid is left out."""
-        vendors = self.vendors(has_rivals=True) | self.vendors(has_rivals=False)
+        vendors = self._every_vendor()
         theirs = Ranking.of({c: time_us for c, time_us in vendors.items() if c in candidates})
         return list(self.price_kernels([c for c in candidates if c.backend == "triton"]) + theirs)
+
+    def _every_vendor(self) -> dict[Candidate, float]:
+        return self.vendors(has_rivals=True) | self.vendors(has_rivals=False)
 
     # An op with a large space has quicker ways to answer the next four.
 

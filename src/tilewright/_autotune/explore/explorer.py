@@ -7,11 +7,9 @@ which it has been checked, so each new set of sizes has a short race of its own.
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from triton.errors import TritonError
 
 from tilewright._autotune.binding import wide_key
@@ -20,7 +18,7 @@ from tilewright._autotune.explore import table
 from tilewright._autotune.explore.kernel import Exploration, sizes_of
 from tilewright._autotune.kernel import KernelDefinition
 from tilewright._autotune.scout import SCOUT
-from tilewright._autotune.space import LAUNCH_OPTIONS, Config, changed
+from tilewright._autotune.space import Config, changed, split_launch_options
 from tilewright._core import settings
 from tilewright._core.search.search import working
 from tilewright._core.search.walk import MARGIN
@@ -95,7 +93,7 @@ class Explorer:
         return pick
 
     def _explore(self, listed: Config, grid: Any, args: Args, kwargs: Kwargs) -> _Explored:
-        asked = {name: kwargs[name] for name in LAUNCH_OPTIONS if kwargs.get(name) is not None}
+        asked, _ = split_launch_options(kwargs)
         start = changed(listed, asked) if asked else listed
         explored = _Explored(listed, Pick(start, start))
         form = (len(args), *kwargs) if kwargs else len(args)
@@ -142,9 +140,8 @@ class Explorer:
         """Work out the grid, whose function may know of a size that no argument shows."""
         if not callable(grid):
             return tuple(grid)
-        given = (args, kwargs | config.all_kwargs())
-        arguments = jit.through_heuristics(self._tuner.fn, given) or given
-        return jit.grid_of(grid, jit.by_name(jit.innermost(self._tuner), arguments))
+        values = jit.values_under(self._tuner, (args, kwargs | config.all_kwargs()))
+        return jit.grid_of(grid, values)
 
     def _resolve(
         self,
@@ -155,15 +152,11 @@ class Explorer:
         finalists: list[Candidate] | None = None,
     ) -> tuple[Exploration, Choice] | None:
         """Explore or race the finalists, or find that stored. None means that it has failed."""
-        others = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+        _, others = split_launch_options(kwargs)
         call = Call(self._tuner, args, dict(grid=grid, warmup=False, **others))
         kind = "race" if finalists else "walk"
         try:
-            with ExitStack() as stack:
-                stack.enter_context(unobserved())
-                stack.enter_context(quiet_assembler())
-                if call.where.type == "cuda":
-                    stack.enter_context(torch.cuda.device(call.where))
+            with unobserved(), quiet_assembler(), call.on_its_gpu():
                 tunable = Exploration(call, self._definition(), start)
                 if finalists:
                     tunable = tunable.at_these_sizes(finalists)

@@ -34,8 +34,4 @@ class FunctionExploration(FunctionTunable):
     def checker(self, memory: Memory, runs: Mapping[Candidate, GuardedRun]) -> Checker:
         space, start = self.space, self.space.start
         reference = cache(lambda: self.bind(start, Build()).run_guarded)
-
-        def changes_tile(candidate: Candidate) -> bool:
-            return space.layout_of(candidate) != space.layout_of(start)
-
-        return ByAuthor(memory, runs, self.options.scratch, start, reference, changes_tile)
+        return ByAuthor(memory, runs, self.options.scratch, start, reference, space.changes_layout)

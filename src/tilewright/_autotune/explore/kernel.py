@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from triton.runtime import Autotuner
-
 from tilewright._autotune.builds import KernelBuild, loaded_kernel
 from tilewright._autotune.call import Call
 from tilewright._autotune.explore.space import ExploredSpace, tiles_of, with_budget
@@ -65,7 +63,7 @@ class Exploration(KernelTunable):
 
     def changes_tile(self, candidate: Candidate) -> bool:
         """Whether the kernel is given other values, as it may be by a heuristic on `num_warps`."""
-        if self.space.layout_of(candidate) != self.space.layout_of(self.space.start):
+        if self.space.changes_layout(candidate):
             return True
         ours, theirs = map(self.call.jit_values, (self.space.config(candidate), self._start))
         return any(isinstance(v, NUMBERS) and v != theirs[name] for name, v in ours.items())
@@ -87,14 +85,13 @@ class Exploration(KernelTunable):
         return ByAuthor(memory, runs, self.options.scratch, start, reference, self.changes_tile)
 
     def _tiles(self) -> list[str]:
-        tuner = self.call.tuner
+        call = self.call
         # Nothing checks a scratch buffer, whose size may follow the tile. Integers in memory may
         # be lengths, which change from call to call unseen. A subclass's pruner knows only a list.
-        has_indices = any(_holds_indices(tensor) for tensor in self.call.tensors)
-        has_own_pruner = type(tuner).prune_configs is not Autotuner.prune_configs
-        if self.options.scratch or has_indices or has_own_pruner:
+        has_indices = any(_holds_indices(tensor) for tensor in call.tensors)
+        if self.options.scratch or has_indices or call.has_own_pruner:
             return []
-        return tiles_of(tuner.configs, self._start, is_asked=bool(self.options.explore))
+        return tiles_of(call.tuner.configs, self._start, is_asked=bool(self.options.explore))
 
     def _launch_options(self) -> list[str]:
         names = ["num_warps", "num_stages"]

@@ -81,6 +81,10 @@ class ExploredSpace(ConfigSpace):
     def changes(self, candidate: Candidate) -> Changes:
         return dict(sorted(set(candidate.params) - set(self.start.params)))
 
+    def changes_layout(self, candidate: Candidate) -> bool:
+        """Whether the user's code sees a change, and not the compiler alone."""
+        return self.layout_of(candidate) != self.layout_of(self.start)
+
     def admits(self, candidate: Candidate) -> bool:
         if candidate == self.start:
             return True
