@@ -16,7 +16,9 @@ if _typing.TYPE_CHECKING:
     from tilewright._autotune.function.tune import tune
     from tilewright._autotune.space import space
     from tilewright._compiler.layout import choose_layout
+    from tilewright._decoding.decode import decode
     from tilewright._explain.explain import explain
+    from tilewright._explain.summary import summary
     from tilewright._models.convert import convert
     from tilewright._models.loading import from_pretrained
     from tilewright._serving.warm_up import warm_up
@@ -29,6 +31,7 @@ __all__ = [
     "autotune",
     "choose_layout",
     "convert",
+    "decode",
     "explain",
     "from_pretrained",
     "install",
@@ -37,6 +40,7 @@ __all__ = [
     "settings",
     "space",
     "stats",
+    "summary",
     "tune",
     "uninstall",
     "warm_up",
@@ -47,9 +51,11 @@ _MODULES = {
     "autotune": "_autotune.decorator",
     "choose_layout": "_compiler.layout",
     "convert": "_models.convert",
+    "decode": "_decoding.decode",
     "explain": "_explain.explain",
     "from_pretrained": "_models.loading",
     "space": "_autotune.space",
+    "summary": "_explain.summary",
     "tune": "_autotune.function.tune",
     "warm_up": "_serving.warm_up",
 }

@@ -95,6 +95,11 @@ def lose_a_field(module):
     module.Autotuner.__init__ = initialise
 
 
+def wrap_prefill(module):
+    stock = module.GenerationMixin._prefill
+    module.GenerationMixin._prefill = lambda self, *args, **kwargs: stock(self, *args, **kwargs)
+
+
 def forbid_copies(module):
     module.PatternMatcherPass.__copy__ = lambda self: self.clone()
 
@@ -161,6 +166,18 @@ BREAKAGES = {
         forbid_copies,
         "graph",
     ),
+    "Inductor's wrapper": (
+        "WRAPPER_CODE",
+        "torch._inductor.codegen.wrapper",
+        delete("PythonWrapperCodegen", "generate_fallback_kernel"),
+        "generated_kernel",
+    ),
+    "Inductor's workers": (
+        "GENERATED_KERNELS",
+        "torch._inductor.runtime.compile_tasks",
+        rename("_worker_compile_triton", "compile_in_worker", "torch._inductor.async_compile"),
+        "generated_kernel",
+    ),
     "private products": (
         "PRIVATE_PRODUCTS",
         "torch",
@@ -180,6 +197,12 @@ BREAKAGES = {
         "transformers.core_model_loading",
         rename("WeightRenaming", "Renaming", "transformers.modeling_layers"),
         "checkpoint",
+    ),
+    "transformers' prefill": (
+        "GENERATION",
+        "transformers.generation.utils",
+        wrap_prefill,
+        "decoding",
     ),
 }
 

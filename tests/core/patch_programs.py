@@ -102,6 +102,23 @@ def graph():
             torch.testing.assert_close(ours(a, b, c), a @ b + alpha * c, rtol=1e-3, atol=1e-3)
 
 
+def generated_kernel():
+    from backend_passes import generating_triton
+
+    x = randn(64, 8, dtype=torch.float32)
+    with generating_triton():
+        torch.testing.assert_close(torch.compile(torch.relu, backend="tilewright")(x), x.relu())
+
+
+def decoding():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2)
+    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 2]])
+    found = model.generate(prompt, max_new_tokens=2, custom_generate=tilewright.decode)
+    assert torch.equal(found, model.generate(prompt, max_new_tokens=2))
+
+
 def kernel_in_a_graph():
     kernel, x = tilewright.autotune(blocks(64, 128), ["n"])(add_one), zeros(48)
     assert kernel.use_cuda_graph  # which Dynamo does not take into a graph

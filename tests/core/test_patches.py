@@ -31,7 +31,7 @@ def test_a_broken_patch(breakage, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import patch_breakages; patch_breakages.break_one()"
     )
-    folders = [tmp_path, HERE, TESTS, TESTS / "autotune", TESTS / "compiler"]
+    folders = [tmp_path, HERE, TESTS, TESTS / "autotune"]
     folders += [Path(tilewright.__file__).parents[1], os.environ.get("PYTHONPATH", "")]
     interprets = name == "INTERPRETER_FIXES" or not (
         torch.cuda.is_available() or program in COMPILING

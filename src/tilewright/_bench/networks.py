@@ -32,6 +32,30 @@ def _from_torchvision(name: str) -> Network:
     return model, model, (torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last),)
 
 
+def resnet50_training() -> Network:
+    model, _, (images,) = resnet50()
+    labels = torch.randint(1000, (len(images),))
+
+    def loss(images: Tensor, labels: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(model(images).float(), labels)
+
+    return model.train(), loss, (images, labels)
+
+
+def sdxl_vae() -> Network:
+    """Build SDXL's VAE, which decodes one image of 1,024 by 1,024 pixels."""
+    from diffusers import AutoencoderKL
+
+    model = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    )
+    model = model.to(memory_format=torch.channels_last).eval()
+    return model, lambda latents: model.decode(latents).sample, (torch.randn(1, 4, 128, 128),)
+
+
 def vit() -> Network:
     from transformers import ViTConfig, ViTForImageClassification
 

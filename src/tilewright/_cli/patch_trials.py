@@ -186,6 +186,16 @@ def _keep_an_alpha() -> None:
     _expect(not results[0].any(), "a sum's alpha was dropped")
 
 
+@_tries(patches.WRAPPER_CODE)
+def _wrap_inductors_generator() -> None:
+    importlib.import_module("tilewright._torch.inductor").install_patches()
+
+
+@_tries(patches.GENERATED_KERNELS)
+def _find_inductors_workers() -> None:
+    importlib.import_module("tilewright._torch.generated_kernels").has_workers()
+
+
 @_tries(patches.PRIVATE_PRODUCTS)
 def _find_private_products() -> None:
     for name in ("addmm_activation", "scaled_mm", "int_mm", "grouped_mm"):
@@ -234,3 +244,9 @@ def _rename_a_tensor() -> None:
         with torch.device("meta"):
             config = transformers.MixtralConfig(num_hidden_layers=1)
             internals.check(transformers.MixtralForCausalLM(config))
+
+
+@_tries(patches.GENERATION)
+def _find_the_prefill() -> None:
+    if find_spec("transformers"):
+        importlib.import_module("tilewright._decoding.internals").check()

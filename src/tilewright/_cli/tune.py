@@ -34,6 +34,7 @@ WORKLOADS = (
     "its folder or its name on the Hub. "
     f"Or {DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d."
 )
+FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 LOOK_AHEAD = 64  # problems that are compiling while one is tuned
 MAX_INTERPRETED_FLOPS = 2**26
 
@@ -120,6 +121,7 @@ def _items(
         choices = ("bf16" if options.dtype is None else options.dtype, options.layout)
         return cases.parse_workload(workload, sizes, *choices, options.activation), False
     is_for_model = options.max_tokens is not None or options.tokens is not None
+    is_for_model |= "/" in workload and not workload.lower().endswith(FILE_SUFFIXES)
     if not os.path.exists(workload) and not (is_for_model and config_file.is_hub_name(workload)):
         choices_text = ", ".join((cases.LLAMA, *cases.OPS))
         raise ArgumentError(

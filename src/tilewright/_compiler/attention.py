@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright._compiler.masks import Hidden, hidden_by
 from tilewright._compiler.nodes import example, is_call, name_of, same_strides
+from tilewright._core import ledger
 from tilewright._gpu.probe import probe
 from tilewright._torch.inductor import CHECKPOINT
 from tilewright._torch.machinery import recording_operators
@@ -48,14 +49,33 @@ def _simplify(module: GraphModule, hides: Callable[[Node], Hidden | None]) -> No
             _simplify(body, lambda mask, outer=outer: hides(outer.get(mask, mask)))  # type: ignore[misc]
         elif is_call(node, scaled_dot_product_attention) and _is_ours(node):
             given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
-            if not _has_positive_scale(given):
-                continue
-            unmasked = _unmasked(given, hides)
-            for wanted in (_with_shared_heads(unmasked, node), unmasked):
-                if wanted is not given and _can_replace(node, wanted):
-                    # What nothing reads any longer is dropped once the graph is functional.
-                    node.args, node.kwargs = (), wanted
-                    break
+            _note(given, _simplify_call(node, given, hides), hides)
+
+
+def _simplify_call(
+    node: Node, given: Arguments, hides: Callable[[Node], Hidden | None]
+) -> Arguments:
+    """Give a call simpler arguments if it can take them, and return those that it has now."""
+    if _has_positive_scale(given):
+        unmasked = _unmasked(given, hides)
+        for wanted in (_with_shared_heads(unmasked, node), unmasked):
+            if wanted is not given and _can_replace(node, wanted):
+                # What nothing reads any longer is dropped once the graph is functional.
+                node.args, node.kwargs = (), wanted
+                return wanted
+    return given
+
+
+def _note(before: Arguments, after: Arguments, hides: Callable[[Node], Hidden | None]) -> None:
+    if after["key"] is not before["key"]:
+        ledger.note(ledger.REWRITTEN, "attention, without copying its shared heads")
+    if (mask := after.get("attn_mask")) is not None:
+        reason = "it may hide more than the future, as padding, a window or a static cache does"
+        if hides(mask):
+            reason = "PyTorch has no fused kernel for this call without it"
+        ledger.note(ledger.LEFT, f"attention's mask, as {reason}")
+    elif before.get("attn_mask") is not None:
+        ledger.note(ledger.REWRITTEN, "attention, without a mask that it does not need")
 
 
 def _is_ours(node: Node) -> bool:

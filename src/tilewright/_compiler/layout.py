@@ -21,7 +21,9 @@ MAX_ROUNDS = 100
 BUDGET_S = 0.5
 
 
-def choose_layout(model: torch.nn.Module, *example_inputs: Any) -> torch.memory_format:
+def choose_layout(
+    model: torch.nn.Module, *example_inputs: Any, **keyword_inputs: Any
+) -> torch.memory_format:
     """The result is the format in which `model` runs faster, for `model.to(memory_format=...)`.
 
     The model runs as it is given: compiled or not, and with a backward pass if it is in training
@@ -30,7 +32,8 @@ def choose_layout(model: torch.nn.Module, *example_inputs: Any) -> torch.memory_
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"choose_layout: `model` must be a Module, not {type(model).__name__}")
-    tensors = [t for t in tree_leaves(example_inputs) if isinstance(t, Tensor)]
+    inputs = (example_inputs, keyword_inputs)
+    tensors = [t for t in tree_leaves(inputs) if isinstance(t, Tensor)]
     tensors += [*model.parameters(), *model.buffers()]
     images = [tensor for tensor in tensors if tensor.dim() == 4]
     if not images:
@@ -42,7 +45,7 @@ def choose_layout(model: torch.nn.Module, *example_inputs: Any) -> torch.memory_
     with torch.random.fork_rng(gpus):
         steps, errors = {}, []
         for layout in (torch.contiguous_format, torch.channels_last):
-            step = _step(model, example_inputs, layout, given)
+            step = _step(model, inputs, layout, given)
             try:
                 for _ in range(WARM_UP_CALLS):
                     step()
@@ -72,7 +75,7 @@ def _step(
     def step() -> None:
         with torch.set_grad_enabled(trains):
             arguments = tree_map_only(Tensor, partial(_laid_out, layout), inputs)
-            outputs = torch.func.functional_call(model, state, arguments)
+            outputs = torch.func.functional_call(model, state, *arguments)
             results = [_laid_out(given, t) for t in tree_leaves(outputs) if isinstance(t, Tensor)]
         if leaves and (results := [result for result in results if result.requires_grad]):
             torch.autograd.grad(results, leaves, [r.detach() for r in results], allow_unused=True)

@@ -7,8 +7,10 @@ import torch
 from torch.fx import Graph, Node
 
 from tilewright._compiler import products
+from tilewright._compiler.account import WHY_LEFT, leave_notes
 from tilewright._compiler.adjoining import join_adjoining
 from tilewright._compiler.convolutions import convolution
+from tilewright._compiler.counters import step_counters_together
 from tilewright._compiler.elementwise import becomes_elementwise
 from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
@@ -37,6 +39,7 @@ from tilewright.ops._conv import SPEC as CONVOLUTION
 from tilewright.ops._framework.operators import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
+SIMPLIFICATIONS = (sum_by_token, store_angles, store_residuals, share_masks, step_counters_together)
 
 
 def rewrite(graph: Graph) -> None:
@@ -44,10 +47,12 @@ def rewrite(graph: Graph) -> None:
     for replace in (join_adjoining, fuse, replace_products):
         with undone_on_error(replace.__name__, graph):
             _start_all(replace(graph))
-    for simplify in (sum_by_token, store_angles, store_residuals, share_masks):
+    for simplify in SIMPLIFICATIONS:
         with undone_on_error(simplify.__name__, graph):
             simplify(graph)
     _erase_unused(list(graph.nodes))
+    with undone_on_error("leave_notes"):
+        leave_notes(graph)
 
 
 def rewrite_weight_only(graph: Graph) -> None:
@@ -100,12 +105,14 @@ def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
 def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) -> Task[Any] | None:
     """Put our op in a product's place, and return its task. After None, the graph is as it was."""
     last, build = epilogue.last, Builder(epilogue.last)
+    reason = "no op of ours has this form"
     try:
         if statement := STATEMENTS[product.target](build, epilogue, arguments_of(product)):
             op, arguments = statement
             task, varying = task_for(op, arguments, device)
             outlook = outlook_of(task, varying)
             is_served = may_miss or outlook is not Outlook.NOTHING
+            reason = "no kernel of ours suits it" if is_served else "no result is stored for it"
             if is_served and pays(task, outlook, _has_passes(product, epilogue)):
                 call = _call(build, op, arguments, varying)
                 replaced = _between(product, last)
@@ -113,9 +120,10 @@ def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) 
                     last.replace_all_uses_with(result)
                     _erase_unused(replaced)
                     return task.bucket(varying)
-    except ArgumentError:
-        pass
+    except ArgumentError as error:
+        reason = f"our op refuses it ({error})"
     build.take_back()
+    product.meta[WHY_LEFT] = reason
     return None
 
 

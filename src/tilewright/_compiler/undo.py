@@ -8,6 +8,8 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from tilewright._core import ledger
+
 logger = logging.getLogger("tilewright")
 
 Saved = list[tuple[Node, Any, tuple[Any, ...], dict[str, Any]]]
@@ -24,6 +26,7 @@ def undone_on_error(name: str, *graphs: Graph) -> Iterator[None]:
     except Exception as error:
         for graph, nodes in zip(graphs, saved, strict=True):
             _restore(graph, nodes)
+        ledger.note(ledger.LEFT, f"a graph without the rewrite {name}, as that has failed")
         if name not in _failed:
             _failed.add(name)
             message = "the backend's rewrite %s failed (%.200r), so the graph goes without it"

@@ -148,6 +148,20 @@ EXACT_PATTERNS = _listed(
     change="wraps PatternMatcherPass.apply, to turn down matches that ignore a constant",
     loss="our backend runs without Inductor's own patterns, such as its fused attention",
 )
+WRAPPER_CODE = _listed(
+    "additions to Inductor's wrapper",
+    "torch",
+    "_torch.wrapper_code",
+    change="wraps PythonWrapperCodegen, so that a graph calls our ops without the dispatcher",
+    loss="each op in a compiled graph costs the host more, and Inductor's kernels go unexplored",
+)
+GENERATED_KERNELS = _listed(
+    "exploring of Inductor's kernels",
+    "torch",
+    "_torch.generated_kernels",
+    change="reads a graph's CachingAutotuners, and has Inductor's workers compile more configs",
+    loss="Inductor's kernels keep their own configs",
+)
 PRIVATE_PRODUCTS = _listed(
     "use of private products",
     "torch",
@@ -182,4 +196,11 @@ LOADER = _listed(
     "_models.internals",
     change="asks how tensors are renamed, and edits a model's lists of tied and ignored ones",
     loss="from_pretrained takes only checkpoints that are plain and fit their model exactly",
+)
+GENERATION = _listed(
+    "place inside generate",
+    "transformers",
+    "_decoding.internals",
+    change="reads the streamer from generate's frame, and calls its private prefill and loops",
+    loss="`decode` leaves every request to transformers' own loop",
 )

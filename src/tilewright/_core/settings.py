@@ -28,7 +28,7 @@ class Settings:
     store: Path
     bundle: Path | None = None
     buckets: bool | None = None  # None leaves it to the mode
-    explore: bool = False
+    explore: bool | None = None  # None explores only the kernels that Inductor generates
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
     row_axis: str = ""  # where it has the caller's rows, if not in its op's usual place
     calibrated: bool = True  # whether the model takes the store's calibration of the card
@@ -58,7 +58,8 @@ def settings(
     store: the folder of tuning results.
     bundle: a file from `tilewright cache export`, which is read ahead of the store.
     buckets: whether an op's row count is a size that varies. By default, only in "serve" mode.
-    explore: whether to look for faster configs than a kernel's author has listed.
+    explore: whether to look for faster configs than a kernel's author has listed. By default, only
+        for the kernels that Inductor generates under our backend.
     """
     given: dict[str, Any] = {"mode": mode, "backends": backends, "effort": effort}
     given |= {"store": store, "bundle": bundle, "buckets": buckets, "explore": explore}
@@ -100,7 +101,7 @@ def _read(circumstances: Hashable) -> Settings:
         "store": Path(cache, "tilewright"),
         "bundle": None,
         "buckets": None,
-        "explore": False,
+        "explore": None,
     }
     given = overrides()
     for name in values.keys() - given.keys():

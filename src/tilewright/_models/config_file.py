@@ -22,6 +22,10 @@ def is_config(document: Any) -> bool:
     return isinstance(document, dict) and any(name in document for name in names)
 
 
+def is_of_diffusers(document: Any) -> bool:
+    return isinstance(document, dict) and "_diffusers_version" in document
+
+
 def is_hub_name(model: str) -> bool:
     return not os.path.exists(model) and bool(HUB_NAME.fullmatch(model)) and model[-5:] != ".json"
 

@@ -1,4 +1,4 @@
-"""Holds every use of transformers' private API: how it renames, ties and ignores tensors."""
+"""Holds every use of transformers' private loader: how it renames, ties and ignores tensors."""
 
 import re
 from collections.abc import Iterable, Mapping

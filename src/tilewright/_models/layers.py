@@ -1,7 +1,7 @@
 """A `QuantisedLinear` holds a layer's weights as our ops want them, and calls those ops."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ class Quantised(nn.Module):
     input_scale: Tensor | None
 
     def __init__(self, scheme: Scheme, in_features: int, out_features: int, count: int = 1) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not `nn.Linear`'s, which would allocate a weight
         self.scheme, self.in_features, self.out_features = scheme, in_features, out_features
         room = torch.empty(count * in_features * out_features * scheme.bits // 8, dtype=torch.uint8)
         self.register_buffer("values", room, persistent=False)
@@ -66,11 +66,45 @@ class Quantised(nn.Module):
         return x, scale
 
 
-class QuantisedLinear(Quantised):
-    """Its weights are its own, or the columns from `start` on of `joined`, which siblings share."""
+class _NoWeight:
+    """Says where a quantised layer's weights lie, which PEFT asks, and refuses all else."""
+
+    dtype = torch.int8  # so that an adapter is not cast to it
+
+    def __init__(self, layer: "QuantisedLinear") -> None:
+        self.device = (layer.joined or layer).values.device
+        self.shape = torch.Size((layer.out_features, layer.in_features))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a quantised layer has no plain weight, so nothing can use its `{name}`: an adapter "
+            "runs beside such a layer, and cannot be merged into it"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("device", "shape"):
+            self.__getattr__(name)
+        vars(self)[name] = value
+
+
+class _WeightOfLayer:
+    """Gives way to an attribute of the layer's own, as it has while its model loads."""
+
+    def __get__(self, layer: "QuantisedLinear | None", _: Any) -> Any:
+        return self if layer is None else _NoWeight(layer)
+
+
+class QuantisedLinear(Quantised, nn.Linear):
+    """Its weights are its own, or the columns from `start` on of `joined`, which siblings share.
+
+    It is an `nn.Linear`, as PEFT puts adapters on nothing else.
+    """
+
+    weight: Any = _WeightOfLayer()
+    bias: Any
 
     def __init__(self, scheme: Scheme, n: int, k: int, has_bias: bool) -> None:
-        super().__init__(scheme, k, n)
+        Quantised.__init__(self, scheme, k, n)
         self.bias = nn.Parameter(torch.empty(n)) if has_bias else None
         self.joined: Quantised | None = None
         self.start = 0

@@ -27,15 +27,38 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
     """Load a transformers model whose linear layers, quantised or not, call our ops.
 
     It runs AWQ, GPTQ, compressed-tensors and fp8 checkpoints. Any other scheme, and any tensor that
-    the model has no place for, is refused by name. `kwargs` are transformers' own. With no
-    `device_map`, the model goes to the GPU.
+    the model has no place for, is refused by name. A folder that PEFT has saved gives its base
+    model with the adapter loaded. `kwargs` are transformers' own. With no `device_map`, the model
+    goes to the GPU.
     """
     transformers = _transformers()
-    from tilewright._models import accounting, checkpoint, quantiser  # which import it
+    from tilewright._models import adapters  # which imports it
 
     if "quantization_config" in kwargs:
         raise ArgumentError("from_pretrained runs checkpoints as they are, and quantises nothing")
-    name, hub_options = os.fspath(model), {k: v for k, v in kwargs.items() if k in HUB_OPTIONS}
+    name, wants_info = os.fspath(model), kwargs.pop("output_loading_info", False)
+    base = adapters.base_of(name, _hub_options(kwargs))
+    if base is None:
+        loaded, info = _load(transformers, name, kwargs)
+    else:
+        of_base = {k: v for k, v in kwargs.items() if k not in ("revision", "subfolder")}
+        of_base |= {"revision": base.revision} if base.revision else {}
+        loaded, info = _load(transformers, base.name, of_base)
+        adapters.load_onto(loaded, name, _hub_options(kwargs))
+    if kwargs.get("device_map") is None and (gpu := current_gpu()):
+        loaded.to(gpu)
+    return (convert(loaded), info) if wants_info else convert(loaded)
+
+
+def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name in HUB_OPTIONS}
+
+
+def _load(transformers: Any, name: str, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Load a whole model, and give it with transformers' report of its tensors."""
+    from tilewright._models import accounting, checkpoint, quantiser  # which import transformers
+
+    hub_options = _hub_options(kwargs)
     with _blaming_the_config():
         config, kwargs = _config(transformers, name, kwargs)
         document = config.to_dict() | {
@@ -65,7 +88,6 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
         config.quantization_config = {"quant_method": quantiser.METHOD, "checkpoint": stated}
     else:
         _drop_empty_quantisation(config)
-    wants_info = kwargs.pop("output_loading_info", False)
     token = quantiser.LOAD.set(quantiser.Load(saved, account))
     try:
         loaded, info = kind.from_pretrained(name, config=config, output_loading_info=True, **kwargs)
@@ -76,9 +98,7 @@ def from_pretrained(model: str | os.PathLike[str], **kwargs: Any) -> Any:
         raise ArgumentError(f"{min(info['missing_keys'])} is not in the checkpoint")
     if LOADER.fault and info["unexpected_keys"]:
         raise ArgumentError(f"{min(info['unexpected_keys'])} is no tensor of this model")
-    if kwargs.get("device_map") is None and (gpu := current_gpu()):
-        loaded.to(gpu)
-    return (convert(loaded), info) if wants_info else convert(loaded)
+    return loaded, info
 
 
 def _transformers() -> Any:

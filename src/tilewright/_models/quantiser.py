@@ -89,7 +89,7 @@ class Quantiser(HfQuantizer):  # type: ignore[misc]
             if parameter.dtype in SIXTEEN_BIT:
                 parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
         del self._dtypes, self._widened
-        return model
+        return model.train(model.training)  # which the new modules have not been told
 
     def _make_room(self, model: Any, path: str, quantised: QuantisedModule) -> None:
         """Take the module's weights away from transformers, and leave a buffer of their size."""

@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,6 +36,20 @@ def restores_writes() -> bool:
     with RESTORED_WRITES.guard():
         importlib.import_module(LOWERINGS)
     return RESTORED_WRITES.fault is None
+
+
+def graph_breaks() -> Counter[str]:
+    """Count the times that Dynamo has given up, under any backend, by reason and first hint."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    found: Counter[str] = Counter()
+    for kind in ("graph_break", "unimplemented"):  # a break may be among both
+        of_kind: Counter[str] = Counter()
+        for message, count in counters.get(kind, {}).items():
+            reason, *lines = (line.strip() for line in str(message).splitlines() or [""])
+            hints = [line for line in lines if line.startswith("Hint:")]
+            of_kind[". ".join([reason, *hints[:1]])] += count
+        found |= of_kind
+    return found
 
 
 def _enter_backend(name: str, target: str) -> None:

@@ -11,8 +11,8 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tilewright._core.patches import EXACT_PATTERNS
-from tilewright._torch import patterns
+from tilewright._core.patches import EXACT_PATTERNS, WRAPPER_CODE
+from tilewright._torch import patterns, wrapper_code
 from tilewright._torch.machinery import unobserved
 
 # Dynamo shows a user's kernel as a call of this, with the kernel itself in a table beside it.
@@ -35,7 +35,8 @@ def compile_with_passes(
     identity: Hashable,
 ) -> Any:
     """Each pass runs after the user's own in that hook. Inductor's cache is keyed by `identity`."""
-    patterns.make_exact(_is_compiling_for_us)
+    install_patches()
+    identity = identity, WRAPPER_CODE.fault is None
     if EXACT_PATTERNS.fault:
         options = options | {"pattern_matcher": False}
     for hook, ours in passes.items():
@@ -45,6 +46,12 @@ def compile_with_passes(
         joined = _Pass(None if as_list else theirs, ours, identity)
         options = options | {hook: [*as_list(theirs), joined] if as_list else joined}
     return compile_fx(module, inputs, config_patches=options)
+
+
+def install_patches() -> None:
+    """Wrap the parts of Inductor that treat our graphs differently. Others see no change."""
+    patterns.make_exact(_is_compiling_for_us)
+    wrapper_code.link_wrappers(_is_compiling_for_us)
 
 
 def decomposed(function: Callable[..., Any], count: int) -> Graph:

@@ -39,3 +39,4 @@ SCALED_MM, SCALED_MM_V2 = _operator("_scaled_mm"), _operator("_scaled_mm_v2")
 INT_MM, GROUPED_MM = _operator("_int_mm"), _operator("_grouped_mm")
 UNSAFE_VIEW = _operator("_unsafe_view")
 MASKED_SUM = _operator("_unsafe_masked_index_put_accumulate")  # a newer embedding's gradient
+ADD_TO_EACH: Any = torch.ops.aten._foreach_add.Scalar

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -23,9 +24,11 @@ TRACED_TENSORS = frozenset((FakeTensor, FunctionalTensor))
 
 # None of these questions has a public form, and `may_be_intercepted` is asked in every call.
 is_transformed = torch._C._are_functorch_transforms_active
+_get_tracing_state = torch._C._get_tracing_state
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 
 without_modes = _disable_current_modes  # for real arithmetic while a graph is being compiled
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast  # on every device at once
 # `torch.library.register_autograd` takes no keyword-only tensors, so operators use its parts.
 any_requires_grad, below_autograd = torch._C._any_requires_grad, torch._C._AutoDispatchBelowAutograd
@@ -54,6 +57,11 @@ def may_be_intercepted(first: Any) -> object:
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
     )
+
+
+def is_for_pytorch(value: Any) -> bool:
+    """Whether a layer's input is one that only PyTorch's own layer takes, or can be traced with."""
+    return isinstance(value, Proxy) or value.is_nested or _get_tracing_state() is not None
 
 
 def is_intercepted(first: Any) -> bool:
@@ -92,7 +100,7 @@ def unobserved() -> Iterator[None]:
         _set_function_modes(filter(_sets_device, modes))
         stack.callback(_set_function_modes, modes)
         if _is_tracing():
-            stack.callback(_set_tracing_state, torch._C._get_tracing_state())
+            stack.callback(_set_tracing_state, _get_tracing_state())
             _set_tracing_state(None)
         stack.enter_context(_disable_current_modes())
         stack.enter_context(temporarily_clear_interpreter_stack())

@@ -63,3 +63,8 @@ def without_guards(values: Iterable[Any]) -> Iterator[None]:
         environment.suppress_guards() if environment else nullcontext(),
     ):
         yield
+
+
+def let_vary(tensor: torch.Tensor, axis: int) -> None:
+    """Have Dynamo give an axis a symbolic size, unless the traced code depends on its value."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)

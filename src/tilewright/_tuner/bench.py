@@ -54,7 +54,7 @@ class Bench:
         self._by_identity: dict[Hashable, Candidate] = {}
         self._is_warm = False
         where, is_interpreted = tunable.where, tunable.device.interpreted
-        if tunable.is_optional:
+        if tunable.space.invents:
             self._quarantine: Quarantine = shared_quarantine(where, is_interpreted)
         else:
             self._quarantine = Quarantine(where, is_interpreted)
@@ -129,7 +129,7 @@ class Bench:
                 builds[ready] = cut.build
             return
         yield from self._drop_stragglers(builds, is_late)
-        jobs = [job for build in builds.values() for job in build.jobs if not job.done()]
+        jobs = [job for build in builds.values() for job in build.unfinished()]
         futures.wait(jobs, POLL_S, futures.FIRST_COMPLETED)
 
     def _drop_stragglers(self, builds: dict[Candidate, Build], is_late: bool) -> Iterator[Trial]:

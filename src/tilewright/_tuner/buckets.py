@@ -25,6 +25,7 @@ from tilewright._core.trial import Candidate
 from tilewright._torch.machinery import unobserved
 from tilewright._tuner import op, policy, predict
 from tilewright._tuner.keys import store_key
+from tilewright._tuner.measure import note_gain
 from tilewright._tuner.op import OpTunable
 from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
@@ -158,9 +159,11 @@ def _from_bundle(
 
 
 def _read(bucket: Task[Any]) -> Shipped | None:
-    chosen = policy.lookup(OpTunable(bucket, HERE))
+    tunable = OpTunable(bucket, HERE)
+    chosen = policy.lookup(tunable)
     if chosen is None:
         return None
+    note_gain(tunable, chosen)
     times_us = _times_beside(chosen)
     estimates = bucket.estimates(times_us)
     winners = [estimate for estimate in estimates if estimate.candidate == chosen.candidate]

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 
+from tilewright._core import ledger
 from tilewright._core.counts import COUNTS
 from tilewright._core.errors import NoKernelError
+from tilewright._core.ledger import Gain
 from tilewright._core.patches import LOST_KERNELS
 from tilewright._core.search.search import Trials, first_right, search, working
 from tilewright._core.store.entry import Entry, candidate_to_json
@@ -104,6 +106,18 @@ def _race(tunable: Tunable, bench: Bench, start: SearchStart, trials: Trials) ->
         return first_right((order[i : i + size] for i in range(0, len(order), size)), bench, trials)
     guide = space.guide(replace(start, results_differ=bench.checker.results_differ))
     return search(guide, bench, bench.stopwatch.final(start.effort), trials, guide.handicaps)
+
+
+def note_gain(tunable: Tunable, choice: Choice) -> None:
+    """Tell the summary what runs a problem, beside PyTorch's own or the config it started from."""
+    gain, trials = Gain(str(choice.candidate).removeprefix("config ")), choice.trials
+    if choice.source != "predicted":
+        rivals, before = [c for c in trials if c.backend == "torch"], "PyTorch's"
+        if tunable.is_optional:
+            rivals, before = [tunable.space.seeds()[0].candidate], "its own config"
+        before_us = min((trials[c].time_us for c in working(rivals, trials)), default=0.0)
+        gain = Gain(gain.choice, choice.time_us, before, before_us)
+    ledger.note_gain(str(tunable), gain)
 
 
 def _announce(tunable: Tunable, chosen: Trial, trials: Trials, took_s: float) -> None:

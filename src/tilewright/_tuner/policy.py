@@ -36,7 +36,7 @@ from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import capturing
 from tilewright._triton.launches import watching_launches
 from tilewright._tuner import predict
-from tilewright._tuner.measure import measure
+from tilewright._tuner.measure import measure, note_gain
 from tilewright._tuner.tunable import Build, Choice, SearchStart, Tunable, Urgency
 from tilewright._tuner.winners import DETERMINISTIC, Winners
 
@@ -64,6 +64,7 @@ def resolve(tunable: Tunable) -> Choice:
     with settings.overriding(explore=False) if settings.explores() else nullcontext():
         choice = _load_stored(tunable, winners) or _without_winner(tunable, winners)
     _warn_if_disputed(tunable, winners, choice)
+    note_gain(tunable, choice)
     return choice
 
 
@@ -95,7 +96,7 @@ def foresee(tunable: Tunable) -> Outlook:
 
 def first_needed(tunable: Tunable) -> list[Candidate]:
     """List what `resolve` would start by compiling, for a problem with no stored winner."""
-    if keeps_to_store():
+    if keeps_to_store() or _skips_search(tunable):
         return []
     winners = _winners(tunable)
     if foresee(tunable) is Outlook.MODEL:
@@ -108,7 +109,7 @@ def known_trials(tunable: Tunable) -> Trials:
 
 
 def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
-    if not tunable.needs_search or (tunable.is_optional and _mode() != "tune"):
+    if not tunable.needs_search or _skips_search(tunable):
         return _predict(tunable, winners)
     if keeps_to_store():
         return _miss(tunable, winners)
@@ -130,6 +131,10 @@ def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
         except CannotRestoreError as error:
             logger.warning("cannot tune %s, as %s; using a predicted choice", tunable, error)
     return _predict(tunable, winners)
+
+
+def _skips_search(tunable: Tunable) -> bool:
+    return tunable.is_optional and _mode() != "tune"
 
 
 def _stored(tunable: Tunable, winners: Winners) -> Choice | None:
@@ -175,8 +180,10 @@ def _miss(tunable: Tunable, winners: Winners) -> Choice:
 def _predict(tunable: Tunable, winners: Winners, is_hurried: bool = False) -> Choice:
     estimates = predict.guesses(tunable, winners)
     if capturing(tunable.where):  # cuBLAS cannot start up during a capture
-        estimates = _ordered(estimates, ours_first=True)
-    elif is_hurried and any(estimate.candidate.backend == "torch" for estimate in estimates):
+        ours_first = _ordered(estimates, ours_first=True)
+        choice = predict.first_that_loads(tunable, ours_first, winners.known_trials())
+        return replace(choice, is_provisional=ours_first[0].candidate != estimates[0].candidate)
+    if is_hurried and any(estimate.candidate.backend == "torch" for estimate in estimates):
         (build,) = tunable.build([estimates[0].candidate], Urgency.BACKGROUND).values()
         if not build.done():  # PyTorch's own saves waiting for even one compilation
             estimates = _ordered(estimates, ours_first=False)

@@ -6,6 +6,7 @@ that is up to `policy.resolve`, which answers with a `Choice`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal
@@ -47,6 +48,7 @@ class Space(ABC):
     """The candidates that may run a problem: some to start from, and a way to make more."""
 
     is_whole = True  # or else a broken patch has cost it candidates, and its winner is not stored
+    invents = False  # candidates that nobody has vouched for
 
     @abstractmethod
     def seeds(self) -> Sequence[Estimate]:
@@ -97,7 +99,10 @@ class Build:
     is_partial: bool = False  # the candidate may turn out to need more once this is done
 
     def done(self) -> bool:
-        return all(job.done() for job in self.jobs)
+        return not self.unfinished()
+
+    def unfinished(self) -> list[Future[Any]]:
+        return [job for job in self.jobs if not job.done()]
 
     def abandon(self) -> None:
         """Free the build's cores. By default it finishes, as other problems may share its code."""

@@ -61,6 +61,11 @@ def _text(path: Path) -> str:
 def _items(path: Path, options: Options) -> Iterator[Item]:
     text = _text(path)
     rows = _json_rows(text) if text.lstrip().startswith(("{", "[{", "[\n", "[\r")) else None
+    if rows and len(rows) == 1 and config_file.is_of_diffusers(rows[0][1]):
+        raise ArgumentError(
+            "it is a config of diffusers', which does not tell the sizes of the images. Record "
+            "the program with `tilewright run --record`, and tune that"
+        )
     if rows and len(rows) == 1 and config_file.is_config(rows[0][1]):
         yield from model_problems.problems(config_file.completed(rows[0][1], path), options)
         return

@@ -55,6 +55,12 @@ def tiles_of(listed: Sequence[Config], start: Config, is_asked: bool) -> list[st
     return tiles
 
 
+def has_nothing_to_gain(time_us: float, floor_us: float) -> bool:
+    """`floor_us` is the time to read or write each of the kernel's arguments once."""
+    least, most = AT_THE_LIMIT
+    return time_us < LAUNCH_US or least <= floor_us / time_us <= most
+
+
 def with_budget(options: Options) -> Options:
     default_s = AUTHORS_BUDGET_S if options.explore else BUDGET_S
     return replace(options, time_budget_s=options.time_budget_s or default_s)
@@ -64,6 +70,7 @@ def with_budget(options: Options) -> Options:
 class ExploredSpace(ConfigSpace):
     """Its list is one config, the start. Every other candidate is invented."""
 
+    invents = True
     tiles: Collection[str] = ()
     launch_options: Collection[str] = ()  # those that may change
     is_allowed: Callable[[Config], bool] = lambda _: True  # by the author's pruner
@@ -109,7 +116,7 @@ class ExploredSpace(ConfigSpace):
         def moves(leader: Trial) -> Sequence[Candidate]:
             if self.finalists:
                 return list(filter(self.admits, self.finalists))
-            if self._has_nothing_to_gain(leader.time_us):
+            if has_nothing_to_gain(leader.time_us, self.floor_us):
                 return []
             return hints + self.neighbours(leader.candidate, leader.resources)
 
@@ -126,10 +133,6 @@ class ExploredSpace(ConfigSpace):
         steps += [knobs | changes for changes in self._other_schedules(knobs, used)]
         found = dict.fromkeys(map(candidate_of, [*filter(_is_in_range, steps), unlimited]))
         return [c for c in found if c != candidate and self.admits(c)]
-
-    def _has_nothing_to_gain(self, time_us: float) -> bool:
-        least, most = AT_THE_LIMIT
-        return time_us < LAUNCH_US or least <= self.floor_us / time_us <= most
 
     def _other_shapes(self, knobs: Changes, used: Resources | None) -> Iterator[Changes]:
         """Change the tiles and the warps: alone, and together so that a thread's share stays."""

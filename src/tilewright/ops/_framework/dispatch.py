@@ -43,26 +43,24 @@ CALLS: dict[str, type[Call]] = {}  # by the public function's name
 _memo: Memo[Route] = Memo()
 
 
+class Indirect(partial[Any]):
+    """A route that may come back to `run`, and so needs the settings that it was found under."""
+
+
+class ForOneCall(Indirect):
+    """The route of a guess that a capture has forced, which a later call should replace."""
+
+
 def run(kind: type[Call], op: str, options: Values, *values: Any) -> Any:
     """Run one call of a public function."""
-    first, second = values[0], values[1]
     if (
-        may_be_intercepted(first)
+        may_be_intercepted(values[0])
         and (result := _intercepted(kind, op, options, values)) is not None
     ):
         return result
     key: Hashable
     try:
-        key = (
-            op,
-            options,
-            first.numel(),
-            second is None or second.numel(),
-            first.dtype is float32 and kind.uses_tf32(),
-            is_grad_enabled(),
-            kind.must_repeat(),
-            fingerprint(),
-        )
+        key = _key(kind, op, options, values[0], values[1])
         route = _memo.find(key, values)
     except (AttributeError, RuntimeError, TypeError):  # not a plain tensor, or no tensor at all
         key = route = None
@@ -72,6 +70,25 @@ def run(kind: type[Call], op: str, options: Values, *values: Any) -> Any:
         except OtherSMsError:  # that route is the whole card's
             pass
     return _first_call(kind, op, options, values, key)
+
+
+def route_of(kind: type[Call], op: str, options: Values, values: Values) -> Route:
+    """Find the route that `run` would take, for plain tensors outside autocast."""
+    key = _key(kind, op, options, values[0], values[1])
+    return _memo.find(key, values) or _new_route(kind, op, options, values, key)
+
+
+def _key(kind: type[Call], op: str, options: Values, first: Any, second: Any) -> Hashable:
+    return (
+        op,
+        options,
+        first.numel(),
+        second is None or second.numel(),
+        first.dtype is float32 and kind.uses_tf32(),
+        is_grad_enabled(),
+        kind.must_repeat(),
+        fingerprint(),
+    )
 
 
 def define(kind: type[Call], function: Callable[..., Any], op: str = "") -> None:
@@ -112,14 +129,17 @@ def _first_call(kind: type[Call], op: str, options: Values, values: Values, key:
         return result
     if kind.is_autocast(values):
         return kind.autocast(partial(_without_autocast, kind), op, options, values)
+    return _new_route(kind, op, options, values, key)(*values)
+
+
+def _new_route(kind: type[Call], op: str, options: Values, values: Values, key: Hashable) -> Route:
     key, route = _memo.find_for_stream(key, tensors := values[: len(kind.slots)])
     if route is None:
         (call := kind(op, options, values)).check()
         route = _find_route(call, key, options)
-        # What is chosen during a capture is a prediction, which a later call should replace.
-        if key is not None and not capturing(values[0].device):
+        if key is not None and not isinstance(route, ForOneCall):
             _memo.add(key, tensors, route)
-    return route(*values)
+    return route
 
 
 # Where no operator stands for a call, torch.compile breaks its graph.
@@ -156,7 +176,7 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         return _fall_back(call, f"tensors on {first.device}")
     if rewriting := call.rewriting():
         before, after = rewriting[0], rewriting[1] or (lambda result: result)
-        return lambda *values: after(again(*before(*values)))
+        return Indirect(lambda *values: after(again(*before(*values))))
     if call.needs_gradient:
         return call.differentiable(partial(run, type(call), call.op))
     if call.is_trivial:
@@ -169,6 +189,8 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         route = counting_misses(route)
     if workload_log.is_on():
         route = tallying(route, workload_log.note(workload_entry(task)))
+    if choice.is_provisional:
+        return ForOneCall(route)
     return _until(choice.is_due, key, route, again) if choice.is_due else route
 
 
@@ -194,7 +216,7 @@ def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route
         _memo.forget(key)
         return again(*values)
 
-    return meanwhile
+    return Indirect(meanwhile)
 
 
 def _fall_back(call: Call, subject: str) -> Route:

@@ -14,7 +14,7 @@ from tilewright._gpu.program import ELEMENT_NAMES
 from tilewright._torch.switches import products_use_tf32
 from tilewright._torch.symbolic import varying
 from tilewright._tuner.task import Route
-from tilewright.ops._framework.call import FLOATS, FP8, Values
+from tilewright.ops._framework.call import FLOATS, FP8, Rewriting, Values
 from tilewright.ops._framework.dispatch import run
 from tilewright.ops._gemm.call import ProductCall
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
@@ -36,8 +36,6 @@ def multiply(
     scale_b: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    if isinstance(offs, Tensor) and offs.layout is torch.strided:
-        offs = offs.contiguous()
     values = (a, b, None, None, None, offs, scale_a, scale_b)
     return run(GroupedCall, "grouped_mm", (out_dtype,), *values)
 
@@ -102,6 +100,13 @@ class GroupedCall(ProductCall):
 
     def flops(self) -> int:
         return 2 * self.values[0].numel() * self.result_shape[-1]
+
+    def rewriting(self) -> Rewriting | None:
+        """The kernels read the offsets with no stride."""
+        if self.tensors["offs"].is_contiguous():
+            return None
+        at = self.slots.index("offs")
+        return lambda *values: (*values[:at], values[at].contiguous(), *values[at + 1 :]), None
 
     def plain_route(self) -> Route:
         if not self.is_eight_bit:

@@ -191,11 +191,21 @@ class BmmCall(MmCall):
     rank = 3
 
 
+def kinds_of_factor(alpha: Any, beta: Any) -> Values:
+    """A kernel takes the factors at run time, and is compiled only for whether each is 0 or 1."""
+    return type(alpha), alpha == 0, alpha == 1, type(beta), beta == 0, beta == 1
+
+
 class AddmmCall(_DenseCall):
     slots = ("a", "b", "input", "residual", "out")
     required = cast_by_autocast = may_overlap = slots[:3]
     option_names = ("kinds_of_factor",)
     parameters = "Tensor input, Tensor a, Tensor b, *, Scalar beta=1, Scalar alpha=1"
+
+    @classmethod
+    def of(cls, op: str, arguments: Mapping[str, Any]) -> Call:
+        kinds = kinds_of_factor(arguments.get("alpha", 1), arguments.get("beta", 1))
+        return super().of(op, {**arguments, "kinds_of_factor": kinds})
 
     @classmethod
     def call_operator(cls, op: str, options: Values, values: Values) -> Any:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops._framework.dispatch import define, run
-from tilewright.ops._matmul.call import AddmmCall, BmmCall, LinearCall, MmCall
+from tilewright.ops._matmul.call import AddmmCall, BmmCall, LinearCall, MmCall, kinds_of_factor
 
 
 def mm(
@@ -31,8 +31,7 @@ def addmm(
     out: Tensor | None = None,
 ) -> Tensor:
     """This computes `beta * input + alpha * (a @ b)`. `input` is not read if `beta` is 0."""
-    # A kernel takes the factors at run time, and is compiled only for whether each is 0 or 1.
-    kinds = type(alpha), alpha == 0, alpha == 1, type(beta), beta == 0, beta == 1
+    kinds = kinds_of_factor(alpha, beta)
     return run(AddmmCall, "addmm", (kinds,), a, b, input, None, out, alpha, beta)
 
 

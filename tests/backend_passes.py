@@ -1,5 +1,7 @@
 """Runs the backend with all its passes and Inductor's. Without a GPU, no code is generated."""
 
+import warnings
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -8,8 +10,11 @@ from helpers import WHERE
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx
 from torch._inductor.virtualized import V
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from tilewright._compiler.backend import PASSES, compile_graph
+from tilewright._triton import interpreter
 
 # On a GPU, Inductor fuses no attention in strict fp32.
 OF_FUSED_ATTENTION = torch.half if WHERE.type == "cuda" else torch.float32
@@ -29,6 +34,35 @@ def run_as_it_is(module, inputs, is_inference=False, **_):
     return run
 
 
+@contextmanager
+def generating_no_code():
+    inductor = compile_fx.compile_fx
+    if WHERE.type == "cpu":
+        inductor = partial(inductor, inner_compile=run_as_it_is)
+    with (
+        patch("tilewright._torch.inductor.compile_fx", inductor),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@contextmanager
+def generating_triton():
+    """Without a GPU, Inductor writes Triton kernels all the same, and the interpreter runs them."""
+    if WHERE.type == "cuda":
+        yield
+        return
+    interpreter.install_fixes()
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    with (
+        torch._inductor.config.patch(cpu_backend="triton"),
+        patch("torch.utils._triton.triton_backend", lambda: backend),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Could not find an active CPU backend")
+        yield
+
+
 def compiled(function, **options):
     """Gives the function under the backend, and a list that gets the text of its graphs."""
     graphs, last = [], "post_grad_custom_post_pass"
@@ -39,13 +73,7 @@ def compiled(function, **options):
         graphs.append(graph.python_code("self").src)
 
     def backend(module, inputs):
-        inductor = compile_fx.compile_fx
-        if WHERE.type == "cpu":
-            inductor = partial(inductor, inner_compile=run_as_it_is)
-        with (
-            patch("tilewright._torch.inductor.compile_fx", inductor),
-            torch._functorch.config.patch(enable_autograd_cache=False),
-        ):
+        with generating_no_code():
             uncached = {"fx_graph_cache": False}
             return compile_graph(module, inputs, options=uncached, passes=PASSES | {last: noting})
 

@@ -1,0 +1,1 @@
+"""Explores the kernels that Inductor generates, where they are far from the card's bandwidth."""

@@ -1,0 +1,1 @@
+"""`tilewright.decode`: transformers' generation loop, as one CUDA graph that is replayed."""
