@@ -1,4 +1,5 @@
-"""Checks a pretrained language model's logits through the backend's fused graph, against fp32.
+"""Checks a pretrained language model's logits through the backend's fused graph, against fp32,
+and its answer to a question through `tilewright.decode`.
 
     check_pretrained.py [MODEL]
 
@@ -17,13 +18,14 @@ import tilewright
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCE = "A kernel that is fast and wrong is of no use, so every candidate is checked first. "
+QUESTION = "What is a GPU?"
 # Few tokens get their norms folded in, and many their rotary embedding.
 LENGTHS = (8, 66)
 ALLOWANCE = 1.2  # a few tokens' rounding errors scatter by this much
 
 
 @torch.no_grad()
-def main(name=MODEL):
+def check_logits(name=MODEL):
     where = "cuda" if torch.cuda.is_available() else "cpu"
     model, exact = (
         AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(where).eval()
@@ -35,7 +37,7 @@ def main(name=MODEL):
         words = text[:, :length].to(where)
         with tilewright.settings(mode="predict", backends="triton"):
             output, (code,) = run_and_get_code(compiled, words)
-        fusions = Counter(re.findall(r"= torch\.ops\.tilewright\._fused.*kind='(\w+)'", code))
+        fusions = Counter(re.findall(r"= tilewright_sites.*'_fused'.*kind='(\w+)'", code))
         truth = exact(words).logits
         ours, eager = (median_error(found.logits, truth) for found in (output, model(words)))
         line = f"{length} tokens, {dict(fusions)}: our error {ours:.4f}, eager's {eager:.4f}"
@@ -44,10 +46,30 @@ def main(name=MODEL):
             sys.exit("the fused graph is missing, or further from fp32 than eager is")
 
 
+def check_answer(name=MODEL):
+    """In fp32, so that no two words tie."""
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(where)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": QUESTION}],
+        add_generation_prompt=True,
+        return_dict=True,
+        return_tensors="pt",
+    ).to(where)
+    with tilewright.settings(backends=None if where == "cuda" else "torch", mode="predict"):
+        ours = model.generate(**inputs, max_new_tokens=100, custom_generate=tilewright.decode)
+    print(tokenizer.decode(ours[0, inputs.input_ids.shape[1] :]))
+    was_ours = not any("generate" in line for line in tilewright.summary().left_alone)
+    if not was_ours or not torch.equal(ours, model.generate(**inputs, max_new_tokens=100)):
+        sys.exit("decode did not run, or its answer is not the plain model's")
+
+
 def median_error(logits, truth):
     """The first token's is ten times the others' in any bf16 run, and would hide theirs."""
     return ((logits - truth).norm(dim=-1) / truth.norm(dim=-1)).median()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    check_answer(*sys.argv[1:])
+    check_logits(*sys.argv[1:])

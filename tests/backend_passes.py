@@ -6,9 +6,11 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
+import triton.language as tl
 from helpers import WHERE
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx
+from torch._inductor.runtime.triton_helpers import libdevice
 from torch._inductor.virtualized import V
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
@@ -57,6 +59,7 @@ def generating_triton():
     with (
         torch._inductor.config.patch(cpu_backend="triton"),
         patch("torch.utils._triton.triton_backend", lambda: backend),
+        patch.object(libdevice, "rsqrt", lambda x: 1 / tl.sqrt(x)),  # the interpreter has none
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Could not find an active CPU backend")

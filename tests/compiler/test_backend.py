@@ -236,6 +236,15 @@ def test_choose_layout_measures_and_changes_nothing(likes, one_thread):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_choose_layout_passes_keywords(one_thread):
+    class Named(Fussy):
+        def forward(self, *, pixel_values, scale):
+            return super().forward(pixel_values * scale)
+
+    x = randn(2, 3, 5, 5, dtype=FP32)
+    assert tilewright.choose_layout(Named(LAST).to(WHERE), pixel_values=x, scale=2) is LAST
+
+
 def test_choose_layout_passes_over_a_format_that_fails():
     class Viewing(Fussy):
         def forward(self, x):

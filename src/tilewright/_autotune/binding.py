@@ -10,6 +10,7 @@ from triton.runtime import JITFunction
 from tilewright._autotune.space import LAUNCH_OPTIONS
 from tilewright._triton.jit import compiler_options, constexprs_of, innermost
 
+IN_EVERY_CONFIG = ("num_warps", "num_stages")
 RUN_TAKES = "config, grid, warmup, args, kwargs"
 AS_GIVEN = "*args, grid=grid, warmup=warmup, **kwargs, **config.all_kwargs()"
 
@@ -24,6 +25,8 @@ class Binding:
         self._keywords = {name: f"kwargs[{name!r}]" for name in keywords}
         self._has_extra_positions = positions > len(self._names)
         self.has_launch_options = not self._keywords.keys().isdisjoint(LAUNCH_OPTIONS)
+        # Every config has these too, which Triton's own autotuner takes for an error.
+        self.overrules_config = not self._keywords.keys().isdisjoint(IN_EVERY_CONFIG)
         self.quick_key = self._quick_key(tuner)
         self.run: Callable[..., Any] = self._learn  # for a plain config of a plain kernel
 

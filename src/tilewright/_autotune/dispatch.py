@@ -141,13 +141,15 @@ def launch(
         state = current_state(tuner)
         if (binding := state.bindings.get(form)) is None:
             binding = state.bindings[form] = Binding(tuner, len(args), kwargs)
-        if binding.has_launch_options and state.explores():
+        if binding.overrules_config or (binding.has_launch_options and state.explores()):
             return _from_own_options(tuner, grid, warmup, args, kwargs)
         given = dict(grid=grid, warmup=warmup, **kwargs)
         config = state.only or _find_config(tuner, state, binding, args, given)
     if state.has_many_gpus and (index := _other_gpu(*args, *kwargs.values())) is not None:
         with torch.cuda.device(index):
             return launch(tuner, grid, warmup, args, kwargs, asked)
+    if binding.overrules_config:
+        return _from_own_options(tuner, grid, warmup, args, kwargs)
     if state.explores():
         if binding.has_launch_options:
             return _from_own_options(tuner, grid, warmup, args, kwargs)
@@ -159,15 +161,15 @@ def launch(
                 return _run(tuner, state, binding, pick.config, grid, warmup, args, kwargs)
             except TritonError as error:
                 pick.give_up(error)
-        if asked:
-            config = changed(config, asked)
+    if asked:
+        config = changed(config, asked)
     return _run(tuner, state, binding, config, grid, warmup, args, kwargs)
 
 
 def _from_own_options(
     tuner: Any, grid: Any, warmup: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Take the launch options out of a call's keywords, for exploring to start from."""
+    """Take the launch options out of a call's keywords, to take the place of the winner's."""
     asked, others = split_launch_options(kwargs)
     return launch(tuner, grid, warmup, args, others, asked)
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from tilewright._core.patches import INSTALL
@@ -59,18 +60,20 @@ def _exploring_getitem(installation: _Installation) -> Any:
     from triton.runtime import JITFunction
 
     previous = installation.previous_getitem
-    launcher: Any = None
 
     @functools.wraps(previous, updated=())
     def getitem(self: Any, grid: Any) -> Any:
-        nonlocal launcher
         # Dynamo has its own way with a JITFunction, but traces this for a wrapper around one.
         is_traced = type(self) is not JITFunction and _is_traced()
         if is_traced or not explores() or _installed is not installation:
             return previous(self, grid)
-        if launcher is None:
+        launch: Any
+        kernel, launch = getattr(self, "_tilewright_launch", (None, None))
+        if kernel is not self:  # a copy of a kernel has the original's attributes
             from tilewright._autotune.explore.bare import launcher  # imports torch
-        return launcher(self, grid)
+
+            self._tilewright_launch = self, (launch := launcher(self))
+        return MethodType(launch, grid)
 
     return getitem
 

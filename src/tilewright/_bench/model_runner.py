@@ -13,40 +13,44 @@ from tilewright._bench.fresh import largest_error, wall_s
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "tilewright": {"backend": "tilewright"},
+    "unexplored": {"backend": "tilewright"},  # in a process that explores nothing
     "default": {},
     "max-autotune": {"mode": "max-autotune-no-cudagraphs"},
 }
 # Long enough for the card to settle at the clock that its power limit allows this work.
 ROUND_S = 0.2
 
-Step = Callable[..., list[Tensor]]
+Step = Callable[[], list[Tensor]]
 
 
 class Runner:
     def __init__(self, network: str, compiler: str) -> None:
         """`network` names a function that builds one, and then any arguments of that."""
         name, *arguments = network.split()
-        build = getattr(language_models if arguments else networks, name)
+        build = getattr(networks, name, None) or getattr(language_models, name)
         torch.manual_seed(0)
         torch.backends.cudnn.benchmark = True
         with torch.device("cuda"):
             self._model, forward, given = build(*arguments)
         self._model.bfloat16()
-        self._args = _cast(given, torch.bfloat16)
+        calls = given if isinstance(given, list) else [given]
+        self._calls = [_cast(args, torch.bfloat16) for args in calls]
         torch.set_grad_enabled(self._model.training)
         compiled = torch.compile(forward, fullgraph=True, **COMPILERS[compiler])
         self._steps = {"eager": self._step(forward), "compiled": self._step(compiled)}
         self._graphs: dict[str, torch.cuda.CUDAGraph] = {}
 
     def call_s(self, step: str) -> float:
-        return wall_s(self._steps[step], self._args)
+        return wall_s(self._steps[step], ())
+
+    def plain_us(self, step: str) -> float:
+        """Time a step as a user calls it, with the host's time."""
+        return _steady_us(self._steps[step])
 
     def replay_us(self, step: str) -> float:
         if step not in self._graphs:
             self._graphs[step] = self._captured(self._steps[step])
-        replay = self._graphs[step].replay
-        calls = max(int(ROUND_S / wall_s(replay, (), calls=4) * 4), 1)
-        return 1e6 * wall_s(replay, (), calls) / calls
+        return _steady_us(self._graphs[step].replay)
 
     def peak_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
@@ -60,25 +64,31 @@ class Runner:
     def errors(self) -> dict[str, float]:
         """The reference has the same weights in fp32, which the model is left with."""
         self.release()
-        results = {name: step(*self._args) for name, step in self._steps.items()}
+        results = {name: step() for name, step in self._steps.items()}
         self._model.float()
-        exact = self._steps["eager"](*_cast(self._args, torch.float32))
+        self._calls = [_cast(args, torch.float32) for args in self._calls]
+        exact = self._steps["eager"]()
         return {name: largest_error(result, exact) for name, result in results.items()}
 
     def _step(self, forward: Callable[..., Tensor]) -> Step:
-        def step(*args: Tensor) -> list[Tensor]:
-            result, model = forward(*args), self._model
-            gradients = torch.autograd.grad(result, [*model.parameters()]) if model.training else ()
-            return [result.detach(), *gradients]
+        parameters = [*self._model.parameters()] if self._model.training else []
+
+        def step() -> list[Tensor]:
+            results = []
+            for args in self._calls:
+                result = forward(*args)
+                gradients = torch.autograd.grad(result, parameters) if parameters else ()
+                results += [result.detach(), *gradients]
+            return results
 
         return step
 
     def _captured(self, step: Step) -> torch.cuda.CUDAGraph:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         with torch.cuda.stream(stream):
-            wall_s(step, self._args, calls=2)
+            wall_s(step, (), calls=2)
         with torch.cuda.graph(graph, stream=stream):
-            step(*self._args)
+            step()
         return graph
 
 
@@ -90,6 +100,11 @@ def answer(network: str, compiler: str, method: str = "", *args: Any) -> Any:
     if not method:
         return bool(import_module("transformers").LlamaForCausalLM)
     return getattr(_runner(network, compiler), method)(*args)
+
+
+def _steady_us(run: Callable[[], Any]) -> float:
+    calls = max(int(ROUND_S / wall_s(run, (), calls=4) * 4), 1)
+    return 1e6 * wall_s(run, (), calls) / calls
 
 
 def _cast(tensors: Any, dtype: torch.dtype) -> list[Tensor]:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Network = tuple[torch.nn.Module, Callable[..., Tensor], tuple[Tensor, ...]]
+Arguments = tuple[Tensor, ...]
+# With a list of arguments, a step is one call for each.
+Network = tuple[torch.nn.Module, Callable[..., Tensor], Arguments | list[Arguments]]
 
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -17,23 +19,27 @@ LLAMA_3_8B = {
 DECODE_CONTEXT = 1024
 
 
-def resnet50() -> Network:
-    return _from_torchvision("resnet50")
+def resnet50(batch: str = "64") -> Network:
+    return _from_torchvision("resnet50", int(batch))
+
+
+def mobilenet(batch: str) -> Network:
+    return _from_torchvision("mobilenet_v3_large", int(batch))
 
 
 def convnext() -> Network:
-    return _from_torchvision("convnext_tiny")
+    return _from_torchvision("convnext_tiny", 64)
 
 
-def _from_torchvision(name: str) -> Network:
+def _from_torchvision(name: str, batch: int) -> tuple[torch.nn.Module, Any, Arguments]:
     from torchvision import models
 
     model = models.get_model(name).to(memory_format=torch.channels_last).eval()
-    return model, model, (torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last),)
+    return model, model, (torch.randn(batch, 3, 224, 224).to(memory_format=torch.channels_last),)
 
 
 def resnet50_training() -> Network:
-    model, _, (images,) = resnet50()
+    model, _, (images,) = _from_torchvision("resnet50", 64)
     labels = torch.randint(1000, (len(images),))
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
@@ -56,19 +62,20 @@ def sdxl_vae() -> Network:
     return model, lambda latents: model.decode(latents).sample, (torch.randn(1, 4, 128, 128),)
 
 
-def vit() -> Network:
+def vit(batch: str = "64") -> Network:
     from transformers import ViTConfig, ViTForImageClassification
 
     model = ViTForImageClassification(ViTConfig(num_labels=1000, **unmasked())).eval()
-    return model, lambda images: model(images).logits, (torch.randn(64, 3, 224, 224),)
+    return model, lambda images: model(images).logits, (torch.randn(int(batch), 3, 224, 224),)
 
 
-def bert() -> Network:
+def bert(batch: str = "32", *lengths: str) -> Network:
     from transformers import BertConfig, BertModel
 
     model = BertModel(BertConfig(**unmasked()), add_pooling_layer=False).eval()
-    words = torch.randint(model.config.vocab_size, (32, 512))
-    return model, lambda words: model(words).last_hidden_state, (words,)
+    shapes = [(int(batch), int(length)) for length in lengths or ["512"]]
+    calls: list[Arguments] = [(torch.randint(model.config.vocab_size, shape),) for shape in shapes]
+    return model, lambda words: model(words).last_hidden_state, calls
 
 
 def llama_prefill() -> Network:

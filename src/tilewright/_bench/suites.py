@@ -9,6 +9,7 @@ from tilewright._bench import (
     decorator,
     exploring,
     gates,
+    generation,
     inference,
     kernels,
     libraries,
@@ -17,7 +18,12 @@ from tilewright._bench import (
     serving,
     tuning,
 )
-from tilewright._bench.whole_models import awq_decode, language_models
+from tilewright._bench.whole_models import (
+    awq_decode,
+    inductors_kernels,
+    language_models,
+    plain_calls,
+)
 from tilewright._engines.experts import ENGINES
 
 Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
@@ -76,6 +82,11 @@ def tables_of(suite: str) -> Tables:
             for n in (1, 16)
         },
         "awq_decode": {"decode from an AWQ checkpoint at batch 1, compiled": awq_decode},
+        "plain": {"plain torch.compile, bf16": plain_calls},
+        "generate": {
+            "transformers' compiled generate, bf16": generation.compiled_generate,
+            "tilewright.decode, bf16": generation.decode,
+        },
         "serving": {"a model served from a bundle, bf16": serving.recipe},
         "timer": {"a kernel against itself": kernels.timer_against_itself},
         "tuning": {
@@ -102,6 +113,7 @@ def tables_of(suite: str) -> Tables:
             "libraries, explored, against stock Triton": exploring.libraries,
             "from one poor config, against a sweep": exploring.from_one_config,
             "a warm launch with no autotuner": exploring.host_time,
+            "Inductor's kernels, explored under the backend": inductors_kernels,
         },
         "libraries": {"results against stock's": libraries.same_results},
     }

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean, median, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -17,7 +17,24 @@ from tilewright._bench.kernels import INDUCTOR_ENVIRONMENT, Row
 from tilewright._bench.language_models import models
 from tilewright._bench.model_runner import answer
 
-ROUNDS = 8
+ROUNDS, PLAIN_ROUNDS = 8, 5
+PACKAGES = dict.fromkeys(("resnet50", "resnet50_training", "convnext", "mobilenet"), "torchvision")
+PACKAGES["sdxl_vae"] = "diffusers"
+OUR_ENVIRONMENTS: dict[str, dict[str, str]] = {
+    "tilewright": {},
+    "unexplored": {"TILEWRIGHT_EXPLORE": "0"},
+}
+PLAIN_CALLS = {
+    "MobileNetV3, batch 1": "mobilenet 1",
+    "MobileNetV3, batch 64": "mobilenet 64",
+    "ResNet-50, batch 1": "resnet50 1",
+    "ResNet-50, batch 64": "resnet50 64",
+    "ViT-B, batch 8": "vit 8",
+    "BERT-base, 1x128": "bert 1 128",
+    "BERT-base, 8 lengths": "bert 1 37 211 90 384 19 150 301 64",
+    "ResNet-50, training": "resnet50_training",
+    "Llama-3.2-1B, decoding": "decode Llama-3.2-1B 1",
+}
 # What each mode is called in the columns, and adds to the name of its kept folder.
 COLUMNS = {"default": "default", "max-autotune": "inductor"}
 FOLDERS = {"default": "-default", "max-autotune": ""}
@@ -31,8 +48,7 @@ Ask = Callable[..., Future[Any]]  # takes what `answer` does after the compiler
 def against_inductor(
     where: torch.device, name: str, keep_peer: Path | None, modes: Sequence[str] = (*COLUMNS,)
 ) -> Iterator[Row]:
-    package = "torchvision" if name in ("resnet50", "convnext") else "transformers"
-    require(package, package)
+    _require_for(name)
     with TemporaryDirectory() as empty, _runner(name, "tilewright", Path(empty)) as ours:
         card = torch.cuda.get_device_name(where).replace(" ", "-")
         kept = (keep_peer or Path(empty)).absolute() / f"{name}-{card}-{torch.__version__}"
@@ -50,6 +66,49 @@ def against_inductor(
         row["over_eager_speed"] = row["eager_us"] / row["tilewright_us"]
         row |= _errors(ours)
     yield row
+
+
+def plain_calls(where: torch.device) -> Iterator[Row]:
+    """Race `torch.compile` as it is usually called, on models where the host may be the limit."""
+    for title, network in PLAIN_CALLS.items():
+        _require_for(network)
+        with (
+            TemporaryDirectory() as empty,
+            _runner(network, "tilewright", Path(empty, "ours")) as ours,
+            _runner(network, "default", Path(empty, "theirs")) as theirs,
+        ):
+            yield {"model": title} | race_plain_calls(ours, theirs)
+
+
+def race_plain_calls(ours: Ask, theirs: Ask) -> Row:
+    for started in [ask("call_s", "compiled") for ask in (ours, theirs)]:
+        started.result()
+    row = _compare(ours, theirs, "default")
+    return {
+        name: row[name] for name in ("plain_us", "plain_over_default_speed", "over_default_speed")
+    }
+
+
+def inductors_kernels(where: torch.device) -> Iterator[Row]:
+    """Race the backend against itself with nothing explored, and against Inductor."""
+    for name in ("sdxl_vae", "resnet50_training"):
+        _require_for(name)
+        with TemporaryDirectory() as empty, ExitStack() as stack:
+            sides = [
+                stack.enter_context(_runner(name, compiler, Path(empty, compiler)))
+                for compiler in ("tilewright", "unexplored", "default")
+            ]
+            yield {"model": name} | race_explored(*sides)
+
+
+def race_explored(ours: Ask, unexplored: Ask, theirs: Ask) -> Row:
+    for started in [ask("call_s", "eager") for ask in (ours, unexplored, theirs)]:
+        started.result()
+    first_s, before_s = (ask("call_s", "compiled").result() for ask in (ours, unexplored))
+    row: Row = {"first_s": first_s, "unexplored_first_s": before_s}
+    theirs("call_s", "compiled").result()
+    row["over_unexplored_speed"] = _compare(ours, unexplored, "unexplored")["over_unexplored_speed"]
+    return row | _compare(ours, theirs, "default")
 
 
 def language_models(where: torch.device, job: str, batch: int | None = None) -> Iterator[Row]:
@@ -110,27 +169,42 @@ def _errors(ours: Ask) -> Row:
     return {"tilewright_error": errors["compiled"], "eager_error": errors["eager"]}
 
 
+def _require_for(network: str) -> None:
+    package = PACKAGES.get(network.split()[0], "transformers")
+    require(package, package)
+
+
+def process_for(compiler: str, caches: Path) -> Executor:
+    variables = OUR_ENVIRONMENTS.get(compiler, INDUCTOR_ENVIRONMENT).copy()
+    if compiler not in OUR_ENVIRONMENTS and TORCHS_ASSEMBLER.exists():
+        variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
+    return lasting_process(str(caches), **variables)
+
+
 @contextmanager
 def _runner(network: str, compiler: str, caches: Path) -> Iterator[Ask]:
-    variables = {} if compiler == "tilewright" else INDUCTOR_ENVIRONMENT.copy()
-    if variables and TORCHS_ASSEMBLER.exists():
-        variables["TRITON_PTXAS_PATH"] = str(TORCHS_ASSEMBLER)
-    with lasting_process(str(caches), **variables) as process:
+    with process_for(compiler, caches) as process:
         yield partial(process.submit, answer, network, compiler)
 
 
 def _compare(ours: Ask, theirs: Ask, peer: str) -> Row:
-    rounds = [_round_us(ours, theirs) for _ in range(1 + ROUNDS)][1:]  # the first warms the card
+    """Race the two as CUDA graphs, and then as plain calls."""
+    # The first round warms the card.
+    rounds = [_round_us(ours, theirs, "replay_us") for _ in range(1 + ROUNDS)][1:]
     ours_us, peers_us = map(mean, zip(*rounds, strict=True))
+    plain = [_round_us(ours, theirs, "plain_us") for _ in range(PLAIN_ROUNDS)]
+    plain_us, peers_plain_us = map(median, zip(*plain, strict=True))  # the host's time has outliers
     return {
         f"{peer}_us": peers_us,
         "tilewright_us": ours_us,
         f"over_{peer}_speed": peers_us / ours_us,
         "standard_error": stdev(b / a for a, b in rounds) / ROUNDS**0.5,
+        "plain_us": plain_us,
+        f"plain_over_{peer}_speed": peers_plain_us / plain_us,
     }
 
 
-def _round_us(ours: Ask, theirs: Ask) -> tuple[float, float]:
+def _round_us(ours: Ask, theirs: Ask, method: str) -> tuple[float, float]:
     """Each follows itself once and the other once, as the clock depends on what has just run."""
-    a, b, c, d = (ask("replay_us", "compiled").result() for ask in (ours, theirs, theirs, ours))
+    a, b, c, d = (ask(method, "compiled").result() for ask in (ours, theirs, theirs, ours))
     return (a + d) / 2, (b + c) / 2

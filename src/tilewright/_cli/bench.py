@@ -25,12 +25,12 @@ MODELS = ("resnet50", "convnext", "vit", "bert", "llama_prefill", "llama_decode"
 PRODUCTS = ("dense", "mid", "sustained", "unaligned", "layouts", "dtypes", "bmm")
 FUSED = ("fused", "gated", "inductor")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor", "depthwise_wide")
-LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "serving")
+LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "generate", "serving")
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
 # Each of these needs an engine, DeepGEMM or Humming.
 WITH_PEERS = (*ENGINES, "explore", "block_fp8", "block_fp8_experts", "zero_points")
-SUITES = (*PRODUCTS, *FUSED, *OTHER_OPS, *TUNING, *WITH_PEERS, *LANGUAGE_MODELS, *MODELS)
+SUITES = (*PRODUCTS, *FUSED, *OTHER_OPS, *TUNING, *WITH_PEERS, *LANGUAGE_MODELS, *MODELS, "plain")
 
 
 def bench(

@@ -206,9 +206,10 @@ def test_sizes_that_never_stop_changing_stop_being_checked():
     assert winner(kernel) == 16
 
 
-def test_a_calls_launch_option_is_the_start():
+@pytest.mark.parametrize("explore", [True, None])
+def test_a_calls_launch_option_is_the_start(explore):
     judge = Judge(lambda block: 1)
-    kernel = judge.tuned(double, blocks(16, 32), explore=True)
+    kernel = judge.tuned(double, blocks(16, 32), explore=explore)
     for warps in (2, 8, 2):
         doubles(kernel, judge.grid(100), 100, num_warps=warps)
         assert kernel.best_config.num_warps == warps

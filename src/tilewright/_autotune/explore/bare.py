@@ -22,16 +22,23 @@ from tilewright._tuner.options import Options
 DEFAULTS = triton.Config({})  # of the launch options that a call leaves out
 
 
-def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
-    """Stand in for `kernel[grid]`."""
+def launcher(kernel: Any) -> Callable[..., Any]:
+    """Make the function that stands in for `kernel[grid]`, once it is bound to a grid."""
+    explorer = _explorer_of(kernel)
+    forms = explorer.forms if explorer else {}
 
-    def launch(*args: Any, **kwargs: Any) -> Any:
+    def launch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A settled pick is looked up here, as each call would add a tenth of a microsecond.
         try:
-            explorer = kernel._tilewright_explorer
-        except AttributeError:
-            explorer = kernel._tilewright_explorer = _explorer_of(kernel)
+            key_of, known = forms[(len(args), *kwargs) if kwargs else len(args)]
+            pick = known[key_of(args, kwargs)].settled
+        except (KeyError, TypeError):
+            pick = None
         if explorer is not None and not is_deterministic():
-            pick = explorer.pick(DEFAULTS, grid, args, kwargs)
+            if pick is None:
+                pick = explorer.pick(DEFAULTS, grid, args, kwargs)
+            else:
+                pick.row.calls += 1
             if pick.launch is None:
                 pick.launch = launch_with(kernel, len(args), kwargs, pick.changes)
             try:
@@ -40,10 +47,8 @@ def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
                 pick.give_up(error)
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
+    never_trace(launch)
     return launch
-
-
-never_trace(launcher(None, None))
 
 
 def _explorer_of(kernel: Any) -> Explorer | None:

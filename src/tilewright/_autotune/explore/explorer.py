@@ -67,6 +67,7 @@ class _Explored:
     any_size: Pick
     finalists: list[Candidate] = field(default_factory=list)  # if a changed tile has won
     by_sizes: dict[Hashable, Pick] = field(default_factory=dict)
+    settled: Pick | None = None  # `any_size`, if that holds for all sizes and settings
 
 
 class Explorer:
@@ -74,12 +75,12 @@ class Explorer:
 
     def __init__(self, tuner: Any, definition: Callable[[], KernelDefinition]) -> None:
         self._tuner, self._definition = tuner, definition
-        self._forms: dict[Hashable, tuple[Callable[..., Hashable], dict[Hashable, _Explored]]] = {}
+        self.forms: dict[Hashable, tuple[Callable[..., Hashable], dict[Hashable, _Explored]]] = {}
         self._searches: Counter[str] = Counter()
 
     def pick(self, listed: Config, grid: Any, args: Args, kwargs: Kwargs) -> Pick:
         try:
-            key_of, known = self._forms[(len(args), *kwargs) if kwargs else len(args)]
+            key_of, known = self.forms[(len(args), *kwargs) if kwargs else len(args)]
             explored = known[key_of(args, kwargs)]
         except (KeyError, TypeError):
             explored = self._explore(listed, grid, args, kwargs)
@@ -97,9 +98,9 @@ class Explorer:
         start = changed(listed, asked) if asked else listed
         explored = _Explored(listed, Pick(start, start))
         form = (len(args), *kwargs) if kwargs else len(args)
-        if form not in self._forms:
-            self._forms[form] = wide_key(self._tuner, args, kwargs), {}
-        key_of, known = self._forms[form]
+        if form not in self.forms:
+            self.forms[form] = wide_key(self._tuner, args, kwargs), {}
+        key_of, known = self.forms[form]
         key = key_of(args, kwargs)
         if SCOUT.is_dry_run or len(known) >= MAX_REMEMBERED or not _is_hashable(key):
             return explored
@@ -113,6 +114,8 @@ class Explorer:
             explored.any_size = _pick(tunable, choice, winner)
             if choice.is_provisional:
                 return explored
+        if not explored.finalists and not explored.any_size.conditions:
+            explored.settled = explored.any_size
         known[key] = explored
         return explored
 
