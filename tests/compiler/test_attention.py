@@ -161,7 +161,7 @@ def test_a_mask_that_is_an_input_stays():
 
 
 def repeated(heads):
-    return heads[:, :, None, :, :].expand(2, 2, 3, 6, 8).reshape(2, 6, 6, 8)
+    return heads[:, :, None, :, :].expand(2, 2, 3, heads.shape[2], 8).reshape(2, 6, -1, 8)
 
 
 def plainly(q, k, v):
@@ -190,3 +190,10 @@ def with_a_chosen_kernel(q, k, v):
 def test_shared_heads(attention):
     found = simplified(attention, randn(2, 6, 6, 8), randn(2, 2, 6, 8), randn(2, 2, 6, 8))
     assert found == ["enable_gqa"] * (attention is plainly)
+
+
+def test_shared_heads_whose_lengths_are_two_symbols():
+    q, k, v = randn(2, 6, 1, 8), randn(2, 2, 7, 8), randn(2, 2, 7, 8)
+    for cached in (k, v):
+        torch._dynamo.maybe_mark_dynamic(cached, 2)
+    assert simplified(plainly, q, k, v) == ["enable_gqa"]

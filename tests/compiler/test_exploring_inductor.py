@@ -145,14 +145,30 @@ def test_counters_are_stepped_by_one_launch():
     assert code.count(".run(") == 1
 
 
+def test_the_results_ship_in_a_bundle(store, command, tmp_path):
+    x, bundle = randn(100, 256, dtype=FP32), tmp_path / "tuned.jsonl"
+    compiled(column_sums)(x)
+    configs = launched_configs()
+    for line in ("list", f"export {bundle}", f"diff {bundle} {store}", "prune --stale"):
+        status, out, error = command(f"cache {line}")
+        assert status == 0 and (line != "list" or "triton_red_fused" in out), error
+    assert len(entries(store)) == 1
+    with tilewright.settings(mode="frozen", bundle=bundle, store=tmp_path / "empty"):
+        tilewright.warm_up()
+        torch.testing.assert_close(compiled(column_sums)(x), column_sums(x))
+    assert OWN in entries(store)[0].winners.values() or launched_configs() == configs
+
+
 @pytest.mark.gpu
-def test_a_group_norm_on_channels_last_gains(store):
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_group_norm_on_channels_last_gains(store, mode):
     def normed(x):
         return functional.silu(functional.group_norm(x, 32))
 
     x = randn(1, 128, 512, 512, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
-    found = compiled(normed)(x)
-    torch.testing.assert_close(found.float(), normed(x.float()), rtol=1e-2, atol=1e-2)
+    function = compiled(normed, mode=mode)
+    for _ in range(3):
+        torch.testing.assert_close(function(x).float(), normed(x.float()), rtol=1e-2, atol=1e-2)
     times_us = [
         (entry.trials[OWN].time_us, entry.trials[winner].time_us)
         for entry in entries(store)

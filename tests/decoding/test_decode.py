@@ -54,7 +54,7 @@ def decoded(model, **arguments):
 
 
 def assert_as_transformers(model, **arguments):
-    found, expected = decoded(model, **arguments), model.generate(**arguments)
+    found, expected = decoded(model, **arguments), model.generate(**arguments, disable_compile=True)
     assert found.tolist() == expected.tolist()
     return found
 

@@ -103,7 +103,10 @@ def _unmasked(given: Arguments, hides: Callable[[Node], Hidden | None]) -> Argum
 
 def _with_shared_heads(given: Arguments, node: Node) -> Arguments:
     key, value = (_before_repeat(given[name], node) for name in ("key", "value"))
-    if not (key and value and same(example(key).shape, example(value).shape)):
+    if not (key and value):
+        return given
+    # Their lengths are equal in any call, though a cache's may be two symbols.
+    if not same(*((*example(each).shape[:2], example(each).shape[3]) for each in (key, value))):
         return given
     return given | {"key": key, "value": value, "enable_gqa": True}
 

@@ -18,7 +18,7 @@ from tilewright._compiler.nodes import example, is_call
 from tilewright._compiler.rewrite import rewrite, rewrite_weight_only
 from tilewright._compiler.undo import undone_on_error
 from tilewright._compiler.user_kernels import hand_over_winners
-from tilewright._core import settings
+from tilewright._core import ledger, settings
 from tilewright._core.model.calibration import constants_for
 from tilewright._gpu.pool import POOL
 from tilewright._gpu.probe import interpreting, probe
@@ -59,6 +59,7 @@ def compile_graph(
     # A backward graph is compiled later, in autograd's thread.
     passes = {hook: partial(_run, ours, settings.overrides()) for hook, ours in passes.items()}
     identity = (_source_digest(), _circumstances(example_inputs), _pinned_results())
+    ledger.note(ledger.REWRITTEN, "graphs, compiled by the backend")
     parts = [part for part in module.modules() if isinstance(part, GraphModule)]
     for prepare in (unconvert, hand_over_winners, simplify_attention):
         with undone_on_error(prepare.__name__, *(part.graph for part in parts)):

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -56,6 +57,8 @@ def share_masks(graph: Graph) -> None:
 
     @cache
     def recipe(node: Node) -> Any:
+        if isinstance(value(node), torch.SymInt):  # each layer may have its own name for a length
+            return str(value(node))
         if not is_call(node, *TO_ADDEND):
             return node
         return node.target, repr(map_arg((node.args, node.kwargs), lambda n: recipe(n)))

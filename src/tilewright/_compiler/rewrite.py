@@ -39,6 +39,7 @@ from tilewright.ops._conv import SPEC as CONVOLUTION
 from tilewright.ops._framework.operators import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
+NO_KERNEL = "no kernel of ours can run it, or is expected to win"
 SIMPLIFICATIONS = (sum_by_token, store_angles, store_residuals, share_masks, step_counters_together)
 
 
@@ -112,7 +113,7 @@ def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) 
             task, varying = task_for(op, arguments, device)
             outlook = outlook_of(task, varying)
             is_served = may_miss or outlook is not Outlook.NOTHING
-            reason = "no kernel of ours suits it" if is_served else "no result is stored for it"
+            reason = NO_KERNEL if is_served else "no result is stored for it"
             if is_served and pays(task, outlook, _has_passes(product, epilogue)):
                 call = _call(build, op, arguments, varying)
                 replaced = _between(product, last)

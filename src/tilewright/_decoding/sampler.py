@@ -1,5 +1,6 @@
 """Picks each sequence's next token, with operations that a CUDA graph can hold."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -20,6 +21,7 @@ REPLAYABLE = (
     transformers.TopPLogitsWarper,
 )
 PLAIN_VALUES = (type(None), bool, int, float)
+MAX_GROUP = 256  # of words, in the first round of an argmax
 BAN = "ban"  # stands for the processors that forbid an end token before some length
 
 
@@ -74,7 +76,15 @@ class Sampler:
         if self._samples:
             state.picked.copy_(torch.multinomial(scores.softmax(-1), 1)[:, 0])
         else:
-            torch.argmax(scores, -1, out=state.picked)
+            _argmax(scores, out=state.picked)
+
+
+def _argmax(scores: Tensor, out: Tensor) -> None:
+    """Find each row's first maximum in two rounds, as PyTorch gives a whole row to one SM."""
+    width = math.gcd(scores.shape[1], MAX_GROUP)
+    maxima, places = scores.unflatten(1, (-1, width)).max(2)
+    group = maxima.argmax(1)
+    torch.add(places.gather(1, group[:, None])[:, 0], group, alpha=width, out=out)
 
 
 def _is_replayable(processor: Any) -> bool:

@@ -42,11 +42,11 @@ class State:
 
         layers = self.cache.layers
         require(all(layer.is_initialized for layer in layers), "some layers have no cache")
-        for tensor in (self.tokens, self.mask):
-            let_vary(tensor, 1)
-        for layer in layers:
-            let_vary(layer.keys, 2)
-            let_vary(layer.values, 2)
+
+    def let_capacity_vary(self) -> None:
+        """Have the step compiled for any capacity, which makes it a few percent slower."""
+        for tensor, axis in self._along_capacity():
+            let_vary(tensor, axis)
 
     @property
     def nbytes(self) -> int:
@@ -54,6 +54,8 @@ class State:
 
     def step(self, model: Any) -> None:
         """Append the picked tokens, and compute the scores of the next. This is compiled."""
+        for tensor, axis in self._along_capacity():  # which gives them all one symbol
+            require(tensor.shape[axis] == self.mask.shape[1], "its layers differ in length")
         tokens = torch.where(self.is_running, self.picked, self.pad_token)
         self.is_running.logical_and_(~self.is_end[tokens])
         self.report.copy_(torch.cat([tokens, self.is_running.any()[None]]))
@@ -101,6 +103,10 @@ class State:
         if start < end:
             for index, layer in enumerate(self.cache.layers):
                 cache.update(layer.keys[:, :, start:end], layer.values[:, :, start:end], index)
+
+    def _along_capacity(self) -> list[tuple[Tensor, int]]:
+        cached = [(each, 2) for layer in self.cache.layers for each in (layer.keys, layer.values)]
+        return [(self.mask, 1), (self.tokens, 1), *cached]
 
     def _logits(self, model: Any, tokens: Tensor) -> Tensor:
         inputs = {"attention_mask": self.mask, "position_ids": self.positions, "use_cache": True}

@@ -100,11 +100,18 @@ class Steppers:
 
     def __init__(self) -> None:
         self._steppers: OrderedDict[Hashable, Stepper] = OrderedDict()
+        self._batches: set[int] = set()  # that a step has been compiled for
 
     def take(self, model: Any, request: Request, batch: int, capacity: int) -> Stepper:
         """Lend one out, so that no other request can have it meanwhile."""
         stepper = self._steppers.pop(self._key(model, batch, capacity), None)
-        return stepper or Stepper(State(model, request, batch, capacity))
+        if stepper is None:
+            stepper = Stepper(State(model, request, batch, capacity))
+            # As Dynamo does, compile for one size until there is a sign of a second.
+            if batch in self._batches or request.max_length > capacity:
+                stepper.state.let_capacity_vary()
+            self._batches.add(batch)
+        return stepper
 
     def give_back(self, model: Any, stepper: Stepper) -> None:
         self._steppers[self._key(model, *stepper.state.tokens.shape)] = stepper
