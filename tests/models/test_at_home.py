@@ -2,16 +2,20 @@
 
 import copy
 import json
+import runpy
 
 import pytest
 import torch
+from backend_passes import generating_no_code
 from checkpoints import FOLDER, distance, loaded, logits_of, tiny, transformers
-from helpers import WHERE, run_python
+from helpers import TESTS, WHERE, run_python
+from torch._dynamo.utils import counters
 
 import tilewright
 
 pytestmark = pytest.mark.private_api
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
+CURE = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 IDS = torch.arange(6)[None]
 
 
@@ -139,3 +143,17 @@ def test_tune_knows_a_config_of_diffusers(command, tmp_path):
     for options in ("", "--max-tokens 64"):
         status, _, error = command(f"tune {file} {options}")
         assert status and "diffusers" in error and "--record" in error
+
+
+@pytest.mark.usefixtures("new_compiler")
+def test_the_trainer_example(tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    monkeypatch.setattr("sys.argv", ["trainer.py", str(tmp_path)])
+    counters.clear()
+    graphs = tilewright.summary().replaced["graphs, compiled by the backend"]
+    with generating_no_code(), torch._dynamo.config.patch({CURE: False}):  # which it puts back
+        trainer = runpy.run_path(str(TESTS.parent / "examples" / "trainer.py"))["trainer"]
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    assert losses[-1] < 0.8 * losses[0]
+    assert tilewright.summary().replaced["graphs, compiled by the backend"] > graphs
+    assert CURE not in str(tilewright.summary())
