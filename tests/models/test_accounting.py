@@ -277,7 +277,7 @@ def test_a_quantised_head_beside_tied_embeddings(tmp_path):
     checkpoint = quantised(reference, tmp_path, as_gptq, GPTQ | {"lm_head": True}, skips=())
     error, model = error_against(reference, tmp_path, *checkpoint)
     model.tie_weights()  # as PEFT and resizing do
-    assert error < SIXTEEN_BIT and not hasattr(model.lm_head, "weight")
+    assert error < SIXTEEN_BIT and not isinstance(model.lm_head.weight, torch.Tensor)
 
 
 def test_a_subclass_of_linear_keeps_its_own_forward(tmp_path):

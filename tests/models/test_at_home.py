@@ -13,7 +13,6 @@ from torch._dynamo.utils import counters
 
 import tilewright
 
-pytestmark = pytest.mark.private_api
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
 CURE = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 IDS = torch.arange(6)[None]
