@@ -15,7 +15,6 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -61,7 +60,7 @@ def may_be_intercepted(first: Any) -> object:
 
 def is_for_pytorch(value: Any) -> bool:
     """Whether a layer's input is one that only PyTorch's own layer takes, or can be traced with."""
-    return isinstance(value, Proxy) or value.is_nested or _get_tracing_state() is not None
+    return value.is_nested is not False or _get_tracing_state() is not None  # fx's is a Proxy
 
 
 def is_intercepted(first: Any) -> bool:
