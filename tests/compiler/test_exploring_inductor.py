@@ -24,7 +24,6 @@ pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler")]
 def _small_kernels_count(monkeypatch):
     monkeypatch.setattr(first_launch, "MIN_ELEMENTS", 2**12)
     monkeypatch.setattr(space, "has_nothing_to_gain", lambda *_: False)
-    monkeypatch.setattr(space, "MAX_TRIALS", 6)
     with generating_triton():
         yield
 
@@ -40,7 +39,9 @@ def launched_configs():
     """Gives the config of each kernel that the loaded graphs now launch."""
     wrappers = [vars(module) for module in PyCodeCache.modules if hasattr(module, "call")]
     kernels = [GeneratedKernel.of(value) for names in wrappers for value in names.values()]
-    return [kernel.own_knobs() for kernel in kernels if kernel]
+    tuners = [kernel.autotuner for kernel in kernels if kernel]
+    configs = [each.launchers[0].config if each.launchers else each.configs[0] for each in tuners]
+    return [{**config.kwargs, "num_warps": config.num_warps} for config in configs]
 
 
 def entries(store):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from backend_passes import compiled
 from helpers import WHERE, dense_problem, randn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
@@ -12,6 +13,7 @@ from torch.nn import functional as f
 
 import tilewright
 from tilewright import ops
+from tilewright._compiler import group_norm
 from tilewright._compiler.problems import outlook_of, pays
 from tilewright._compiler.rewrite import rewrite
 from tilewright._core.device import DEVICES
@@ -255,3 +257,25 @@ def test_a_form_that_is_predicted_to_lose_still_races(mode, races):
     assert task.rank(("triton", "torch"), "default")[0].candidate.backend == "torch"
     with tilewright.settings(mode=mode, backends="triton,torch"):
         assert pays(task, outlook_of(task, "")) is races
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_group_norm_on_channels_last_is_reduced_by_channel(
+    layout, dynamic, monkeypatch, new_compiler
+):
+    """The channels' means lie far apart and far from zero, where a careless variance shows."""
+    monkeypatch.setattr(group_norm, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(group_norm, "MIN_PIXELS", 1)
+
+    def normed(x):
+        return f.group_norm((2 * x).contiguous(), 3)
+
+    x = randn(2, 12, 5, 7, dtype=torch.float32) + 3 * randn(12, 1, 1, dtype=torch.float32) + 100
+    x = x.to(memory_format=layout).requires_grad_()
+    function, graphs = compiled(normed, dynamic=dynamic)
+    found, expected, slopes = function(x), normed(x.double()), torch.randn_like(x)
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+    gradients = (torch.autograd.grad(result, x, slopes)[0] for result in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert ("[3], correction = 0" in graphs[0]) == (layout is torch.channels_last)

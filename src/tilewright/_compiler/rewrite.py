@@ -15,6 +15,7 @@ from tilewright._compiler.elementwise import becomes_elementwise
 from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
+from tilewright._compiler.group_norm import reduce_by_channel
 from tilewright._compiler.nodes import (
     RESHAPES,
     Builder,
@@ -40,7 +41,14 @@ from tilewright.ops._framework.operators import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 NO_KERNEL = "no kernel of ours can run it, or is expected to win"
-SIMPLIFICATIONS = (sum_by_token, store_angles, store_residuals, share_masks, step_counters_together)
+SIMPLIFICATIONS = (
+    sum_by_token,
+    store_angles,
+    store_residuals,
+    share_masks,
+    step_counters_together,
+    reduce_by_channel,
+)
 
 
 def rewrite(graph: Graph) -> None:

@@ -81,12 +81,6 @@ class GeneratedKernel:
         rules = self.autotuner.coordesc_tuner
         return not (rules.value_too_large(knob, value) or rules.value_too_small(knob, value))
 
-    def own_knobs(self) -> dict[str, int]:
-        """Give the config that Inductor has chosen, once the kernel has run."""
-        launchers = self.autotuner.launchers
-        chosen = launchers[0].config if launchers else self.autotuner.configs[0]
-        return {**chosen.kwargs, "num_warps": chosen.num_warps}
-
     def start_compiling(self, knobs: Mapping[str, int]) -> "Future[Any]":
         """Have one of Inductor's workers compile a config. `loaded` takes what it sends back."""
         environment = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
