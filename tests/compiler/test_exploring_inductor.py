@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import tilewright
+from tilewright._compiler import group_norm
 from tilewright._compiler.exploring import first_launch, space
 from tilewright._compiler.exploring.space import OWN
 from tilewright._core.store import catalogue
@@ -162,7 +163,9 @@ def test_the_results_ship_in_a_bundle(store, command, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_group_norm_on_channels_last_gains(store, mode):
+def test_a_group_norm_on_channels_last_gains(store, mode, monkeypatch):
+    monkeypatch.setattr(group_norm, "MIN_ELEMENTS", 2**40)  # which would leave little to gain
+
     def normed(x):
         return functional.silu(functional.group_norm(x, 32))
 
