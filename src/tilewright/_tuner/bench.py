@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tilewright._tuner.launch import KernelLaunch
 
 POLL_S = 0.05
+ROOMY_BUDGET_S = 20  # has room for the seconds in which another process starts
 MAX_REGISTERS = 512 if torch.version.hip else 255  # of a thread
 # These say nothing about the candidate in hand, and so end the search.
 NOT_ITS_FAULT = (torch.OutOfMemoryError, CannotRestoreError, CannotCheckError)
@@ -55,7 +56,8 @@ class Bench:
         self._is_warm = False
         where, is_interpreted = tunable.where, tunable.device.interpreted
         if tunable.space.invents:
-            self._quarantine: Quarantine = shared_quarantine(where, is_interpreted)
+            waits = (tunable.options.time_budget_s or inf) < ROOMY_BUDGET_S
+            self._quarantine: Quarantine = shared_quarantine(where, is_interpreted, waits)
         else:
             self._quarantine = Quarantine(where, is_interpreted)
         self._deadline = time.perf_counter() + (tunable.options.time_budget_s or inf)

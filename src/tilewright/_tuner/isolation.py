@@ -150,10 +150,11 @@ class Quarantine:
 class _SharedQuarantine(Quarantine):
     """Keeps its process from one search to the next, as starting one takes seconds."""
 
-    def wait_until_ready(self) -> None:
+    def keep_or_start(self, waits: bool) -> None:
         if not self._is_interpreted and not self._tell(STAY):
             self.start()
-            self._tell(STAY)
+            if waits:
+                self._tell(STAY)
 
     def close(self) -> None:
         self._tell(MAY_END)
@@ -178,10 +179,13 @@ class _SharedQuarantine(Quarantine):
 _shared = cache(_SharedQuarantine)
 
 
-def shared_quarantine(where: torch.device, is_interpreted: bool) -> Quarantine:
-    """Give the quarantine that the searches on a device take turns with, once it has started."""
+def shared_quarantine(where: torch.device, is_interpreted: bool, waits: bool) -> Quarantine:
+    """Give the quarantine that the searches on a device take turns with.
+
+    If it `waits`, the process has started by then. Otherwise it does so while the search compiles.
+    """
     quarantine = _shared(where, is_interpreted)
-    quarantine.wait_until_ready()
+    quarantine.keep_or_start(waits)
     return quarantine
 
 

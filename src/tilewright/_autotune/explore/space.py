@@ -26,6 +26,7 @@ HINTS = 2  # winners of nearby keys that are tried in the first step
 
 MAX_WARPS = 32
 MAX_STAGES = 8
+USUAL_STAGES = 3
 ASSEMBLER_OPTIONS = ("--register-usage-level=1", "--register-usage-level=10")
 MAX_TILES_TO_TRADE = 3  # pairs of more would crowd a step
 
@@ -149,6 +150,12 @@ class ExploredSpace(ConfigSpace):
             if knobs[name] % 2 == 0:
                 yield {name: knobs[name] // 2}
                 yield {name: knobs[name] // 2} | fewer
+        if self.options.explore and len(self.tiles) > 1 and not spills:
+            # One config that merely works is often far too small, and each step is a wait.
+            larger = {name: 2 * knobs[name] for name in self.tiles}
+            if "num_stages" in knobs:
+                larger["num_stages"] = max(knobs["num_stages"], USUAL_STAGES)
+            yield from (larger, larger | more)
         if warps:
             yield from (more, {"num_warps": 4 * warps})
             if not spills:

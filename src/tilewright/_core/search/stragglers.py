@@ -14,6 +14,8 @@ from tilewright._core.trial import Candidate, Status, Trial
 MARGIN = 1.1
 # More than another num_stages is taken to gain.
 STAGES_GAIN = 1.4
+# One warp needs no barrier or shared memory to reduce, so it may gain this against any trend.
+ONE_WARPS_GAIN = 2.0
 # With half the warps, a kernel that takes this share of a thread's registers spills them. It is
 # then not expected to catch up, though a leader may still gain.
 CROWDED = 0.75
@@ -74,6 +76,8 @@ class Evidence:
             factor = time_us / self._times_us.get((work, 2 * more), math.inf)
             if self._registers[work, more] > self._crowded:
                 factor = max(factor, 1)
+            elif warps == 1 and time_us < ONE_WARPS_GAIN * self._best_us:
+                break
             if time_us * factor**halvings > MARGIN * self._best_us:
                 return f"{time_us / self._best_us:.1f}x the leader's time with {more} warps"
             break
