@@ -1,5 +1,6 @@
 """`tilewright.decode` gives what transformers' own loop gives, or runs that loop."""
 
+import functools
 import gc
 import logging
 import weakref
@@ -191,6 +192,11 @@ def with_a_hook(model):
     model.model.norm.register_forward_hook(lambda *_: None)
 
 
+def with_its_own_inputs(model):
+    stock = model.prepare_inputs_for_generation
+    model.prepare_inputs_for_generation = functools.wraps(stock)(lambda *a, **k: stock(*a, **k))
+
+
 def with_a_branch(model):
     stock = model.model.norm.forward
     model.model.norm.forward = lambda x: stock(x if x.sum() > 0 else -x)
@@ -206,6 +212,7 @@ def with_a_branch(model):
         (None, {"use_cache": False}, "it keeps no cache"),
         (None, {"max_new_tokens": 70}, "past the model's last position"),
         (with_a_hook, {}, "model.norm has a hook"),
+        (with_its_own_inputs, {}, "prepares its own inputs"),
         (with_a_branch, {}, "cannot be one graph"),
         (torch.nn.Module.train, {}, "is in training mode"),
     ],

@@ -68,11 +68,11 @@ def _exploring_getitem(installation: _Installation) -> Any:
         if is_traced or not explores() or _installed is not installation:
             return previous(self, grid)
         launch: Any
-        kernel, launch = getattr(self, "_tilewright_launch", (None, None))
-        if kernel is not self:  # a copy of a kernel has the original's attributes
+        owner, launch = getattr(self, "_tilewright_launch", (None, None))
+        if owner != id(self):  # a copy of a kernel has the original's attributes
             from tilewright._autotune.explore.bare import launcher  # imports torch
 
-            self._tilewright_launch = self, (launch := launcher(self))
+            self._tilewright_launch = id(self), (launch := launcher(self))
         return MethodType(launch, grid)
 
     return getitem

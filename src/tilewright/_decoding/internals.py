@@ -11,7 +11,7 @@ from tilewright._core.patches import GENERATION
 
 CACHE_NAMES = ("cache", "past_key_values")  # newer releases have the first
 # A model that has its own does something between two steps, which ours would leave out.
-BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 
 
 class Withheld(NamedTuple):
@@ -75,7 +75,9 @@ def pad_token(config: Any) -> int:
 
 
 def has_own_steps(model: Any) -> bool:
-    return any(getattr(type(model), n) is not getattr(GenerationMixin, n) for n in BETWEEN_STEPS)
+    """PEFT's prompt tuning replaces such a method on the model itself."""
+    methods = {name: getattr(getattr(model, name), "__func__", None) for name in BETWEEN_STEPS}
+    return any(method is not getattr(GenerationMixin, name) for name, method in methods.items())
 
 
 def has_hooks(module: Any) -> bool:

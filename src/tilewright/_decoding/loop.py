@@ -48,6 +48,8 @@ class Loop:
             state.store_cache(request.cache, start, start + steps - is_last)
             self._steppers.give_back(self._model, self._stepper)
             if is_last:
+                if tokens.is_cuda:  # the next request may come on another stream
+                    torch.cuda.current_stream(tokens.device).synchronize()
                 return tokens.to(self._prompts.device)
             carried = state.scores, state.positions, state.is_running
             self._stepper, self._replay = self._prepare(start + steps)

@@ -15,7 +15,6 @@ from tilewright._compiler.exploring.space import OWN
 from tilewright._compiler.exploring.tunable import GeneratedTunable
 from tilewright._core import settings
 from tilewright._core.patches import GENERATED_KERNELS
-from tilewright._core.trial import Candidate
 from tilewright._gpu.probe import probe
 from tilewright._gpu.snapshot import is_alive
 from tilewright._torch import generated_kernels
@@ -52,14 +51,18 @@ class StandIn:
         autotuner, is_final = self._kernel.autotuner, True
         with _callers_settings(), unobserved():
             if settings.current().explore is not False and not GENERATED_KERNELS.fault:
-                with GENERATED_KERNELS.guard():
-                    while self._waiting:
-                        self._waiting.pop(0).start_compiling()
-                if self._tunable and not kwargs:
-                    autotuner, is_final = self._choose(self._tunable, args, stream)
+                self._start_whole_graph()
+                if (tunable := self._tunable) and not kwargs:
+                    autotuner, is_final = _choose(tunable.for_launch(args, stream))
         if is_final:
             self._module[self._name], self._tunable = autotuner, None
         return autotuner.run(*args, stream=stream, **kwargs)
+
+    def _start_whole_graph(self) -> None:
+        waiting, self._waiting[:] = list(self._waiting), []
+        with GENERATED_KERNELS.guard():
+            for stand_in in waiting:
+                stand_in.start_compiling()
 
     def start_compiling(self) -> None:
         """Have Inductor's workers, which are idle by now, compile what the launch will need."""
@@ -75,22 +78,19 @@ class StandIn:
         elif generated_kernels.workers_are_ready():  # which takes longer than loading one here
             tunable.build([stored.candidate], Urgency.BACKGROUND)
 
-    def _choose(self, tunable: GeneratedTunable, args: Any, stream: int) -> tuple[Any, bool]:
-        """Give the autotuner to launch, and say whether the choice will hold."""
-        winner: Candidate = OWN
-        is_final = True
-        tunable.take_arguments(args, stream)
-        try:
-            choice = policy.resolve(tunable)
-            tunable.load(choice.candidate)  # another process may have stored it meanwhile
-            winner, is_final = choice.candidate, not choice.is_provisional
-        except Exception as error:  # if the launch is at fault, it will say so itself
-            if not is_alive(tunable.where):
-                raise
-            logger.info("cannot explore %s: %r", tunable, error)
-        finally:
-            tunable.take_arguments((), 0)
-        return tunable.autotuner_of(winner), is_final
+
+def _choose(tunable: GeneratedTunable) -> tuple[Any, bool]:
+    """Give the autotuner to launch, and say whether the choice will hold."""
+    try:
+        choice = policy.resolve(tunable)
+        return tunable.autotuner_of(choice.candidate), not choice.is_provisional
+    except Exception as error:  # if the launch is at fault, it will say so itself
+        if not is_alive(tunable.where):
+            raise
+        logger.info("cannot explore %s: %r", tunable, error)
+        return tunable.autotuner_of(OWN), True
+    finally:
+        tunable.drop_arguments()
 
 
 def _callers_settings() -> AbstractContextManager[None]:

@@ -30,9 +30,9 @@ TILED_JUMPS = ((32, 128, 4), (64, 64, 4), (128, 32, 4))  # of a pointwise kernel
 class BlockSpace(Space):
     """Starts from Inductor's own choice. Every other candidate gives the blocks and the warps."""
 
-    def __init__(self, kernel: GeneratedKernel) -> None:
-        self._kernel = kernel
-        self.floor_us = 0.0  # to read or write each argument once, when those are known
+    def __init__(self, kernel: GeneratedKernel, floor_us: float = 0.0) -> None:
+        """`floor_us` is the time to read or write each argument once."""
+        self._kernel, self._floor_us = kernel, floor_us
 
     def seeds(self) -> list[Estimate]:
         return [Estimate(OWN, nan)]
@@ -54,7 +54,7 @@ class BlockSpace(Space):
 
     def guide(self, start: SearchStart) -> Walk:
         def moves(leader: Trial) -> Sequence[Candidate]:
-            return [] if has_nothing_to_gain(leader.time_us, self.floor_us) else self.jumps()
+            return [] if has_nothing_to_gain(leader.time_us, self._floor_us) else self.jumps()
 
         return Walk(OWN, moves, Limits(None, None))
 

@@ -1,5 +1,6 @@
 """Makes one kernel of Inductor's tunable. It is searched on the arguments of its first launch."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -64,16 +65,22 @@ class GeneratedTunable(Tunable):
         self._args: Sequence[Any] = ()
         self._stream = 0
 
-    def take_arguments(self, args: Sequence[Any], stream: int) -> None:
-        self._args, self._stream = args, stream
-        named = zip(self.kernel.signature, args, strict=False)
-        self._tensors = {name: arg for name, arg in named if isinstance(arg, Tensor)}
-        kernel = self.kernel
+    def for_launch(self, args: Sequence[Any], stream: int) -> "GeneratedTunable":
+        """Make a copy with one launch's arguments, which shares what has been compiled."""
+        launch, kernel = copy.copy(self), self.kernel
+        launch._args, launch._stream = args, stream
+        named = zip(kernel.signature, args, strict=False)
+        launch._tensors = {name: arg for name, arg in named if isinstance(arg, Tensor)}
         moved_bytes = sum(
             tensor.nbytes * (kernel.reads(name) + kernel.writes(name))
-            for name, tensor in self._tensors.items()
+            for name, tensor in launch._tensors.items()
         )
-        self.space.floor_us = moved_bytes / self.device.dram_bytes_per_us
+        launch.space = BlockSpace(kernel, moved_bytes / self.device.dram_bytes_per_us)
+        return launch
+
+    def drop_arguments(self) -> None:
+        """Free the tensors now, as a search leaves cycles that wait for the garbage collector."""
+        self._args, self._tensors = (), {}
 
     def autotuner_of(self, candidate: Candidate) -> Any:
         """Give what the wrapper can launch a candidate through."""
