@@ -21,6 +21,7 @@ from tilewright._bench.whole_models import Ask, process_for
 
 MODEL, LAYERS = "Llama-3.2-1B", 16
 PROMPT, NEW_TOKENS = 32, 256
+CAPACITY = 512  # that `decode` takes for those
 REQUESTS, LONGEST_PROMPT, TOKENS_A_REQUEST = 20, 512, 64
 # Dynamo compiles for the first length, and again for any length. A graph is recorded in the next.
 WARM_UP_PROMPTS = (8, 16, 24)
@@ -114,7 +115,9 @@ class Generator:
         )
 
     def tokens_are_equal(self, batch: int) -> bool:
-        generate = partial(self._generate, self._words(batch, PROMPT), NEW_TOKENS, **self._compiled)
+        """Both get one length of cache, as attention's kernel may depend on that."""
+        options = self._compiled | {"max_cache_len": CAPACITY}
+        generate = partial(self._generate, self._words(batch, PROMPT), NEW_TOKENS, **options)
         return torch.equal(generate(custom_generate=tilewright.decode), generate())
 
     def bare_loop_s(self, batch: int) -> float:

@@ -47,6 +47,13 @@ def test_a_kernel_that_spills_gets_a_larger_tile_only_with_more_warps():
     assert {"BLOCK": 128} not in moves and {"num_warps": 2} not in moves
 
 
+def test_all_tiles_grow_at_once_while_shared_memory_has_room():
+    space = space_from(triton.Config({"M": 32, "N": 32}, num_stages=1))
+    for smem_bytes, has_room in ((50_000, True), (100_000, False)):
+        moves = map(space.changes, space.neighbours(space.start, Resources(smem_bytes, 64, 0)))
+        assert ({"M": 64, "N": 64, "num_stages": 3} in moves) == has_room
+
+
 def test_a_kernel_at_the_cards_limit_or_too_short_to_gain_is_left_alone():
     assert not first_moves(floor_us=90) and not first_moves(time_us=4)
     assert first_moves(floor_us=40) and first_moves(floor_us=5000)

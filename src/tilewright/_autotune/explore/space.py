@@ -150,7 +150,8 @@ class ExploredSpace(ConfigSpace):
             if knobs[name] % 2 == 0:
                 yield {name: knobs[name] // 2}
                 yield {name: knobs[name] // 2} | fewer
-        if self.options.explore and len(self.tiles) > 1 and not spills:
+        has_room = not spills and (not used or 4 * used.smem_bytes <= self.smem_bytes)
+        if self.options.explore and len(self.tiles) > 1 and has_room:
             # One config that merely works is often far too small, and each step is a wait.
             larger = {name: 2 * knobs[name] for name in self.tiles}
             if "num_stages" in knobs:

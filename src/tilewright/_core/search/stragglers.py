@@ -16,6 +16,7 @@ MARGIN = 1.1
 STAGES_GAIN = 1.4
 # One warp needs no barrier or shared memory to reduce, so it may gain this against any trend.
 ONE_WARPS_GAIN = 2.0
+ONE_WARPS_PATIENCE_S = 3.0  # one that compiles for longer has far too much to do
 # With half the warps, a kernel that takes this share of a thread's registers spills them. It is
 # then not expected to catch up, though a leader may still gain.
 CROWDED = 0.75
@@ -58,7 +59,7 @@ class Evidence:
         own = self._times_us.get((work, warps))
         if own and own > STAGES_GAIN * self._best_us:
             return f"{own / self._best_us:.1f}x the leader's time with another num_stages"
-        if not own and (reason := self._from_more_warps(work, warps)):
+        if not own and (reason := self._from_more_warps(work, warps, compiling_s)):
             return reason
         # Twice the code takes at most twice as long, unless far more of it spills.
         if 0 < 2 * self._spillers_s.get((work, 2 * warps), 0) < compiling_s and not own:
@@ -67,7 +68,8 @@ class Evidence:
             return f"still compiling after {compiling_s:.1f} s"
         return None
 
-    def _from_more_warps(self, work: Any, warps: int) -> str | None:
+    def _from_more_warps(self, work: Any, warps: int, compiling_s: float) -> str | None:
+        may_surprise = warps == 1 and compiling_s < ONE_WARPS_PATIENCE_S
         for halvings in (1, 2):
             more = warps << halvings
             if not (time_us := self._times_us.get((work, more))):
@@ -76,7 +78,7 @@ class Evidence:
             factor = time_us / self._times_us.get((work, 2 * more), math.inf)
             if self._registers[work, more] > self._crowded:
                 factor = max(factor, 1)
-            elif warps == 1 and time_us < ONE_WARPS_GAIN * self._best_us:
+            elif may_surprise and time_us < ONE_WARPS_GAIN * self._best_us:
                 break
             if time_us * factor**halvings > MARGIN * self._best_us:
                 return f"{time_us / self._best_us:.1f}x the leader's time with {more} warps"
