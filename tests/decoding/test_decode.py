@@ -103,6 +103,7 @@ def test_a_padded_batch_with_every_usual_option_compiles_once():
         ("mixtral", {"num_local_experts": 4, "experts_implementation": "batched_mm"}),
     ],
 )
+@pytest.mark.oldest_only
 def test_other_architectures(kind, fields):
     assert_as_transformers(model_of(kind, **fields), **prompts(9, 4), max_length=32)
 
@@ -133,6 +134,7 @@ def test_a_conversation_goes_on_from_the_cache():
 @pytest.mark.parametrize(
     "options", [{"temperature": 1.5, "top_k": 9}, {"top_k": 0, "top_p": 0.8, "min_p": 0.05}]
 )
+@pytest.mark.oldest_only
 def test_sampled_tokens_have_the_models_distribution(options):
     """The reference is worked out here, from the logits of whole sequences."""
     model, prompt, count = model_of(), prompts(3)["input_ids"], 2000

@@ -36,6 +36,7 @@ def changed(folder, name, change):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.oldest_only
 def test_our_kernels_give_the_librarys_logits(ours, name):
     model = loaded(name)
     assert error_of(model, name) < tolerance(name)
@@ -78,6 +79,7 @@ def test_generate_follows_the_logits(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["awq-experts", "w4a16", "w8a8-fp8-static", "w8a8-int8-experts"])
+@pytest.mark.oldest_only
 def test_tune_knows_the_problems_that_the_model_poses(name, command, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_EFFORT", "quick")
     monkeypatch.setenv("TILEWRIGHT_BACKENDS", "triton")

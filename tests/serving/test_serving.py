@@ -90,6 +90,7 @@ def test_with_no_bundle_a_compiled_model_is_served_by_pytorch(store):
     assert tilewright.stats().misses - before.misses == 2 and not store.exists()
 
 
+@pytest.mark.oldest_only
 def test_a_mixture_of_experts_is_listed_with_all_that_it_then_asks_for(tmp_path, monkeypatch):
     """Its first layer is dense, so a trace must reach past it."""
     sizes = SIZES | EXPERTS | {"dtype": "bfloat16", "mlp_only_layers": [0]}

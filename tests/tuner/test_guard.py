@@ -49,6 +49,7 @@ def test_in_place_kernels_run_as_if_once(front, caplog):
 
 
 @pytest.mark.parametrize("elements", [100, 65 * MIB])
+@pytest.mark.oldest_only
 def test_memory_past_the_end_of_a_view_is_restored_too(front, elements):
     x = zeros(elements)
     with tilewright.settings(effort="quick"):

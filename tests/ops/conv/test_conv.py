@@ -105,6 +105,7 @@ def test_add_relu_comes_after_the_residual(kind):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.oldest_only
 def test_random_convolutions(ours, seed):
     draw = random.Random(seed)
 
