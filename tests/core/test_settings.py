@@ -26,7 +26,7 @@ def test_paths_follow_the_home_and_the_working_folder(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     for folder in (tmp_path, tmp_path.parent):
         monkeypatch.chdir(folder)
-        assert current().bundle == folder / "tuned.jsonl"
+        assert current().bundle == (folder / "tuned.jsonl",)
         monkeypatch.setenv("HOME", str(folder))
         assert current().store == folder / ".cache" / "tilewright"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

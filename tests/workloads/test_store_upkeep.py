@@ -167,3 +167,26 @@ def test_an_imported_edition_is_not_stale_before_it_has_run(run, command, store,
     command(f"cache import {tmp_path / 'bundle'}")
     command("cache prune --stale")
     assert len(sources(store)) == 2
+
+
+def test_a_process_uses_several_bundles_and_the_first_decides(command, tmp_path, monkeypatch):
+    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
+    for bundle, sizes, best in ((first, (10, 20), 16), (second, (20, 30), 32)):
+        judge = Judge(lambda block, best=best: 1 + (block != best))
+        with tilewright.settings(store=tmp_path / bundle.stem):
+            for n in sizes:
+                judge.double(judge.tuned(double, blocks(16, 32)), n)
+            assert command(f"cache export {bundle}")[0] == 0
+
+    def winners(sizes=(10, 20, 30), **settings):
+        with tilewright.settings(**{"mode": "frozen"} | settings):
+            kernel = judge.tuned(double, blocks(16, 32))
+            return [judge.double(kernel, n) or winner(kernel) for n in sizes]
+
+    monkeypatch.setenv("TILEWRIGHT_BUNDLE", f"{first}:{second}:")
+    assert winners() == [16, 16, 32] and winners(bundle=[second, first]) == [16, 32, 32]
+    assert winners((20,), bundle=[tmp_path / "lost.jsonl", second], mode="serve") == [32]
+    with pytest.raises(tilewright.ArgumentError, match=r"lost\.jsonl"):
+        winners(bundle=[first, tmp_path / "lost.jsonl"])
+    monkeypatch.setenv("TILEWRIGHT_BUNDLE", str(second.rename(tmp_path / "at 12:00.jsonl")))
+    assert winners((20, 30)) == [32, 32]

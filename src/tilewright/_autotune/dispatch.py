@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import quantiles
 from typing import Any
@@ -16,6 +16,7 @@ from triton import Config as StockConfig
 from triton.errors import TritonError
 from triton.runtime import JITFunction
 
+from tilewright._autotune import buckets
 from tilewright._autotune.binding import Binding
 from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.explore.explorer import Explorer
@@ -25,6 +26,7 @@ from tilewright._autotune.space import Config, changed, split_launch_options
 from tilewright._core import settings, workload_log
 from tilewright._core.counts import count_miss
 from tilewright._core.launch import leaves
+from tilewright._core.settings import is_bitwise
 from tilewright._core.trial import Status, Trial
 from tilewright._gpu.probe import capturing
 from tilewright._torch.cuda import current_device
@@ -33,7 +35,7 @@ from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter
 from tilewright._triton.jit import innermost, is_interpreted, tell_listener
 from tilewright._triton.quiet import quiet_assembler
-from tilewright._tuner import policy
+from tilewright._tuner import audit, policy
 from tilewright._tuner.launch import tensor_of
 from tilewright._tuner.options import Options
 from tilewright._tuner.tunable import Choice
@@ -50,9 +52,14 @@ def _conditions() -> Hashable:
     return settings.fingerprint(), is_deterministic()
 
 
+def _bits_matter() -> bool:
+    """Whether a winner that was chosen by its time alone will not do."""
+    return is_deterministic() or is_bitwise()
+
+
 @dataclass
 class Guess:
-    """A config that no race chose. It stays out of `.cache`, and holds while the settings do."""
+    """A config that stays out of `.cache`, and holds while the settings do."""
 
     config: Config
     is_due: Callable[[], bool] | None = None  # in background mode: whether to choose again
@@ -87,6 +94,10 @@ class State:
         self.explores: Callable[[], Any] = settings.explores
         if options.explore is not None:
             self.explores = lambda: options.explore
+        self.audited: set[Key] | None = None  # under `tilewright check`, the keys so far
+        if audit.is_on():
+            self.audited, self.explores = set(), lambda: False
+            self.options = audit.without_limits(options)
         self.interpreted = is_interpreted(tuner)
         self.has_many_gpus = torch.cuda.device_count() > 1
         if self.interpreted:
@@ -103,12 +114,12 @@ class State:
         return self._definition
 
     def tunable(self, call: Call) -> KernelTunable:
-        return KernelTunable(call, self.definition(call.tuner))
+        return buckets.shared_if_asked(KernelTunable(call, self.definition(call.tuner)))
 
     def cached(self, tuner: Any, key: Key) -> Config:
-        """Look in `.cache`. Deterministic mode takes only what the caller has put there."""
+        """Look in `.cache`. Where the bits matter, only what the caller has put there counts."""
         config = tuner.cache.get(key)
-        return None if is_deterministic() and config is self.winners.get(key) else config
+        return None if _bits_matter() and config is self.winners.get(key) else config
 
 
 def _is_plain(kernel: Any) -> bool:
@@ -137,13 +148,17 @@ def launch(
         config = state.only or tuner.cache[state.keys[binding.quick_key(args, kwargs)]]
     except (AttributeError, KeyError, TypeError):
         config = None
-    if config is None or tuner.configs != state.configs or is_deterministic():
+    if config is None or tuner.configs != state.configs or is_deterministic() or is_bitwise():
         state = current_state(tuner)
         if (binding := state.bindings.get(form)) is None:
-            binding = state.bindings[form] = Binding(tuner, len(args), kwargs)
+            binding = Binding(tuner, len(args), kwargs)
+            if state.audited is None:  # or else every launch is to come this way
+                state.bindings[form] = binding
         if binding.overrules_config or (binding.has_launch_options and state.explores()):
             return _from_own_options(tuner, grid, warmup, args, kwargs)
         given = dict(grid=grid, warmup=warmup, **kwargs)
+        if state.audited is not None and not warmup:
+            _audit(Call(tuner, args, given), state)
         config = state.only or _find_config(tuner, state, binding, args, given)
     if state.has_many_gpus and (index := _other_gpu(*args, *kwargs.values())) is not None:
         with torch.cuda.device(index):
@@ -155,7 +170,7 @@ def launch(
             return _from_own_options(tuner, grid, warmup, args, kwargs)
         # A stand-in for a winner is no place to start from, and a timed choice would not repeat.
         is_winner = config is state.only or not state.guesses or config in tuner.cache.values()
-        if is_winner and not warmup and not is_deterministic():
+        if is_winner and not warmup and not _bits_matter():
             pick = state.explorer.pick(config, grid, args, kwargs | asked if asked else kwargs)
             try:
                 return _run(tuner, state, binding, pick.config, grid, warmup, args, kwargs)
@@ -259,12 +274,14 @@ def _choose(tunable: KernelTunable, state: State, is_first_call: bool) -> Config
     if len(configs) == 1:
         return _keep(state, call, next(iter(configs.values())))
     was_cleared = key in state.winners and key not in call.tuner.cache
-    if was_cleared and tunable.private_store and not state.options.bucket:
+    if was_cleared and tunable.private_store and not tunable.options.bucket:
         del state.winners[key]
         tunable.private_store.forget(tunable.key)  # clearing `.cache` has the kernel tuned again
     with quiet_assembler():
         choice = policy.resolve(tunable)
     config = tunable.space.config(choice.candidate)
+    if choice.source == "measured":
+        buckets.note_search(tunable)
     if choice.source != "predicted":
         _report(tunable, choice, config)
         return _keep(state, call, config)
@@ -274,9 +291,30 @@ def _choose(tunable: KernelTunable, state: State, is_first_call: bool) -> Config
     return guess.use()
 
 
+def _audit(call: Call, state: State) -> None:
+    """Check every config for a new key, and have a right one run."""
+    key, tuner = call.key(), call.tuner
+    assert state.audited is not None
+    if key in state.audited or SCOUT.is_dry_run or capturing(call.where):
+        return
+    state.audited.add(key)
+    given = tuner.cache.get(key) or tuner.cache.get(call.key_in_call_order())
+    with unobserved(), call.on_its_gpu(), quiet_assembler():
+        tunable = KernelTunable(call, state.definition(tuner))
+        if given:  # as fla's loader gives one, which need not be on the list
+            tunable.space = replace(tunable.space, offered=[*tunable.space.offered, given])
+        in_use = next(
+            (c for c, config in tunable.space.configs.items() if given and config == given), None
+        )
+        choice = audit.audit(tunable, in_use)
+    tuner.cache[key] = tunable.space.config(choice.candidate)
+    if not given and not state.only:
+        call.zero_what_is_asked()  # as Triton does on a key's first call
+
+
 def _keep(state: State, call: Call, winner: Config) -> Config:
     key = call.key()
-    if is_deterministic():  # `.cache` serves the calls that are not
+    if _bits_matter():  # `.cache` serves the other calls
         state.guesses[key] = Guess(winner)
     else:
         state.guesses.pop(key, None)

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +14,11 @@ from tilewright._autotune.builds import Builder, KernelBuild, loaded_kernel
 from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.do_bench import DoBenchStopwatch, has_own_timing
 from tilewright._autotune.scout import SCOUT
-from tilewright._autotune.space import Config, ConfigSpace
+from tilewright._autotune.space import Config, ConfigSpace, is_plain
+from tilewright._core import settings
 from tilewright._core.launch import Resources
 from tilewright._core.search.stragglers import likeliest_first
-from tilewright._core.store.entry import Key
+from tilewright._core.store.entry import Key, Signature, TimedCall
 from tilewright._core.trial import Candidate
 from tilewright._triton import jit, source
 from tilewright._tuner.check import Checker, checker_for
@@ -32,7 +35,8 @@ ADVICE = "Name outputs that may differ in scratch=[...], or pass a reference as 
 class KernelDefinition(Definition):
     """An autotuned kernel, with the fields that all its keys share."""
 
-    def __init__(self, tuner: Any, options: Options) -> None:
+    def __init__(self, tuner: Any, options: Options, is_bare: bool = False) -> None:
+        """A kernel `is_bare` if it has no autotuner of its own, and `tuner` only stands in."""
         kernel, persists = jit.innermost(tuner), options.cache_results
         has_hooks = user_hook(tuner, "pre_hook") or user_hook(tuner, "post_hook")
         if persists is None:
@@ -40,7 +44,10 @@ class KernelDefinition(Definition):
         edition = source.edition_of(kernel) if persists else None
         super().__init__(kernel.__name__, persists, edition, ADVICE)
         heuristics = [source.describe([*table.items()]) for table in jit.heuristics_of(tuner)]
-        self.options = options
+        self.options, self.is_bare = options, is_bare
+        # The sizes that this process has searched, by the bucket that they could have shared.
+        self.searches: dict[str, set[tuple[tuple[str, int], ...]]] = {}
+        self.has_hinted = False
         self.fields: Key = {
             "op": "kernel",
             "kernel": kernel.__name__,
@@ -54,6 +61,7 @@ class KernelTunable(Tunable):
     """A kernel is a function that makes one launch, which is known before it is made."""
 
     space: ConfigSpace
+    definition: KernelDefinition
 
     def __init__(self, call: Call, definition: KernelDefinition) -> None:
         tuner, options = call.tuner, definition.options
@@ -66,9 +74,14 @@ class KernelTunable(Tunable):
             "dtypes": {n: str(arg.dtype) for n, arg in call.named.items() if hasattr(arg, "dtype")},
             **platform_key(self.device),
         }
+        del self.key["torch"]  # which neither compiles nor launches it
         self.space = ConfigSpace(
             tuner.configs, call.pruned(), options, tuner.arg_names, call.by_model
         )
+        self.is_bitwise = settings.is_bitwise()
+        if self.is_bitwise:
+            self.space.by_model = list  # the author's order decides which bits are right
+            self.key["bitwise"] = self.space.order_digest()
         self.needs_search = not call.kwargs.get("warmup")
         self._hooks = (user_hook(tuner, "pre_hook"), user_hook(tuner, "post_hook"))
         self.waits_for_all = any(self._hooks)  # hooks expect to see every config
@@ -133,6 +146,34 @@ class KernelTunable(Tunable):
         if has_own_timing(self.call.tuner):
             return DoBenchStopwatch(self.call, self.space, memory)
         return super().stopwatch(memory)
+
+    def signature(self) -> Signature | None:
+        call, needs = self.call, []
+        if "grid" not in call.kwargs or not self.needs_search:  # a trace, or a warm-up
+            return None
+        if call.tuner.early_config_prune or call.has_own_pruner:
+            needs.append("prune_configs_by")
+        if any(config.pre_hook for config in self.space.listed):
+            needs.append("pre_hook")
+        passed = [name for name in call.positional | call.kwargs if name in self.key["dtypes"]]
+        return Signature(tuple(passed), tuple(needs), obstacle=self._obstacle_to_export())
+
+    def timed_call(self, winner: Candidate) -> TimedCall:
+        call, config = self.call, self.space.config(winner)
+        arguments = {name: source.describe(value) for name, value in call.key_values().items()}
+        timed = TimedCall(arguments, max((tensor.nbytes for tensor in call.tensors), default=0))
+        with suppress(Exception):  # a figure for a report must not cost the search its result
+            launch = call.launch(config, loaded_kernel(call, config))
+            return replace(timed, moved_bytes=launch.moved_bytes(), flops=launch.flops())
+        return timed
+
+    def _obstacle_to_export(self) -> str:
+        if self.definition.is_bare:
+            return "it has no autotuner, so no key says what its config depends on"
+        for name in self.key["arguments"]:
+            if not is_plain(self.call.named[name]):
+                return f"its key has {name}, which is no number, string, bool or None"
+        return self.space.obstacle_to_export()
 
     def workload_entry(self) -> dict[str, Any]:
         return recorded_call.workload_entry(self.call)

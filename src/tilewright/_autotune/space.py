@@ -147,6 +147,20 @@ class ConfigSpace(Space):
         best_us = min(entry.trials[c].time_us for c in working(self.configs, entry.trials))
         return entry.trials[entry.winners[scope]].time_us <= CONTENDER * best_us
 
+    def order_digest(self) -> str:
+        """Name the configs that are offered, and which of them comes first."""
+        return digest(map(str, self.configs))
+
+    def obstacle_to_export(self) -> str:
+        """Say why the configs cannot be written as plain values, if they cannot."""
+        for config in self.listed:
+            for name, value in knobs_of(config).items():
+                if name != "pre_hook" and not is_plain(value):
+                    return f"a config's {name} is no number, string, bool or None"
+        if len({getattr(config, "pre_hook", None) for config in self.listed}) > 1:
+            return "its configs have different pre_hooks"
+        return ""
+
     def layout_of(self, candidate: Candidate) -> Hashable:
         """Give what the user's code sees of a config. The rest only steers the compiler."""
         if self.parameters is None:
@@ -163,6 +177,14 @@ class ConfigSpace(Space):
         limits = (self.options.max_trials, self.options.time_budget_s)
         texts = sorted(describe([*knobs_of(config).items()]) for config in self.listed)
         return digest([*texts, str(limits)]), digest(sorted(map(str, self.configs)))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether the store holds a value itself, and not a description of it."""
+    if hasattr(value, "dtype"):  # Triton's key would have its type too
+        return False
+    described = describe(value)
+    return not isinstance(described, str) or described == value
 
 
 def knobs_of(config: Config) -> Mapping[str, Any]:

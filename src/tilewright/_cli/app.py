@@ -10,9 +10,11 @@ import tilewright
 from tilewright._cli.bench import bench
 from tilewright._cli.cache import cache
 from tilewright._cli.calibrate import calibrate
+from tilewright._cli.check import check
 from tilewright._cli.diff import diff
 from tilewright._cli.doctor import doctor
 from tilewright._cli.explain import explain
+from tilewright._cli.export import export
 from tilewright._cli.moe import moe
 from tilewright._cli.record import record
 from tilewright._cli.replay import replay
@@ -24,6 +26,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (tune, moe, explain, bench, record, replay, calibrate, report, doctor):
     app.command()(command)
 app.command(context_settings=PASS_THROUGH)(run)
+app.command(context_settings=PASS_THROUGH)(check)
+cache.command()(export)
 cache.command()(diff)
 app.add_typer(cache, name="cache")
 

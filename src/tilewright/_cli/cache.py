@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from tilewright._cli.options import AsJson, Source, StoreFolder
-from tilewright._cli.output import Row, print_json, print_long_table, print_table
+from tilewright._cli.output import Row, counted, print_json, print_long_table, print_table
 from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
 from tilewright._core.store import catalogue, editions
@@ -20,11 +20,13 @@ from tilewright._core.store.entry import Entry, NewerFormatError, candidate_to_j
 from tilewright._core.store.folder import (
     UNREADABLE,
     began_as_an_entry,
+    builds_of,
     card_name,
     entry_id,
+    holds_on,
     read_entry,
 )
-from tilewright._core.trial import Candidate
+from tilewright._core.trial import Candidate, config_name
 from tilewright.ops._framework.registry import OPS, subject_of, summary_of
 
 cache = typer.Typer(help="Look at, ship and merge tuning results.")
@@ -46,7 +48,7 @@ ABANDONED_S = 3600  # no writer takes this long over a file
 def list_(match: Match = None, store: Source = None, as_json: AsJson = False) -> None:
     """List the results in a store or a bundle."""
     source = existing_source(store)
-    rows = [_row(entry) for entry in catalogue.entries(source) if _matches(entry, match)]
+    rows = [_row(entry) for entry in catalogue.entries(source) if matches(entry, match)]
     rows.sort(key=lambda row: (row["device"], row["problem"]))
     if as_json:
         print_json({"store": str(source), "results": rows})
@@ -69,6 +71,8 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show one result with all its trials."""
+    from tilewright._explain.search import search_of  # imports NumPy
+
     entry = _find(existing_source(store), name)
     if as_json:
         print_json({"id": entry_id(entry.key), **entry.to_json()})
@@ -78,30 +82,22 @@ def show(
         remark = ", disputed" * (scope in entry.disputed)
         won.setdefault(winner, []).append(f"{','.join(scope.backends)} at {scope.effort}{remark}")
     trials = sorted(entry.trials.values(), key=lambda t: t.time_us if t.samples_us else math.inf)
+    search = search_of(entry)
+    results = [search.winner, *search.others] if search else []
+    resources = {result.name: result.resource_cells() for result in results}
     cells = [
         {
             "candidate": str(trial.candidate),
             "time": f"{trial.time_us:.1f} us" if trial.samples_us else "",
             "samples": str(len(trial.samples_us)),
+            **resources.get(config_name(trial.candidate), {}),
             "status": ": ".join(filter(None, (trial.status.value, trial.reason))),
             "wins for": "; ".join(won.get(trial.candidate, ())),
         }
         for trial in trials
     ]
-    builds = f"Triton {entry.key.get('triton')}, torch {entry.key.get('torch')}"
-    print_table(f"{subject_of(entry.key)}, on {card_name(entry.key)}", cells, builds)
-
-
-@cache.command()
-def export(
-    bundle: Annotated[Path, typer.Argument(help="The file to write, or to add to.")],
-    match: Match = None,
-    store: StoreFolder = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write the store's results as one file, to commit or to bake into an image."""
-    count = catalogue.export(existing_source(store), bundle, lambda r: _matches(r, match))
-    _report(as_json, {"bundle": str(bundle), "results": count}, f"{bundle} holds {_count(count)}.")
+    note = "\n".join([*(search.remarks() if search else ()), builds_of(entry.key)])
+    print_table(f"{subject_of(entry.key)}, on {card_name(entry.key)}", cells, note)
 
 
 @cache.command("import")
@@ -115,7 +111,7 @@ def import_(
     count = sum(1 for bundle in opened for _ in bundle)  # a damaged one must change nothing
     changed = sum(catalogue.merge(root, bundle) for bundle in opened)
     message = f"Read {_count(count)}, of which {changed} changed {root}."
-    _report(as_json, {"store": str(root), "results": count, "changed": changed}, message)
+    report(as_json, {"store": str(root), "results": count, "changed": changed}, message)
 
 
 @cache.command()
@@ -146,7 +142,7 @@ def prune(
             raise ArgumentError(f"cannot delete {path}: {error.strerror}") from None
     verb, files = "Would delete" if dry_run else "Deleted", [*map(str, doomed)]
     lines = [*doomed.values(), f"{verb} {len(doomed)} file{'s' * (len(doomed) != 1)} in {root}."]
-    _report(as_json, {"dry_run": dry_run, "files": files}, "\n".join(lines))
+    report(as_json, {"dry_run": dry_run, "files": files}, "\n".join(lines))
 
 
 def existing_source(given: Path | None) -> Path:
@@ -180,7 +176,7 @@ def _to_prune(
         is_asked = stale or days is not None or match
         is_chosen = age_s >= (days or 0) * DAY_S or not days
         is_chosen &= not stale or _is_stale(entry) or editions.is_outdated(root, entry)
-        if is_asked and is_chosen and _matches(entry, match):
+        if is_asked and is_chosen and matches(entry, match):
             yield path, f"{subject_of(entry.key)}, on {card_name(entry.key)}"
 
 
@@ -189,7 +185,7 @@ def _is_stale(entry: Entry) -> bool:
 
     op = str(entry.key.get("op"))
     current = builds_key() | ({"source": OPS[op].version} if op in OPS else {})
-    return any(entry.key.get(name) != value for name, value in current.items())
+    return not holds_on(entry.key, current)
 
 
 def _find(source: Path, start: str) -> Entry:
@@ -204,7 +200,7 @@ def _find(source: Path, start: str) -> Entry:
         raise ArgumentError(f"{names[0]} cannot be read: {error}") from None
 
 
-def _matches(entry: Entry, text: str | None) -> bool:
+def matches(entry: Entry, text: str | None) -> bool:
     return not text or text.lower() in f"{subject_of(entry.key)} {card_name(entry.key)}".lower()
 
 
@@ -225,10 +221,10 @@ def _row(entry: Entry) -> Row:
 
 
 def _count(results: int) -> str:
-    return f"{results} result{'s' * (results != 1)}"
+    return counted(results, "result")
 
 
-def _report(as_json: bool, document: dict[str, Any], message: str) -> None:
+def report(as_json: bool, document: dict[str, Any], message: str) -> None:
     if as_json:
         print_json(document)
     else:

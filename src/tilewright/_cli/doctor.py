@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-from collections import Counter
 from collections.abc import Iterator
 from difflib import get_close_matches
 from importlib import import_module
@@ -18,7 +17,7 @@ from tilewright._cli.output import print_json, print_table
 from tilewright._core import settings
 from tilewright._core.store import catalogue
 from tilewright._core.store.bundle import Bundle
-from tilewright._core.store.folder import UNREADABLE, card_name, read_entry
+from tilewright._core.store.folder import UNREADABLE, builds_of, card_name, holds_on, read_entry
 
 OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6), "numpy": (1, 26)}
 
@@ -115,32 +114,35 @@ def _variables() -> Iterator[Finding]:
 
 def _bundle(path: Path, can_run: bool) -> Finding:
     try:
-        counts = Counter(_platform_name(entry.key) for entry in Bundle(path))
+        keys = [entry.key for entry in Bundle(path)]
     except tilewright.ArgumentError as error:
         return Finding("bundle", "problem", str(error))
-    if not counts:
+    if not keys:
         return Finding("bundle", "problem", f"{path} is empty")
     here = _platform_here() if can_run else None
-    if here is None or here not in counts:
-        theirs = f"{path} has results only for {'; '.join(sorted(counts))}"
-        return Finding("bundle", "problem", f"{theirs}, and this is {here or 'no supported GPU'}")
-    return Finding("bundle", "ok", f"{counts.total()} results in {path}, {counts[here]} for here")
+    usable = sum(holds_on(key, here) for key in keys) if here else 0
+    if not usable:
+        theirs = "; ".join(sorted(set(map(_platform_name, keys))))
+        ours = _platform_name(here) if here else "no supported GPU"
+        problem = f"{path} has results only for {theirs}, and this is {ours}"
+        return Finding("bundle", "problem", problem)
+    return Finding("bundle", "ok", f"{len(keys)} results in {path}, {usable} for here")
 
 
-def _platform_here() -> str | None:
+def _platform_here() -> dict[str, Any] | None:
     import torch
 
     from tilewright._gpu.probe import current_gpu, probe
     from tilewright._tuner.keys import platform_key
 
     card = probe(current_gpu() or torch.device("cpu"))
-    return _platform_name(platform_key(card)) if card else None
+    return platform_key(card) if card else None
 
 
 def _platform_name(key: dict[str, Any]) -> str:
     card = key.get("device")
     sms = card.get("sm_count") if isinstance(card, dict) else None
-    return f"{card_name(key)} ({sms} SMs), Triton {key.get('triton')}, torch {key.get('torch')}"
+    return f"{card_name(key)} ({sms} SMs), {builds_of(key)}"
 
 
 def _settings_and_store(can_run: bool) -> Iterator[Finding]:
@@ -157,8 +159,8 @@ def _settings_and_store(can_run: bool) -> Iterator[Finding]:
         yield Finding(
             "store", "problem", f"{config.store} cannot be written: results will not last"
         )
-    if config.bundle:
-        yield _bundle(config.bundle, can_run)
+    for bundle in config.bundle:
+        yield _bundle(bundle, can_run)
     entries = catalogue.paths(config.store).values()
     yield Finding("store", "ok", f"{len(entries)} results in {config.store}")
     for path in entries:

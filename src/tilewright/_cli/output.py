@@ -32,15 +32,19 @@ def print_table(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -
 
 def print_long_table(rows: Sequence[Mapping[str, str]], note: str) -> None:
     """Rich takes a second for each 500 rows."""
-    lines = [list(rows[0]), *([*map(_printable, row.values())] for row in rows)] if rows else []
+    lines = [list(rows[0]), *([*map(printable, row.values())] for row in rows)] if rows else []
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
     print(note)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

@@ -110,7 +110,7 @@ def _run(ours: Pass, overrides: dict[str, Any], graph: Graph) -> None:
 
 def _circumstances(inputs: Sequence[Any]) -> str:
     """Describe all that decides a rewrite beside the graph, our code and the stored results."""
-    config = replace(settings.current(), store=Path(), bundle=None)
+    config = replace(settings.current(), store=Path(), bundle=())
     places = {value.device for value in inputs if isinstance(value, torch.Tensor)}
     cards = [card for place in sorted(places, key=str) if (card := probe(place))]
     switches = (are_convolutions_deterministic(), products_use_tf32(), convolutions_use_tf32())

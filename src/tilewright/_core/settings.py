@@ -1,7 +1,7 @@
 """Reads the settings. A `with` block overrides the environment, and that the defaults."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,8 +16,11 @@ BACKENDS = ("triton", "torch")
 EFFORTS = ("quick", "default", "exhaustive")
 # Each variable is TILEWRIGHT_ and one of these.
 VARIABLES = ["MODE", "BACKENDS", "EFFORT", "STORE", "BUNDLE", "BUCKETS", "EXPLORE"]
+VARIABLES += ["BITWISE", "CHECK"]
 VARIABLES += ["LOOK_AHEAD", "PRINT_JSON", "PRINT_TABLE", "RECORD", "RECORDER"]
 TRUTHS = {"1": True, "true": True, "0": False, "false": False}
+
+AnyPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,10 @@ class Settings:
     backends: tuple[str, ...]
     effort: str
     store: Path
-    bundle: Path | None = None
+    bundle: tuple[Path, ...] = ()  # the first that holds a key decides it
     buckets: bool | None = None  # None leaves it to the mode
     explore: bool | None = None  # None explores only the kernels that Inductor generates
+    bitwise: bool = False
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
     row_axis: str = ""  # where it has the caller's rows, if not in its op's usual place
     calibrated: bool = True  # whether the model takes the store's calibration of the card
@@ -43,10 +47,11 @@ def settings(
     mode: str | None = None,
     backends: str | Iterable[str] | None = None,
     effort: str | None = None,
-    store: str | os.PathLike[str] | None = None,
-    bundle: str | os.PathLike[str] | None = None,
+    store: AnyPath | None = None,
+    bundle: AnyPath | Sequence[AnyPath] | None = None,
     buckets: bool | None = None,
     explore: bool | None = None,
+    bitwise: bool | None = None,
 ) -> Iterator[None]:
     """Override settings for this thread or task. None keeps the value in force.
 
@@ -56,13 +61,16 @@ def settings(
     backends: "triton", "torch" or both, as a list or separated by a comma.
     effort: "quick", "default" or "exhaustive".
     store: the folder of tuning results.
-    bundle: a file from `tilewright cache export`, which is read ahead of the store.
-    buckets: whether an op's row count is a size that varies. By default, only in "serve" mode.
+    bundle: a file from `tilewright cache export`, or several, to be read ahead of the store.
+    buckets: whether an op's row count, and the integers in a kernel's key, are sizes that vary.
+        By default, only in "serve" mode.
     explore: whether to look for faster configs than a kernel's author has listed. By default, only
         for the kernels that Inductor generates under our backend.
+    bitwise: whether a config of a user's may win only if it gives the first working one's bits.
     """
     given: dict[str, Any] = {"mode": mode, "backends": backends, "effort": effort}
     given |= {"store": store, "bundle": bundle, "buckets": buckets, "explore": explore}
+    given |= {"bitwise": bitwise}
     parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
     with overriding(**parsed):
         yield
@@ -99,9 +107,10 @@ def _read(circumstances: Hashable) -> Settings:
         "backends": BACKENDS,
         "effort": "default",
         "store": Path(cache, "tilewright"),
-        "bundle": None,
+        "bundle": (),
         "buckets": None,
         "explore": None,
+        "bitwise": False,
     }
     given = overrides()
     for name in values.keys() - given.keys():
@@ -125,6 +134,7 @@ def fingerprint() -> Hashable:
         raw_variable(b"TILEWRIGHT_STORE"),
         raw_variable(b"TILEWRIGHT_BUNDLE"),
         raw_variable(b"TILEWRIGHT_BUCKETS"),
+        raw_variable(b"TILEWRIGHT_BITWISE"),
     )
 
 
@@ -134,12 +144,21 @@ def explores() -> bool:
         if name == "explore":
             return value is True
     text = raw_variable(b"TILEWRIGHT_EXPLORE")
-    return text is not None and (text == b"1" or _is_true(text))
+    return text is not None and (text == b"1" or _is_true(text, "explore"))
+
+
+def is_bitwise() -> bool:
+    """Read the `bitwise` setting, cheaply enough for every launch."""
+    for name, value in _overrides.get():
+        if name == "bitwise":
+            return value is True
+    text = raw_variable(b"TILEWRIGHT_BITWISE")
+    return text is not None and _is_true(text, "bitwise")
 
 
 @lru_cache
-def _is_true(text: bytes) -> bool:
-    return bool(text and _parse("explore", os.fsdecode(text), "TILEWRIGHT_EXPLORE"))
+def _is_true(text: bytes, name: str) -> bool:
+    return bool(text and _parse(name, os.fsdecode(text), f"TILEWRIGHT_{name.upper()}"))
 
 
 def is_switched_on(variable: str) -> bool:
@@ -148,11 +167,11 @@ def is_switched_on(variable: str) -> bool:
 
 
 def _parse(name: str, value: Any, source: str) -> Any:
-    if name in ("store", "bundle"):
-        if not isinstance(value, str | os.PathLike) or value == "":
-            raise ArgumentError(f"{source} must be a path, not {value!r}")
-        return Path(os.path.expanduser(value)).absolute()
-    if name in ("buckets", "explore"):
+    if name == "store":
+        return _path(value, source)
+    if name == "bundle":
+        return tuple(_path(each, source) for each in _bundles(value))
+    if name in ("buckets", "explore", "bitwise"):
         return TRUTHS[_one_of((*TRUTHS,), value, source)]
     if name == "backends":
         words = value.split(",") if isinstance(value, str) else value
@@ -160,6 +179,19 @@ def _parse(name: str, value: Any, source: str) -> Any:
         chosen = {_one_of(BACKENDS, word, source) for word in words or [""]}
         return tuple(backend for backend in BACKENDS if backend in chosen)
     return _one_of(MODES if name == "mode" else EFFORTS, value, source)
+
+
+def _path(value: Any, source: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ArgumentError(f"{source} must be a path, not {value!r}")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+def _bundles(value: Any) -> Iterable[Any]:
+    """Split a text as PATH is split, unless it is the name of one file."""
+    if isinstance(value, str) and not os.path.exists(os.path.expanduser(value)):
+        return [part for part in value.split(os.pathsep) if part] or [value]
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _one_of(choices: tuple[str, ...], value: Any, source: str) -> str:

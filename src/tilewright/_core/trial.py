@@ -22,6 +22,11 @@ class Candidate:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.params)])
 
 
+def config_name(candidate: Candidate) -> str:
+    """Name a candidate, without the family that all of a user's configs have."""
+    return str(candidate).removeprefix("config ")
+
+
 class Status(str, Enum):
     OK = "ok"
     COMPILE_ERROR = "compile_error"
@@ -34,6 +39,8 @@ class Status(str, Enum):
 
 # Any other failure may have been the machine's (a full disk, no memory), so it is tried again.
 CONDEMNED = (Status.WRONG, Status.FATAL)
+
+HUNG = "still running after"  # starts the reason of a fatal trial that was ended for its time
 
 
 class CandidateError(NoKernelError):
@@ -59,6 +66,8 @@ class Trial:
     samples_us: tuple[float, ...] = ()
     compile_s: float = 0.0
     resources: Resources | None = None
+    agrees: bool | None = None  # a user's config: with the winner's result, if they were compared
+    changes_tile: bool = False  # an invented config: so it is trusted only at the sizes checked
 
     @property
     def time_us(self) -> float:

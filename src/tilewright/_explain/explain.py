@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import torch
 
@@ -21,20 +21,43 @@ from tilewright._tuner.op import OpSpace
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.inspection import task_of
 
+if TYPE_CHECKING:  # which imports Triton
+    from tilewright._explain.kernel import KernelExplanation
 
+
+class Kernel(Protocol):
+    """A Triton kernel, with any decorators."""
+
+    arg_names: list[str]
+
+
+@overload
+def explain(op: Kernel) -> "KernelExplanation": ...
+@overload
 def explain(
     op: Callable[..., Any] | str, *args: Any, device: str | None = None, **kwargs: Any
-) -> Explanation:
+) -> Explanation: ...
+def explain(op: Any, *args: Any, device: str | None = None, **kwargs: Any) -> Any:
     """Say what `op(*args, **kwargs)` would run, and why. It prints as a table.
 
     `op` is a function of `tilewright.ops`, or its name. A new problem is tuned first, unless the
     mode says otherwise; no argument is written to. With a `device` such as "h100", or with tensors
     that are on no GPU, the answer is a prediction and nothing is compiled.
+
+    `op` may also be a tuned kernel of your own, with no arguments. Its stored results are shown.
     """
+    if hasattr(op, "arg_names") and hasattr(op, "run"):
+        from tilewright._explain.kernel import explain_kernel
+
+        if args or kwargs or device:
+            raise ArgumentError("explain takes a kernel alone, and shows every key that is tuned")
+        return explain_kernel(op)
     name = op if isinstance(op, str) else getattr(op, "__name__", "")
     if name not in dir(ops) or op not in (name, getattr(ops, name)):
         choices = ", ".join(dir(ops))
-        raise ArgumentError(f"explain takes a function of tilewright.ops ({choices}), not {op!r}")
+        raise ArgumentError(
+            f"explain takes a function of tilewright.ops ({choices}) or a Triton kernel, not {op!r}"
+        )
     function = getattr(ops, name)
     try:
         given = inspect.signature(function).bind(*args, **kwargs)

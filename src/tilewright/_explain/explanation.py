@@ -1,13 +1,10 @@
 """`tilewright.explain` returns an `Explanation`, which prints as a table."""
 
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Console
-
-from tilewright._core.tables import plain_table
+from tilewright._core.tables import as_text
 
 SHOWN = 10
 SHOWN_REJECTIONS = 3  # for each reason
@@ -50,11 +47,9 @@ class Explanation:
 
     def table(self, top: int = SHOWN) -> str:
         options = (self.choice, *self.runners_up)
-        console = Console(file=(text := io.StringIO()), width=400, color_system=None)
-        console.print(plain_table([_cells(option) for option in options[:top]]))
         lines = [
             f"{self.problem} on {self.device}: {self.choice.name} ({self.source})",
-            *(line.rstrip() for line in text.getvalue().splitlines()),
+            as_text([_cells(option) for option in options[:top]]),
             f"{min(top, len(options))} of {len(options)} candidates. Times are in us; compute, "
             f"load and store overlap. Constants: {self.constants}.",
         ]

@@ -1,7 +1,9 @@
 """Compares two results of a kernel, allowing for rounding."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,20 @@ PIECE_ELEMENTS = 2**23
 PIECE_BYTES_PER_ELEMENT = 64  # all the temporaries of a comparison
 
 
+class Gap(NamedTuple):
+    """The size of the difference between two tensors."""
+
+    elements: int
+    beyond_tolerance: int  # of the elements
+    largest: float  # infinite if only one side of an element is finite
+    rms: float
+    largest_value: float  # among the elements' smaller sides
+
+    def __str__(self) -> str:
+        share = f"in {self.beyond_tolerance} of {self.elements} elements"
+        return f"{share}, by up to {self.largest:.3g} where values reach {self.largest_value:.3g}"
+
+
 def tolerance(output: torch.dtype, involved: Iterable[torch.dtype], has_atomics: bool) -> float:
     """Give the relative error that rounding may explain.
 
@@ -32,14 +48,8 @@ def tolerance(output: torch.dtype, involved: Iterable[torch.dtype], has_atomics:
 
 def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relation:
     """Compare two tensors that both began as `start`, on the device of `theirs`."""
-    room = free_bytes(theirs.device, PIECE_ELEMENTS * PIECE_BYTES_PER_ELEMENT)
-    limit = int(max(min(room / PIECE_BYTES_PER_ELEMENT, PIECE_ELEMENTS), 2**14))
-    views = (ours, theirs, start)
-    if theirs.is_complex():
-        views = tuple(map(torch.view_as_real, views))  # type: ignore[assignment]
     findings = []
-    for parts in zip(*(pieces(view, limit) for view in views), strict=True):
-        a, b, before = (part.to(theirs.device) for part in parts)
+    for a, b, before in _in_pieces(theirs.device, ours, theirs, start):
         a_wrote, b_wrote = (_bits(x) != _bits(before) for x in (a, b))
         differs = _bits(a) != _bits(b)
         if a.is_floating_point():
@@ -51,6 +61,24 @@ def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relat
     return Relation.PART if theirs_stands_out else Relation.SAME
 
 
+def are_identical(ours: Tensor, theirs: Tensor) -> bool:
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    return all(torch.equal(_bits(a), _bits(b)) for a, b in _in_pieces(theirs.device, ours, theirs))
+
+
+def gap(ours: Tensor, theirs: Tensor, allowed: float) -> Gap:
+    """Measure how far apart two tensors are."""
+    pairs = ((a.double(), b.double()) for a, b in _in_pieces(theirs.device, ours, theirs))
+    return _gap_of(pairs, allowed if ours.dtype.to_real().is_floating_point else 0)
+
+
+def second_difference(low: Tensor, middle: Tensor, high: Tensor) -> Gap:
+    """Measure `low + high - 2 * middle`, which is zero if the three lie on a line."""
+    triples = _in_pieces(high.device, low, middle, high)
+    return _gap_of(((a.double() + c.double(), 2 * b.double()) for a, b, c in triples), 0)
+
+
 @cache
 def warm_up(where: torch.device, dtypes: frozenset[torch.dtype]) -> None:
     """Load the kernels that comparisons use."""
@@ -59,6 +87,28 @@ def warm_up(where: torch.device, dtypes: frozenset[torch.dtype]) -> None:
     for dtype in dtypes & TOLERANCES.keys():
         zeros = sample.view(dtype)
         relate(zeros, zeros, zeros, allowed=0)
+
+
+def _in_pieces(where: torch.device, *tensors: Tensor) -> Iterator[list[Tensor]]:
+    """Cut tensors of one shape into real pieces, whose temporaries fit on the device."""
+    room = free_bytes(where, PIECE_ELEMENTS * PIECE_BYTES_PER_ELEMENT)
+    limit = int(max(min(room / PIECE_BYTES_PER_ELEMENT, PIECE_ELEMENTS), 2**14))
+    views = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
+    for parts in zip(*(pieces(view, limit) for view in views), strict=True):
+        yield [part.to(where) for part in parts]
+
+
+def _gap_of(pairs: Iterable[tuple[Tensor, Tensor]], allowed: float) -> Gap:
+    elements, beyond, largest, squares, largest_value = 0, 0, 0.0, 0.0, 0.0
+    for a, b in pairs:
+        is_equal = (a == b) | (a.isnan() & b.isnan())
+        apart = (a - b).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(is_equal, 0)
+        elements += a.numel()
+        beyond += int((~is_equal & ~_close(a, b, torch.ones_like(is_equal), allowed)).sum())
+        largest, squares = max(largest, float(apart.max())), squares + float(apart.square_().sum())
+        size = torch.minimum(a.abs(), b.abs()).nan_to_num_(0, 0)
+        largest_value = max(largest_value, float(size.max()))
+    return Gap(elements, beyond, largest, math.sqrt(squares / elements), largest_value)
 
 
 def _close(a: Tensor, b: Tensor, written: Tensor, allowed: float) -> Tensor:

@@ -13,6 +13,7 @@ from tilewright._core.search.search import SAMPLE_OVERHEAD_US
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import UNREADABLE, card_name
 from tilewright._core.trial import Status, Trial
+from tilewright._explain.search import Search, search_of
 from tilewright.ops._framework.registry import problem_of, subject_of, summary_of, task_for_problem
 
 
@@ -28,6 +29,7 @@ class Finding:
     timing_s: float
     rejections: Counter[tuple[str, str]]  # by status and reason
     is_disputed: bool
+    search: Search | None  # for a user's kernel
     # The rest is known only for an op of this release.
     device: Device | None = None
     precision: str = ""
@@ -72,7 +74,10 @@ def _finding(entry: Entry, best: Trial, counted: set[tuple[object, ...]]) -> Fin
         sum(us + SAMPLE_OVERHEAD_US for trial in trials for us in trial.samples_us) / 1e6,
         Counter((t.status.value, t.reason) for t in trials if t.status is not Status.OK),
         bool(entry.disputed),
+        search_of(entry),
     )
+    if search := finding.search:
+        finding.roofline_share = max(search.bandwidth_share or 0, search.math_share or 0) or None
     with suppress(*UNREADABLE, AttributeError, ArithmeticError, IndexError):
         _add_model(finding, entry, [t for t in timed if t.candidate.backend == "triton"])
     return finding

@@ -14,7 +14,7 @@ from tilewright._core.search import buckets
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.store.bundle import open_bundle
 from tilewright._core.store.entry import Entry, Scope
-from tilewright._core.store.folder import UNREADABLE, platform_of
+from tilewright._core.store.folder import UNREADABLE, holds_on
 from tilewright._core.trial import CandidateError, PatchError
 from tilewright._gpu import program
 from tilewright._gpu.pool import POOL
@@ -42,16 +42,18 @@ def warm_up() -> None:
     `frozen` mode. A bundle that cannot be read raises here, whatever the mode.
     """
     config, where = settings.current(), current_gpu() or torch.device("cpu")
-    entries = [*open_bundle(config.bundle)] if config.bundle else [*policy.open_store().entries()]
+    shipped = [entry for path in config.bundle for entry in open_bundle(path)]
+    entries = shipped if config.bundle else [*policy.open_store().entries()]
     if (device := probe(where)) is None:
         return
     if not device.interpreted:
         POOL.start()
     here = platform_key(device)
-    ours = [entry for entry in entries if platform_of(entry.key) == here]
+    ours = [entry for entry in entries if holds_on(entry.key, here)]
     if config.bundle and not ours:
         builds = f"Triton {here['triton'].partition('+')[0]} and torch {here['torch']}"
-        logger.warning("%s has no result for %s with %s", config.bundle, device.name, builds)
+        named = " or ".join(map(str, config.bundle))
+        logger.warning("%s has no result for %s with %s", named, device.name, builds)
     plans = []
     with settings.overriding(mode="frozen"), policy.repeatable_model(must_repeat=False):
         for plan in plans_of(ours, device):

@@ -46,6 +46,7 @@ REACHES_OUT = re.compile(r"tt\.print|isVolatile = true|pure = false|tt\.atomic_\
 class Access:
     reads: bool = True
     writes: bool = True
+    reads_back: bool = False  # a load follows a store
 
 
 @dataclass(frozen=True)
@@ -92,18 +93,23 @@ class _Flow:
         function = module.get_function(module.get_entry_func_name())
         self._parameters = _pointers(map(function.args, range(function.get_num_args())))
         self._links: dict[Hashable, set[Hashable]] = defaultdict(set)
-        self._read: list[Hashable] = []
-        self._written: list[Hashable] = []
+        self._steps: list[tuple[list[Hashable], Access]] = []  # in the program's order
         self._blocks: set[int] = set()
         self._has_atomics = self._casts_pointers = False
         module.walk(self._visit)
 
     def effects(self) -> Effects:
-        read, written = self._reach(self._read), self._reach(self._written)
-        *arguments, indirect = (
-            Access(root in read, root in written) for root in (*self._parameters, FROM_INTEGERS)
-        )
+        *arguments, indirect = map(self._access_through, (*self._parameters, FROM_INTEGERS))
         return Effects(tuple(arguments), indirect, self._has_atomics, self._casts_pointers)
+
+    def _access_through(self, root: Hashable) -> Access:
+        pointers = self._reach([root])
+        reads = writes = reads_back = False
+        for operands, step in self._steps:
+            if not pointers.isdisjoint(operands):
+                reads_back |= writes and not step.writes
+                reads, writes = reads or step.reads, writes or step.writes
+        return Access(reads, writes, reads_back)
 
     def _visit(self, op: Any) -> None:
         name, block = op.get_name(), op.get_block()
@@ -123,8 +129,8 @@ class _Flow:
             self._merge([*operands, *results])
         else:
             self._merge([FROM_INTEGERS, *results])
-            self._read += operands * (name not in WRITERS)
-            self._written += operands * (name not in READERS)
+            if operands:
+                self._steps.append((operands, Access(name not in WRITERS, name not in READERS)))
             self._has_atomics |= "atomic" in name or name == "tt.descriptor_reduce"
             self._casts_pointers |= name == "tt.ptr_to_int"
 

@@ -1,5 +1,6 @@
 """Tries a tunable's candidates on the card, in the order in which they finish compiling."""
 
+import logging
 import time
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
@@ -17,7 +18,7 @@ from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.snapshot import is_alive
-from tilewright._tuner.check import CannotCheckError
+from tilewright._tuner.check import CannotCheckError, SameBits
 from tilewright._tuner.isolation import Quarantine, can_isolate, shared_quarantine
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.progress import Progress
@@ -25,6 +26,8 @@ from tilewright._tuner.tunable import Build, NotCompiledError, Runner, Tunable, 
 
 if TYPE_CHECKING:
     from tilewright._tuner.launch import KernelLaunch
+
+logger = logging.getLogger("tilewright")
 
 POLL_S = 0.05
 ROOMY_BUDGET_S = 20  # has room for the seconds in which another process starts
@@ -66,7 +69,9 @@ class Bench:
         self.stopwatch = tunable.stopwatch(self._memory)
         self.failures = Failures()
         self.waits_for_all = tunable.waits_for_all
-        self.skips_duplicates = True
+        self._skips_duplicates = True
+        self._same_bits: SameBits | None = None
+        self.distrusts_all = False  # so each first launch is isolated, where that is possible
         self.trusted: Collection[Candidate] = ()  # earlier winners, which have passed the check
         self.is_disputed = False  # the last candidate checked has no majority for its result
 
@@ -74,7 +79,7 @@ class Bench:
         with ExitStack() as stack:
             stack.callback(self._quarantine.close)
             self._tunable.protect(stack.enter_context(self._memory))
-            if self._tunable.options.isolate:
+            if self._tunable.options.isolate or self.distrusts_all:
                 self._quarantine.start()  # which takes seconds, that hide behind the compiling
             self._exits = stack.pop_all()
         return self
@@ -106,8 +111,25 @@ class Bench:
         if self.checker.needs_every_result and candidate not in self.trusted:
             for _ in self.prepare(working(self._trials, self._trials)):
                 pass
-        fault, self.is_disputed = self.checker.check(candidate)
+        fault, self.is_disputed, _ = self.checker.check(candidate)
         return fault
+
+    def leave_nothing_out(self) -> None:
+        """Try every candidate that is asked for, so that no compile time changes the outcome."""
+        self.waits_for_all, self._skips_duplicates, self._deadline = True, False, inf
+
+    def insist_on_bits_of(self, first: Candidate) -> None:
+        """Pass over every candidate, tried or still to come, whose bits are not this one's."""
+        self._same_bits = SameBits(self._memory, self._runs, self._tunable.options.scratch, first)
+        if not self._same_bits.repeats():
+            logger.warning(
+                "%s: bitwise cannot hold, as %s gives other bits in each run. Atomics do that",
+                self._tunable,
+                first,
+            )
+        for candidate in working(self._ready - {first}, self._trials):
+            if reason := self._same_bits.objection(candidate):
+                self._trials[candidate] = Trial(candidate, Status.SKIPPED, reason)
 
     def _start(self, candidates: list[Candidate]) -> dict[Candidate, Build]:
         builds = {c: self._early_builds.pop(c) for c in candidates if c in self._early_builds}
@@ -170,6 +192,8 @@ class Bench:
         if fault:
             return Trial(candidate, Status.WRONG, fault)
         del outcome  # so that the timing has its memory
+        if self._same_bits and (reason := self._same_bits.objection(candidate)):
+            return Trial(candidate, Status.SKIPPED, reason)
         samples_us = self.stopwatch.add(candidate, runner.run, self._trials.get(candidate))
         self._ready.add(candidate)
         compile_s = sum(runner.compile_times_s)
@@ -177,7 +201,7 @@ class Bench:
 
     def _original_of(self, candidate: Candidate, runner: Runner) -> Candidate | None:
         """Find an earlier candidate that launches the same binary in the same way."""
-        if runner.identity is None or not self.skips_duplicates or candidate in self._trials:
+        if runner.identity is None or not self._skips_duplicates or candidate in self._trials:
             return None
         original = self._by_identity.get(runner.identity)
         if original in self._ready and self.stopwatch.times_the_gpu:
@@ -191,7 +215,7 @@ class Bench:
             self._quarantine.try_out(launch, is_fenced=True)
         elif self._tunable.options.isolate and candidate not in self._trials:
             self._quarantine.try_out(launch)
-        elif candidate in self._journal.suspects and can_isolate(launch):
+        elif (self.distrusts_all or candidate in self._journal.suspects) and can_isolate(launch):
             try:
                 self._quarantine.try_out(launch)
             except CandidateError as error:

@@ -1,11 +1,8 @@
 """Checks a candidate's results against a reference, or against the other candidates' results."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from types import ModuleType
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,13 +10,20 @@ from tilewright._core.errors import ArgumentError
 from tilewright._core.search.agreement import Finding, Relation, overall, vote
 from tilewright._core.trial import Candidate, CandidateError, Status
 from tilewright._gpu import closeness
+from tilewright._gpu.closeness import Gap
 from tilewright._gpu.snapshot import digest, extent_of, spare_copy
-from tilewright._torch.tensors import tree_leaves
+from tilewright._tuner import rounding
 from tilewright._tuner.memory import GuardedRun, Memory, Outcome, Output
 from tilewright._tuner.options import Options
-
-# Each tensor under its place: its position among those returned, or the output that it is.
-Results = dict[int | Output, Tensor]
+from tilewright._tuner.results import (
+    Place,
+    Results,
+    copies,
+    digest_of,
+    has_tensors,
+    name_of,
+    tensors_returned,
+)
 
 
 class CannotCheckError(ArgumentError):
@@ -48,6 +52,10 @@ class Checker:
         """Decide whether the fastest candidate may win."""
         return Finding()
 
+    def agrees(self, candidate: Candidate, winner: Candidate) -> bool | None:
+        """Whether a candidate that has passed `record` gives the winner's result, if known."""
+        return True
+
     def results_differ(self) -> bool:
         return False
 
@@ -70,6 +78,8 @@ def checker_for(
 class _Comparison(Checker):
     """Compares all that a run returns or writes, allowing for rounding."""
 
+    allows_reuse = False  # of an input as scratch space, by some candidates only
+
     def __init__(
         self, memory: Memory, runs: Mapping[Candidate, GuardedRun], scratch: Collection[Any]
     ) -> None:
@@ -89,7 +99,8 @@ class _Comparison(Checker):
     def _results(self, outcome: Outcome) -> Results:
         results: Results = dict(enumerate(tensors_returned(outcome.returned)))
         results.update({o: o.tensor for o in outcome.outputs if not self._is_scratch(o)})
-        return results
+        reused = self._memory.reused_inputs() if self.allows_reuse else set()
+        return {place: t for place, t in results.items() if place not in reused} or results
 
     def _is_scratch(self, output: Output) -> bool:
         """A kernel's scratch space is named, and a function's is given as tensors."""
@@ -103,27 +114,46 @@ class _Comparison(Checker):
                 return True
         return False
 
-    def _relate_all(self, kept: Results, live: Results) -> Relation:
+    def _relate_each(self, kept: Results, live: Results) -> dict[Place, Relation]:
         for place in live.keys() - kept.keys():
             if isinstance(place, Output):  # which the run that is kept has never written
                 kept[place] = self._memory.start_of(place.tensor)
         if kept.keys() != live.keys():
-            return Relation.DIFFERENT
-        return overall(self._relate(kept[place], live[place]) for place in live)
+            return dict.fromkeys(kept.keys() ^ live.keys(), Relation.DIFFERENT)
+        return {place: self._relate(kept[place], live[place]) for place in live}
 
     def _relate(self, kept: Tensor, live: Tensor) -> Relation:
         if (kept.shape, kept.dtype) != (live.shape, live.dtype):
             return Relation.DIFFERENT
+        return closeness.relate(kept, live, self._memory.start_of(live), self._tolerance(live))
+
+    def _gap(self, kept: Tensor | None, live: Tensor | None) -> Gap | None:
+        """Measure a difference, unless it is one of shape or type."""
+        if kept is None or live is None or (kept.shape, kept.dtype) != (live.shape, live.dtype):
+            return None
+        return closeness.gap(kept, live, self._tolerance(live))
+
+    def _tolerance(self, live: Tensor) -> float:
         memory, dtype = self._memory, live.dtype.to_real()
         floats = [each for each in (dtype, *memory.dtypes) if each.is_floating_point]
-        allowed = closeness.tolerance(dtype, floats or [torch.float64], memory.has_atomics)
-        return closeness.relate(kept, live, memory.start_of(live), allowed)
+        return closeness.tolerance(dtype, floats or [torch.float64], memory.has_atomics)
+
+    def _are_telling(self, results: Results) -> bool:
+        """Whether every output has a value that another way of computing would hardly hit on."""
+        found = []
+        for place, live in results.items():
+            # Without a kernel's IR, its inputs pass for outputs.
+            if isinstance(place, Output) and not place.is_certain and place.region.is_unchanged():
+                continue
+            start = self._memory.start_of(live).to(live.device)
+            found.append(bool(((live != start) & (live != 0) & (live == live)).any()))
+        return bool(found) and all(found)
 
 
 class ByAgreement(_Comparison):
     """Lets the candidates vote. Those whose results have equal digests need no comparing."""
 
-    needs_every_result = True
+    needs_every_result = allows_reuse = True
 
     def __init__(
         self,
@@ -136,13 +166,19 @@ class ByAgreement(_Comparison):
         self._layout_of = layout_of
         self._digests: dict[Candidate, Hashable] = {}
         self._relations: dict[tuple[Hashable, Hashable], Relation] = {}
+        self._gaps: dict[tuple[Hashable, Hashable], dict[Place, Gap | None]] = {}
+        self._noises: dict[Hashable, dict[Place, Gap]] = {}  # by digest
         self._kept: tuple[Candidate, Results] | None = None
+        self._reused: set[Output] = set()
+        self._has_poisoned = False
 
     def record(self, candidate: Candidate, outcome: Outcome) -> None:
         results = self._results(self._with_poison(candidate, outcome))
+        if self._memory.reused_inputs() != self._reused:  # which no longer count
+            self._reused, self._relations, self._kept = self._memory.reused_inputs(), {}, None
         regions = dict.fromkeys(place.region for place in results if isinstance(place, Output))
         written = [digest(region.live) for region in regions]
-        returned = [_digest_of(results[place]) for place in results if isinstance(place, int)]
+        returned = [digest_of(results[place]) for place in results if isinstance(place, int)]
         self._digests[candidate] = (tuple(written), tuple(returned))
 
     def record_duplicate(self, candidate: Candidate, original: Candidate) -> None:
@@ -152,7 +188,22 @@ class ByAgreement(_Comparison):
         self._digests.pop(candidate, None)
 
     def check(self, leader: Candidate) -> Finding:
-        return vote(leader, self._digests, self._layout_of, self._compare)
+        finding = vote(leader, self._digests, self._layout_of, self._compare)
+        if finding.fault and finding.rival:
+            difference = self.difference(leader, finding.rival)
+            return finding._replace(fault=f"{finding.fault}: {difference}")
+        return finding
+
+    def agrees(self, candidate: Candidate, winner: Candidate) -> bool | None:
+        if candidate not in self._digests or winner not in self._digests:
+            return None
+        return self._compare(winner, candidate) is Relation.SAME
+
+    def difference(self, ours: Candidate, theirs: Candidate) -> str:
+        """Say in which tensors two candidates' results differ, and by how much."""
+        self._compare(ours, theirs)
+        gaps = self._gaps[self._digests[ours], self._digests[theirs]]
+        return "; ".join(_describe(place, gap) for place, gap in gaps.items())
 
     def results_differ(self) -> bool:
         distinct = list({digest: c for c, digest in self._digests.items()}.values())
@@ -169,8 +220,39 @@ class ByAgreement(_Comparison):
     def _run_both(self, ours: Candidate, theirs: Candidate) -> Relation:
         if self._kept is None or self._kept[0] != ours:
             self._kept = None  # so that there is one copy at a time
-            self._kept = (ours, _copies(self._results(self._memory.run(self._runs[ours]))))
-        return self._relate_all(self._kept[1], self._results(self._memory.run(self._runs[theirs])))
+            self._kept = (ours, copies(self._results(self._memory.run(self._runs[ours]))))
+        kept, live = self._kept[1], self._results(self._memory.run(self._runs[theirs]))
+        relations = self._relate_each(kept, live)
+        if {Relation.PART, Relation.WHOLE} & set(relations.values()) and not self._has_poisoned:
+            # A right value looks unwritten in a buffer that held it already.
+            self._memory.poison_outputs()
+            self._has_poisoned, self._kept = True, None
+            del kept, live
+            return self._run_both(ours, theirs)
+        gaps = self._gaps[self._digests[ours], self._digests[theirs]] = {
+            place: self._gap(kept.get(place), live.get(place))
+            for place, relation in relations.items()
+            if relation is not Relation.SAME
+        }
+        del live
+        if {relations[place] for place in gaps} == {Relation.DIFFERENT} and all(
+            self._is_rounding(gaps, candidate) for candidate in (ours, theirs)
+        ):
+            return Relation.SAME
+        return overall(relations.values())
+
+    def _is_rounding(self, gaps: dict[Place, Gap | None], candidate: Candidate) -> bool:
+        """Whether a candidate's own rounding errors are as large as these differences."""
+        measured = {place: gap for place, gap in gaps.items() if gap and rounding.is_small(gap)}
+        if len(measured) < len(gaps):
+            return False
+        result = self._digests[candidate]
+        if result not in self._noises:
+            self._noises[result] = rounding.noise(
+                self._memory, self._runs[candidate], self._results
+            )
+        noise = self._noises[result]
+        return all(p in noise and rounding.explains(noise[p], gap) for p, gap in measured.items())
 
 
 class ByAuthor(_Comparison):
@@ -197,24 +279,47 @@ class ByAuthor(_Comparison):
         if self._expected is None:
             self._memory.poison_outputs()
             results = self._results(self._memory.run(self._reference()))
-            self._expected, self._is_telling = _copies(results), self._are_telling(results)
+            self._expected, self._is_telling = copies(results), self._are_telling(results)
             outcome = self._memory.run(self._runs[candidate])
         if self._changes_tile(candidate) and not self._is_telling:
             raise CandidateError(Status.SKIPPED, "outputs of zeros or NaNs cannot prove a tile")
-        if self._relate_all(self._expected, self._results(outcome)) is not Relation.SAME:
+        relations = self._relate_each(self._expected, self._results(outcome))
+        if overall(relations.values()) is not Relation.SAME:
             return "its results differ from those of the author's config"
         return None
 
-    def _are_telling(self, results: Results) -> bool:
-        """Whether every output has a value that a wrong tile would hardly hit on as well."""
-        found = []
-        for place, live in results.items():
-            # Without a kernel's IR, its inputs pass for outputs.
-            if isinstance(place, Output) and not place.is_certain and place.region.is_unchanged():
-                continue
-            start = self._memory.start_of(live).to(live.device)
-            found.append(bool(((live != start) & (live != 0) & (live == live)).any()))
-        return bool(found) and all(found)
+
+class SameBits(_Comparison):
+    """Compares candidates with the first that has worked, and allows for no rounding."""
+
+    allows_reuse = True
+
+    def __init__(
+        self,
+        memory: Memory,
+        runs: Mapping[Candidate, GuardedRun],
+        scratch: Collection[Any],
+        first: Candidate,
+    ) -> None:
+        super().__init__(memory, runs, scratch)
+        self._first = first
+        results = self._results(memory.run(runs[first]))
+        self._expected, self._is_telling = copies(results), self._are_telling(results)
+
+    def repeats(self) -> bool:
+        """Whether the first candidate gives its own bits again."""
+        return self._matches(self._first)
+
+    def objection(self, candidate: Candidate) -> str | None:
+        if not self._is_telling:
+            return "bitwise: outputs of zeros or NaNs cannot show that it has the same bits"
+        return None if self._matches(candidate) else f"bitwise: its bits are not {self._first}'s"
+
+    def _matches(self, candidate: Candidate) -> bool:
+        live = self._results(self._memory.run(self._runs[candidate]))
+        return live.keys() == self._expected.keys() and all(
+            closeness.are_identical(self._expected[place], live[place]) for place in live
+        )
 
 
 class ByReference(_Comparison):
@@ -241,9 +346,9 @@ class ByReference(_Comparison):
             return f"it returns the shapes {_returned_shapes(results)}, and the reference {wanted}"
         for place, expected in self._expected.items():
             live = results[place]
-            if self._relate(expected.to(live.dtype), live) is not Relation.SAME:
-                name = place.name if isinstance(place, Output) else f"output {place}"
-                return f"{name} differs from the reference"
+            expected = expected.to(live.dtype)
+            if self._relate(expected, live) is not Relation.SAME:
+                return _describe(place, self._gap(expected, live), " from the reference")
         return None
 
     def _expect(self, first: Outcome) -> Results:
@@ -260,44 +365,14 @@ class ByReference(_Comparison):
         if not has_tensors(outcome.returned):
             if not outputs and not returned:
                 raise CannotCheckError("verify must return the tensors that are right")
-            return _copies(returned | {output: output.tensor for output in outputs})
+            return copies(returned | {output: output.tensor for output in outputs})
         if has_tensors(first.returned):
-            return _copies(dict(returned.items()))
+            return copies(dict(returned.items()))
         return _as_outputs(outcome.returned, outputs, changed)
 
 
-def tensors_returned(value: Any) -> list[Tensor]:
-    """List the tensors, arrays and numbers in what a function has returned, each as a tensor."""
-    leaves = _leaves(value, seen=set())
-    return [x.detach() if isinstance(x, Tensor) else torch.as_tensor(np.array(x)) for x in leaves]
-
-
-def has_tensors(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor | np.ndarray) for leaf in _leaves(value, seen=set()))
-
-
-def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Walk containers, dataclasses and the attributes of other objects."""
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, np.ndarray | np.generic):
-            if leaf.dtype.kind in "biufc":
-                yield np.asarray(leaf)
-        elif isinstance(leaf, Tensor | int | float):
-            yield leaf
-        elif id(leaf) not in seen and not isinstance(leaf, type | ModuleType):
-            seen.add(id(leaf))
-            yield from _leaves(_contents(leaf), seen)
-
-
-def _contents(holder: Any) -> list[Any]:
-    if isinstance(holder, Mapping):
-        return list(holder.values())
-    if isinstance(holder, list | tuple):
-        return list(holder)
-    if dataclasses.is_dataclass(holder):
-        return [getattr(holder, field.name, None) for field in dataclasses.fields(holder)]
-    slots = [getattr(holder, name, None) for name in getattr(type(holder), "__slots__", ())]
-    return [*getattr(holder, "__dict__", {}).values(), *slots]
+def _describe(place: Place, gap: Gap | None, other: str = "") -> str:
+    return f"{name_of(place)} differs{other} {gap or 'in its shape or type'}"
 
 
 def _as_outputs(returned: Any, outputs: list[Output], changed: list[Output]) -> Results:
@@ -329,14 +404,3 @@ def _shaped_as(output: Output, value: Tensor) -> Tensor:
 
 def _returned_shapes(results: Results) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for place, tensor in results.items() if isinstance(place, int)]
-
-
-def _copies(results: Mapping[Any, Tensor]) -> Results:
-    return {place: spare_copy(tensor) for place, tensor in results.items()}
-
-
-def _digest_of(tensor: Tensor) -> Hashable:
-    if not tensor.numel():
-        return tensor.shape
-    flat = spare_copy(tensor).contiguous().view(-1)
-    return tensor.shape, digest(flat.view(torch.uint8))

@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tilewright._core.trial import CandidateError, Status
+from tilewright._core.trial import HUNG, CandidateError, Status
 from tilewright._gpu.capacity import free_bytes
 from tilewright._gpu.fence import Fences
 from tilewright._gpu.snapshot import digest, is_alive
@@ -200,7 +200,7 @@ def _raise_if_fatal(status: int) -> None:
     if status == OUT_OF_BOUNDS_STATUS:
         raise CandidateError(*OUT_OF_BOUNDS)
     if status == -signal.SIGALRM:
-        raise CandidateError(Status.FATAL, f"still running after {HANG_S} s")
+        raise CandidateError(Status.FATAL, f"{HUNG} {HANG_S} s")
     if status:
         raise CandidateError(Status.FATAL, f"its process ended with status {status}")
 

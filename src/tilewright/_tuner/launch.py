@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from tilewright._core.launch import leaves, map_leaves
 from tilewright._gpu.pointer_tables import CannotRestoreError, pointed_at
 from tilewright._triton.effects import Access, Effects, effects
+from tilewright._triton.flops import dot_flops
 from tilewright._triton.jit import grid_of, pointer_arguments
 from tilewright._triton.launches import Arguments
 
@@ -79,6 +81,18 @@ class KernelLaunch:
         """Whether it is known to reach memory through addresses that it gets as integers."""
         return bool(self.effects and (self.effects.indirect.reads or self.effects.indirect.writes))
 
+    def moved_bytes(self) -> int:
+        """Count one pass over each tensor for a read, and one for a write. Without IR, it is 0."""
+        if not self.effects or self.follows_addresses:
+            return 0
+        read = {_span(tensor) for _, tensor, access in self.tensors if access.reads}
+        written = {_span(tensor) for _, tensor, access in self.tensors if access.writes}
+        return sum(size for _, size in [*read, *written])
+
+    def flops(self) -> dict[str, float]:
+        ir = self.compiled.asm.get("ttir", "") if self.compiled else ""
+        return dot_flops(ir, self.values, self.grid)
+
     def behind_addresses(self, where: torch.device) -> list[Tensor]:
         """Find the allocations that it may write through such addresses."""
         found = self.effects
@@ -88,6 +102,12 @@ class KernelLaunch:
         if found and not blocks and not found.casts_pointers:
             raise CannotRestoreError("it writes through addresses that lead to no PyTorch tensor")
         return blocks
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Give a tensor's address, and its bytes without those that a broadcast repeats."""
+    extents = (n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return tensor.data_ptr(), prod(extents) * tensor.element_size()
 
 
 def tensor_of(value: Any) -> Tensor | None:

@@ -17,7 +17,7 @@ from tilewright._core.patches import LOST_KERNELS
 from tilewright._core.search.search import Trials, first_right, search, working
 from tilewright._core.store.entry import Entry, candidate_to_json
 from tilewright._core.store.journal import Journal, JournalledTrials, is_suspect
-from tilewright._core.trial import CONDEMNED, Candidate, Status, Trial
+from tilewright._core.trial import CONDEMNED, Candidate, Status, Trial, config_name
 from tilewright._tuner.bench import Bench
 from tilewright._tuner.tunable import Build, Choice, SearchStart, Tunable
 from tilewright._tuner.winners import DETERMINISTIC, Winners
@@ -48,12 +48,16 @@ def measure(
                     journal.discard()  # the fault is likelier the caller's than every candidate's
                 raise bench.failures.common_error(len(trials)) or error from error.__cause__
             is_disputed = bench.is_disputed
+            if tunable.signature():
+                _note_agreement(tunable, bench, trials, winner.candidate)
+        timed_call = tunable.timed_call(winner.candidate)
 
         def publish(latest: Entry) -> Entry:
             rival = latest.winners.get(scope)
             if rival and (rival == turned_down or not tunable.space.admits(rival)):
                 del latest.winners[scope]
-            return latest.merged(trials, scope, winner.candidate, is_disputed)
+            merged = latest.merged(trials, scope, winner.candidate, is_disputed)
+            return replace(merged, timed_call=timed_call or merged.timed_call)
 
         winners.save(publish)
         journal.discard()
@@ -99,18 +103,31 @@ def _race_until_nothing_is_lost(
 
 def _race(tunable: Tunable, bench: Bench, start: SearchStart, trials: Trials) -> Trial:
     space = tunable.space
-    if start.effort == DETERMINISTIC:
-        bench.skips_duplicates = False  # which of two is skipped depends on which compiled first
+    if start.effort == DETERMINISTIC or tunable.is_bitwise:
+        bench.leave_nothing_out()
         order = [estimate.candidate for estimate in space.seeds()]
         size = tunable.options.untimed_batch(len(order))
-        return first_right((order[i : i + size] for i in range(0, len(order), size)), bench, trials)
+        batches = (order[i : i + size] for i in range(0, len(order), size))
+        first = first_right(batches, bench, trials)
+        if start.effort == DETERMINISTIC:
+            return first
+        bench.insist_on_bits_of(first.candidate)
     guide = space.guide(replace(start, results_differ=bench.checker.results_differ))
     return search(guide, bench, bench.stopwatch.final(start.effort), trials, guide.handicaps)
 
 
+def _note_agreement(tunable: Tunable, bench: Bench, trials: Trials, winner: Candidate) -> None:
+    """Keep what the check has shown of the losers, as an export may ship one that is as fast."""
+    for candidate in working(trials, trials):
+        agrees = bench.checker.agrees(candidate, winner)
+        if agrees is not None:
+            is_new_tile = tunable.changes_tile(candidate)
+            trials[candidate] = replace(trials[candidate], agrees=agrees, changes_tile=is_new_tile)
+
+
 def note_gain(tunable: Tunable, choice: Choice) -> None:
     """Tell the summary what runs a problem, beside PyTorch's own or the config it started from."""
-    gain, trials = Gain(str(choice.candidate).removeprefix("config ")), choice.trials
+    gain, trials = Gain(config_name(choice.candidate)), choice.trials
     if choice.source != "predicted":
         rivals, before = [c for c in trials if c.backend == "torch"], "PyTorch's"
         if tunable.is_optional:

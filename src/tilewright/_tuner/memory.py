@@ -33,6 +33,7 @@ COPIES_TO_PROBE = 3
 
 GuardedRun = Callable[["Memory"], Any]
 BeforeLaunch = Callable[["KernelLaunch"], None]
+Send = Callable[["KernelLaunch"], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,8 @@ class Memory:
         self._poisoned: list[Region] = []
         self._declared: set[int] = set()  # storages, by their addresses, as below
         self._allocated_earlier: set[int] = set()
+        self._only_read: set[int] = set()  # by some whole run, as its kernels' IR shows
+        self._read_back: set[int] = set()  # by some kernel that has written there
         self._outputs: dict[Hashable, Output] = {}
         self._versioned: set[Hashable] = set()
         self._run = _Run()
@@ -118,7 +121,7 @@ class Memory:
         partly_given = {region for region in regions if region.has_surroundings}
         if self._run.probes and partly_given:
             return self._launch_on_copies(launch, partly_given)
-        return launch.run()
+        return self._run.send(launch) if self._run.send else launch.run()
 
     def will_write(self, tensor: Tensor, name: str, is_certain: bool = True) -> Region | None:
         """Save a tensor, unless the run has allocated it itself."""
@@ -146,17 +149,24 @@ class Memory:
     # What the bench and the checker ask for.
 
     def run(
-        self, work: GuardedRun, probes: bool = False, before_launch: BeforeLaunch | None = None
+        self,
+        work: GuardedRun,
+        probes: bool = False,
+        before_launch: BeforeLaunch | None = None,
+        send: Send | None = None,
     ) -> Outcome:
         """Run a candidate from the starting memory.
 
-        Its first run `probes` for writes beside the tensors that its kernels are given.
+        Its first run `probes` for writes beside the tensors that its kernels are given. `send`
+        makes each launch, once its outputs are saved.
         """
-        self._run = _Run(probes, before_launch)
+        self._run = _Run(probes, before_launch, send)
         self.reset()
         try:
             returned = work(self)
             synchronize(self.where)
+            written = {address_of(output.tensor) for output in self._run.written}
+            self._only_read |= self._run.inputs - written
         finally:
             self._end_run()
         return Outcome(returned, self.outputs)
@@ -164,7 +174,7 @@ class Memory:
     def start_again(self) -> None:
         """Go back to the starting memory in the middle of a run, which then counts as two."""
         self._end_run()
-        self._run = _Run(self._run.probes, self._run.before_launch)
+        self._run = _Run(self._run.probes, self._run.before_launch, self._run.send)
         self.reset()
 
     @property
@@ -175,6 +185,14 @@ class Memory:
     @property
     def written_now(self) -> set[Output]:
         return self._run.written
+
+    def reused_inputs(self) -> set[Output]:
+        """Find the inputs that only some candidates use as scratch space.
+
+        Those store to it and load from it again, and another has no store to it in its code.
+        """
+        storages = self._only_read & self._read_back
+        return {output for output in self.outputs if address_of(output.tensor) in storages}
 
     def keep(self, output: Output, value: Tensor) -> None:
         """Make a value the one that an output starts from, and is left with."""
@@ -238,6 +256,10 @@ class Memory:
             self.dtypes.add(tensor.dtype)
             if access.reads:
                 self.will_read(tensor)
+            if access.reads and not access.writes:
+                self._run.inputs.add(address_of(tensor))
+            if access.reads_back:
+                self._read_back.add(address_of(tensor))
         regions = []
         for name, tensor, access in launch.tensors:
             if access.writes:
@@ -288,10 +310,16 @@ class Memory:
 class _Run:
     """What is known of the run in progress. Storages go by their addresses."""
 
-    def __init__(self, probes: bool = False, before_launch: BeforeLaunch | None = None) -> None:
-        self.probes, self.before_launch = probes, before_launch
+    def __init__(
+        self,
+        probes: bool = False,
+        before_launch: BeforeLaunch | None = None,
+        send: Send | None = None,
+    ) -> None:
+        self.probes, self.before_launch, self.send = probes, before_launch, send
         self.allocated: set[int] = set()
         self.read: set[int] = set()
+        self.inputs: set[int] = set()  # that a kernel's IR shows it to read and not write
         self.written: set[Output] = set()
         self.interruption: Exception | None = None
 

@@ -14,6 +14,7 @@ from tilewright._core import settings
 from tilewright._core.store.entry import Entry, Key, Scope
 from tilewright._core.store.folder import Store
 from tilewright._torch.backward import is_in_backward
+from tilewright._tuner.keys import builds_key
 
 if TYPE_CHECKING:
     from tilewright._autotune.kernel import KernelTunable
@@ -21,13 +22,14 @@ if TYPE_CHECKING:
     from tilewright._tuner.tunable import Tunable
 
 DIGEST = re.compile(r"\b[0-9a-f]{16}\b")
+NEWER_FIELDS = {"explored", "bucketed", "bitwise"}  # no old key has one
 
 
 def updated(entry: Entry, tunable: "Tunable", store: Store, is_read_only: bool) -> Entry:
     """Add to an entry what an earlier release has stored for the same call."""
     front: Any = tunable
     if hasattr(tunable, "call") and store.persists:
-        return _with_comments_in_its_key(entry, front, store, is_read_only)
+        return _under_an_old_key(entry, front, store, is_read_only)
     if is_read_only and not entry.winners and entry.key["op"] == "matmul" and is_in_backward():
         return _gradient_in_another_form(front, store) or entry
     return entry
@@ -48,33 +50,34 @@ def recorded_grids(grids: dict[str, Any], tuner: Any) -> dict[str, Any]:
     }
 
 
-# A user's kernel: comments and docstrings used to count as code.
+# A user's kernel: its key used to name torch's version, and comments used to count as code.
 
 
-def _with_comments_in_its_key(
+def _under_an_old_key(
     entry: Entry, kernel: "KernelTunable", store: Store, is_read_only: bool
 ) -> Entry:
-    """Copy a result to today's key, where it outlives an edit to a comment."""
+    """Copy a result to today's key, where it outlives an edit to a comment, and this torch."""
     if store.ships(entry.key) or (entry.winners and not settings.current().bundle):
         return entry
-    if store.is_empty():
+    if store.is_empty() or kernel.key.keys() & NEWER_FIELDS:
         return entry
-    old_key = _old_kernel_key(kernel)
-    is_shipped = store.ships(old_key)  # a bundle overrules the folder
-    old = store.load(old_key)
-    if not old.winners or (entry.winners and not is_shipped):
-        return entry
-    renamed = _renamed(old, kernel)
-    if is_shipped or is_read_only:
-        return entry.overlaid(renamed)
-    return store.update(entry.key, renamed.overlaid)
+    old_keys = [kernel.key | builds_key(), _key_with_comments(kernel)]
+    for old_key in sorted(old_keys, key=store.ships, reverse=True):  # a bundle overrules the folder
+        old, is_shipped = store.load(old_key), store.ships(old_key)
+        if old.winners and (is_shipped or not entry.winners):
+            found = _renamed(old, kernel)
+            if is_shipped or is_read_only:
+                return entry.overlaid(found)
+            return store.update(entry.key, found.overlaid)
+    return entry
 
 
-def _old_kernel_key(kernel: "KernelTunable") -> Key:
+def _key_with_comments(kernel: "KernelTunable") -> Key:
     call, options = kernel.call, kernel.options
     values = {name: _describe(options.bucketed(name, v)) for name, v in call.key_values().items()}
     checks = (options.verify, *sorted(options.scratch))
-    return kernel.key | _old_code_fields(call.tuner, call.jit, checks) | {"arguments": values}
+    fields = _old_code_fields(call.tuner, call.jit, checks) | {"arguments": values}
+    return kernel.key | fields | builds_key()
 
 
 @lru_cache(maxsize=256)
@@ -112,6 +115,7 @@ def _renamed(old: Entry, kernel: "KernelTunable") -> Entry:
         {trial.candidate: trial for trial in trials},
         {new_scope(scope): names.get(c, c) for scope, c in old.winners.items()},
         frozenset(map(new_scope, old.disputed)),
+        old.editions,
     )
 
 

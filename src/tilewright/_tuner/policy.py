@@ -80,7 +80,7 @@ def lookup(tunable: Tunable) -> Choice | None:
 def resolve_for_graph(tunable: Tunable) -> Choice | None:
     """Choose for a call that is only being traced. None leaves the timing to Inductor."""
     choice = lookup(tunable)
-    if choice is None and (may_fall_back() or tunable.must_repeat()):
+    if choice is None and (may_fall_back() or tunable.must_repeat() or tunable.is_bitwise):
         best = predict.guesses(tunable, _winners(tunable))[0]
         return predict.unloaded(best, is_miss=may_fall_back())
     return choice
@@ -278,7 +278,7 @@ def may_time_now(where: torch.device) -> bool:
 
 
 def uses_buckets() -> bool:
-    """Whether similar row counts share a result. A server's do, unless it says otherwise."""
+    """Whether similar sizes share a result. A server's do, unless it says otherwise."""
     asked = settings.current().buckets
     return _mode() == "serve" if asked is None else asked
 

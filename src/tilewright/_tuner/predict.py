@@ -22,7 +22,7 @@ def guesses(tunable: Tunable, winners: Winners) -> Sequence[Estimate]:
 
 def past_winners(tunable: Tunable, winners: Winners) -> dict[Candidate, bool]:
     """List the winners that predict this key's, best first, and whether each is disputed."""
-    if tunable.must_repeat():  # the choice must not depend on what has been timed
+    if tunable.must_repeat() or tunable.is_bitwise:  # no time may decide the bits
         return {}
     entry, backends = winners.entry, tunable.space.scope("default").backends
     found = {c: entry.is_disputed(c) for s, c in entry.winners.items() if s.backends == backends}

@@ -18,7 +18,7 @@ from tilewright._core.launch import Resources
 from tilewright._core.search.neighbour_guide import PastSearch
 from tilewright._core.search.ranking import Estimate
 from tilewright._core.search.search import Guide, Trials
-from tilewright._core.store.entry import Entry, Key, Scope
+from tilewright._core.store.entry import Entry, Key, Scope, Signature, TimedCall
 from tilewright._core.store.folder import Store, call_of
 from tilewright._core.trial import Candidate, Trial
 from tilewright._gpu.pool import Job
@@ -140,6 +140,7 @@ class Tunable(ABC):
     needs_search = True  # or else a prediction is its answer in every mode
     may_search = True
     is_optional = False  # its first seed is right as it is, and a search could only be faster
+    is_bitwise = False  # a candidate may win only if it gives the first working one's bits
     waits_for_all = False  # or else a search gives up slow compilations that are unlikely to win
 
     @abstractmethod
@@ -179,6 +180,18 @@ class Tunable(ABC):
     def must_repeat(self) -> bool:
         """Whether PyTorch has been asked for the same bits in every run, so no time may count."""
         return is_deterministic()
+
+    def changes_tile(self, candidate: Candidate) -> bool:
+        """Whether a candidate is invented, and the user's code sees the change."""
+        return False
+
+    def signature(self) -> Signature | None:
+        """Describe the user's kernel for an export, or return None if this call cannot."""
+        return None
+
+    def timed_call(self, winner: Candidate) -> TimedCall | None:
+        """Describe the call that a search has just timed, where the key does not tell all."""
+        return None
 
     def workload_entry(self) -> dict[str, Any] | None:
         """Describe the problem for `tilewright tune`, or return None if that cannot tune it."""

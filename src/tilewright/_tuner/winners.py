@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright._core.errors import NotTunedError
@@ -10,7 +11,7 @@ from tilewright._core.search.search import Trials
 from tilewright._core.settings import EFFORTS
 from tilewright._core.store import editions
 from tilewright._core.store.difference import UNLIKE, not_tuned
-from tilewright._core.store.entry import Edition, Entry, Key, Scope
+from tilewright._core.store.entry import Edition, Entry, Key, Scope, Signature
 from tilewright._core.store.folder import Store, call_of
 from tilewright._core.store.journal import Journal
 from tilewright._core.store.nearby import NearbyEntries
@@ -108,7 +109,12 @@ class Winners:
 
     def save(self, change: Callable[[Entry], Entry]) -> None:
         """Update the entry. `change` gets it as it is in the store right now."""
-        self.entry = self.store.update(self._key, change, publishes=self._tunable.space.is_whole)
+
+        def signed(latest: Entry) -> Entry:
+            changed = change(latest)
+            return replace(changed, signature=self._signature(changed) or changed.signature)
+
+        self.entry = self.store.update(self._key, signed, publishes=self._tunable.space.is_whole)
         self._note_use(self.entry)
         if self._definition:
             self._definition.nearby(self.store).add(self.entry)
@@ -138,9 +144,21 @@ class Winners:
         return migrate.updated(entry, self._tunable, self.store, self._is_read_only)
 
     def _note_use(self, entry: Entry) -> None:
-        edition = self._definition.edition if self._definition else None
-        if edition and self.store.persists and not self._is_read_only:
-            editions.note_use(self.store, entry, edition)
+        """Record which code has used a result, and how it is declared today."""
+        if not self._definition or not self.store.persists or self._is_read_only:
+            return
+        if self._definition.edition:
+            editions.note_use(self.store, entry, self._definition.edition)
+        signature = self._signature(entry)
+        if signature and signature != entry.signature and not self.store.ships(self._key):
+            self.store.update(self._key, lambda latest: replace(latest, signature=signature))
+
+    def _signature(self, entry: Entry) -> Signature | None:
+        signature, space = self._tunable.signature(), self._tunable.space
+        if signature is None or space.invents:
+            return signature
+        dropped = sorted(str(c) for c in entry.trials if not space.admits(c))
+        return replace(signature, dropped=tuple(dropped))
 
     def _on_other_platforms(self) -> list[tuple[float, Entry]]:
         """List an op's results on other cards and builds. The same chip counts as no distance."""

@@ -12,7 +12,7 @@ from typing import Any
 from tilewright._core import settings
 from tilewright._core.errors import ArgumentError
 from tilewright._core.store import catalogue
-from tilewright._core.store.folder import platform_of
+from tilewright._core.store.folder import holds_on
 from tilewright._gpu.probe import interpreting
 from tilewright._workloads.items import Item
 from tilewright._workloads.job import Row
@@ -140,9 +140,9 @@ class Spread:
     def _introduce(self, seat: _Seat, platform: dict[str, Any]) -> None:
         fresh = _Card(platform, deque(range(len(self._items))))
         seat.card = self._cards.setdefault(json.dumps(platform, sort_keys=True), fresh)
-        sources = filter(None, (self._config.store, self._config.bundle))
+        sources = (self._config.store, *reversed(self._config.bundle))  # a later one overrules
         entries = (entry for source in sources for entry in catalogue.entries(source))
-        seat.actor.learn.remote([r for r in entries if platform_of(r.key) == platform])
+        seat.actor.learn.remote([r for r in entries if holds_on(r.key, platform)])
 
     def _assign(self, seat: _Seat) -> bool:
         """The result is false if there is nothing for the seat, for now."""

@@ -24,7 +24,7 @@ class Worker:
         os.environ["LOCAL_WORLD_SIZE"] = str(neighbours)
         self._folder = TemporaryDirectory(prefix="tilewright-")
         self._root = Path(self._folder.name)
-        self._settings = vars(replace(config, store=self._root, bundle=None))
+        self._settings = vars(replace(config, store=self._root, bundle=()))
         self._sent: dict[Path, tuple[int, int]] = {}
         with settings.overriding(**self._settings):
             self.job = Job(None, interprets=interpreting(), is_bulk=True)

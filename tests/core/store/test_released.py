@@ -69,3 +69,18 @@ def test_a_released_kernels_result_outlives_its_comments_once_it_has_been_used(s
     for comment in ("# A config names", "# one block", "Doubles x", "Returns the right"):
         edit(program, comment, f"{comment} (edited)")
     run_frozen(program, "kernel")
+
+
+def test_a_released_kernels_result_outlives_its_torch_once_it_has_been_used(
+    store, command, tmp_path
+):
+    copy_store("500625e", store)
+    program = TESTS / "released_program.py"
+    assert not run_frozen(program, "kernel", TILEWRIGHT_MODE="tune", TRITON_PRINT_AUTOTUNING="1")
+    assert command(f"cache export {tmp_path}/tuned.jsonl")[0] == 0
+    upgraded = f"import runpy, torch; torch.__version__ = '9.0'; runpy.run_path({str(program)!r})"
+    bundled = {
+        "TILEWRIGHT_BUNDLE": f"{tmp_path}/tuned.jsonl",
+        "TILEWRIGHT_STORE": f"{tmp_path}/new",
+    }
+    run_frozen("-c", f"{upgraded}['kernel']()", **bundled)

@@ -14,6 +14,7 @@ from tilewright._autotune.binding import launch_with
 from tilewright._autotune.explore.explorer import Explorer
 from tilewright._autotune.kernel import KernelDefinition
 from tilewright._autotune.space import LAUNCH_OPTIONS
+from tilewright._core.settings import is_bitwise
 from tilewright._torch.machinery import never_trace
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter, jit
@@ -34,7 +35,7 @@ def launcher(kernel: Any) -> Callable[..., Any]:
             pick = known[key_of(args, kwargs)].settled
         except (KeyError, TypeError):
             pick = None
-        if explorer is not None and not is_deterministic():
+        if explorer is not None and not is_deterministic() and not is_bitwise():
             if pick is None:
                 pick = explorer.pick(DEFAULTS, grid, args, kwargs)
             else:
@@ -67,4 +68,4 @@ def _explorer_of(kernel: Any) -> Explorer | None:
     elif not jit.targets_cuda():  # whose defaults may be others
         return None
     tuner = Autotuner(kernel, kernel.arg_names, [DEFAULTS], [], None, None)
-    return Explorer(tuner, cache(lambda: KernelDefinition(tuner, Options())))
+    return Explorer(tuner, cache(lambda: KernelDefinition(tuner, Options(), is_bare=True)))

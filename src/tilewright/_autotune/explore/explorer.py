@@ -13,6 +13,7 @@ from typing import Any
 from triton.errors import TritonError
 
 from tilewright._autotune.binding import wide_key
+from tilewright._autotune.buckets import shared_if_asked
 from tilewright._autotune.call import Call
 from tilewright._autotune.explore import table
 from tilewright._autotune.explore.kernel import Exploration, sizes_of
@@ -161,8 +162,9 @@ class Explorer:
         try:
             with unobserved(), quiet_assembler(), call.on_its_gpu():
                 tunable = Exploration(call, self._definition(), start)
-                if finalists:
-                    tunable = tunable.at_these_sizes(finalists)
+                tunable = (
+                    tunable.at_these_sizes(finalists) if finalists else shared_if_asked(tunable)
+                )
                 tunable.may_search = self._searches[kind] < MAX_SEARCHES
                 choice = policy.resolve(tunable)
         except Exception as error:  # if the call is at fault, its own launch will say so

@@ -31,7 +31,10 @@ class FunctionExploration(FunctionTunable):
     def load_guess(self, candidate: Candidate) -> None:
         """Take the start on trust: it is the only guess, and the first search has loaded it."""
 
+    def changes_tile(self, candidate: Candidate) -> bool:
+        return self.space.changes_layout(candidate)
+
     def checker(self, memory: Memory, runs: Mapping[Candidate, GuardedRun]) -> Checker:
-        space, start = self.space, self.space.start
+        start = self.space.start
         reference = cache(lambda: self.bind(start, Build()).run_guarded)
-        return ByAuthor(memory, runs, self.options.scratch, start, reference, space.changes_layout)
+        return ByAuthor(memory, runs, self.options.scratch, start, reference, self.changes_tile)

@@ -3,14 +3,11 @@
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from rich.console import Console
-
 from tilewright._autotune.space import Config, ConfigSpace, knobs_of
-from tilewright._core.tables import plain_table
+from tilewright._core.tables import as_text
 from tilewright._core.trial import Status, Trial
 from tilewright._tuner.tunable import Choice
 
-TABLE_WIDTH = 240
 REASON_LENGTH = 100
 
 
@@ -34,10 +31,7 @@ class Result:
         ranked = sorted(
             trials, key=lambda t: (t.config is not self.best, t.status != "ok", t.time_us or inf)
         )
-        console = Console(width=TABLE_WIDTH, color_system=None, force_jupyter=False)
-        with console.capture() as captured:
-            console.print(plain_table([self._cells(trial) for trial in ranked]))
-        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+        return as_text([self._cells(trial) for trial in ranked])
 
     def _cells(self, trial: ConfigTrial) -> dict[str, str]:
         cells = {str(name): str(value) for name, value in knobs_of(trial.config).items()}

@@ -13,25 +13,21 @@ from tilewright._autotune.call import device_at
 from tilewright._autotune.function.calls import Calls
 from tilewright._autotune.function.stopwatch import FunctionStopwatch
 from tilewright._autotune.space import Config, ConfigSpace
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.search.stragglers import likeliest_first
-from tilewright._core.store.entry import Key
+from tilewright._core.store.entry import Key, Signature
 from tilewright._core.trial import Candidate
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.probe import capturing, current_gpu, interpreting
 from tilewright._gpu.timer import Run
 from tilewright._torch.operations import watch_graphs
 from tilewright._triton.launches import can_watch
-from tilewright._tuner.check import (
-    CannotCheckError,
-    Checker,
-    checker_for,
-    has_tensors,
-    tensors_returned,
-)
+from tilewright._tuner.check import CannotCheckError, Checker, checker_for
 from tilewright._tuner.keys import platform_key
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.options import Options
+from tilewright._tuner.results import has_tensors, tensors_returned
 from tilewright._tuner.tunable import Build, NotCompiledError, Runner, Tunable, Urgency
 from tilewright._tuner.winners import Definition
 
@@ -58,6 +54,9 @@ class FunctionTunable(Tunable):
         self.device = device_at(self.where, interpreting())
         self.key = fields | platform_key(self.device)
         self.space = ConfigSpace(configs, configs, options, tries_first=True)
+        self.is_bitwise = settings.is_bitwise()
+        if self.is_bitwise:
+            self.key["bitwise"] = self.space.order_digest()
         self.may_search = can_watch() and watch_graphs()
         self._builder = _builder_of(definition.name, self.device)
         self._has_results = len(configs) == 1 or options.verify is not True
@@ -105,6 +104,9 @@ class FunctionTunable(Tunable):
 
     def stopwatch(self, memory: Memory) -> FunctionStopwatch:
         return FunctionStopwatch(self.device, self.where, memory.reset_for_timing)
+
+    def signature(self) -> Signature:
+        return Signature(obstacle=self.space.obstacle_to_export())
 
     def _work(self, candidate: Candidate) -> Run:
         return partial(self._function, self.space.config(candidate))

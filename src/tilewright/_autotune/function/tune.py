@@ -15,14 +15,20 @@ from tilewright._autotune.function.tunable import FunctionTunable
 from tilewright._autotune.space import Config
 from tilewright._core.counts import count_miss
 from tilewright._core.errors import ArgumentError
+from tilewright._core.store.folder import entry_id
+from tilewright._gpu.probe import capturing
 from tilewright._triton.quiet import quiet_assembler
 from tilewright._triton.source import describe, digest, edition_of, launched_digest, source_digest
+from tilewright._tuner import audit
 from tilewright._tuner.options import Options
 from tilewright._tuner.policy import resolve
+from tilewright._tuner.tunable import Choice
 from tilewright._tuner.winners import Definition
 
 ADVICE = "Give the tensors that may differ as scratch=[...], or pass a reference as verify="
 PLAIN = (bool, int, float, str, type(None), torch.dtype)
+
+_audits: dict[tuple[str, str], Choice] = {}  # under `tilewright check`
 
 
 def tune(
@@ -69,6 +75,8 @@ def tune(
         explore=explore,
     )
     options.check((), ())
+    if audit.is_on():
+        options = audit.without_limits(options)
     own = _unwrapped(function)
     # A name of the caller's says which functions are the same.
     sources = [launched_digest(function), *([] if name else [source_digest(own)])]
@@ -89,15 +97,30 @@ def tune(
         function, _listed(configs), definition, fields, _tensors(mutates, "mutates"), options
     )
     with quiet_assembler():
-        choice = resolve(tunable)
+        choice = _audited(tunable) if audit.is_on() else resolve(tunable)
     if choice.is_miss:
         count_miss()
     result = result_of(choice, tunable.space)
-    if not explore or choice.source == "predicted" or tunable.must_repeat():
+    if (
+        not options.explore
+        or choice.source == "predicted"
+        or tunable.must_repeat()
+        or tunable.is_bitwise
+    ):
         return result
     exploration = FunctionExploration(tunable, result.best)
     with quiet_assembler():
         return continued(result, result_of(resolve(exploration), exploration.space))
+
+
+def _audited(tunable: FunctionTunable) -> Choice:
+    """Check every config, once for a key."""
+    if not tunable.may_search or capturing(tunable.where):
+        return resolve(tunable)
+    identity = entry_id(tunable.key), tunable.space.order_digest()
+    if identity not in _audits or tunable.private_store:
+        _audits[identity] = audit.audit(tunable)
+    return _audits[identity]
 
 
 def _unwrapped(function: Any) -> Any:

@@ -50,7 +50,8 @@ class StandIn:
     def run(self, *args: Any, stream: int, **kwargs: Any) -> Any:
         autotuner, is_final = self._kernel.autotuner, True
         with _callers_settings(), unobserved():
-            if settings.current().explore is not False and not GENERATED_KERNELS.fault:
+            config = settings.current()
+            if config.explore is not False and not config.bitwise and not GENERATED_KERNELS.fault:
                 self._start_whole_graph()
                 if (tunable := self._tunable) and not kwargs:
                     autotuner, is_final = _choose(tunable.for_launch(args, stream))

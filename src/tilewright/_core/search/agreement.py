@@ -23,6 +23,7 @@ class Finding(NamedTuple):
 
     fault: str | None = None
     is_disputed: bool = False  # results differ, and none has a majority
+    rival: Candidate | None = None  # a config whose result is another
 
 
 Compare = Callable[[Candidate, Candidate], Relation]
@@ -74,7 +75,7 @@ def _by_majority(
     relations = {other: compare(leader, other) for other in weights}
     for other, relation in relations.items():
         if relation is Relation.PART:
-            return Finding(f"it writes only part of what {other} writes")
+            return Finding(f"it writes only part of what {other} writes", rival=other)
     counted = {c: count for c, count in weights.items() if relations[c] is not Relation.WHOLE}
     total = sum(counted.values())
     dissenters = {c: n for c, n in counted.items() if relations[c] is Relation.DIFFERENT}
@@ -88,5 +89,6 @@ def _by_majority(
             rival, lead = other, -lead
     agreeing = sum(n for c, n in dissenters.items() if compare(rival, c) is Relation.SAME)
     if 2 * agreeing > total:
-        return Finding(f"a majority of the configs, such as {rival}, agree on another result")
-    return Finding(is_disputed=True)
+        fault = f"a majority of the configs, such as {rival}, agree on another result"
+        return Finding(fault, rival=rival)
+    return Finding(is_disputed=True, rival=max(dissenters, key=dissenters.__getitem__))

@@ -154,15 +154,21 @@ def _id_of(line: bytes) -> str:
 
 
 class BundledStore(Store):
-    """A bundle overrules the folder, so that all who have it choose alike. It is never written."""
+    """Bundles overrule the folder, so that all who have them choose alike. None is ever written."""
 
     def __init__(
-        self, root: Path, subfolder: str, bundle: Bundle, hides_folder: bool, survives_faults: bool
+        self,
+        root: Path,
+        subfolder: str,
+        bundles: tuple[Bundle, ...],
+        hides_folder: bool,
+        survives_faults: bool,
     ) -> None:
+        """The first of the `bundles` that holds a key decides it."""
         super().__init__(root / subfolder)
-        self._subfolder, self._bundle = subfolder, bundle
+        self._subfolder, self._bundles = subfolder, bundles
         self._hides_folder, self._survives_faults = hides_folder, survives_faults
-        self._find = lru_cache(256)(bundle.find)  # each new size asks for its bucket again
+        self._find = lru_cache(256)(Bundle.find)  # each new size asks for its bucket again
 
     def load(self, key: dict[str, Any]) -> Entry:
         shipped = self._shipped(entry_id(key))
@@ -172,12 +178,14 @@ class BundledStore(Store):
 
     def entries(self) -> Iterator[Entry]:
         yield from super().entries()
-        yield from filter(None, map(self._shipped, self._names()))
+        names = dict.fromkeys(name for bundle in self._bundles for name in self._names(bundle))
+        yield from filter(None, map(self._shipped, names))
 
     def stored_keys(self) -> Iterator[dict[str, Any]]:
         yield from super().stored_keys()
-        if names := self._names():
-            yield from self._bundle.keys_of(names)
+        for bundle in self._bundles:
+            if names := self._names(bundle):
+                yield from bundle.keys_of(names)
 
     def is_empty(self) -> bool:
         return False
@@ -186,16 +194,18 @@ class BundledStore(Store):
         return self._shipped(entry_id(key)) is not None
 
     def platforms(self) -> list[Any]:
-        return super().platforms() + self._bundle.platforms
+        return super().platforms() + [each for b in self._bundles for each in b.platforms]
 
-    def _names(self) -> list[str]:
+    def _names(self, bundle: Bundle) -> list[str]:
         with _reading(self._survives_faults):
-            return [n for n in self._bundle.offsets if n.rpartition("/")[0] == self._subfolder]
+            return [n for n in bundle.offsets if n.rpartition("/")[0] == self._subfolder]
         return []
 
     def _shipped(self, name: str) -> Entry | None:
-        with _reading(self._survives_faults):
-            return self._find(name)
+        for bundle in self._bundles:
+            with _reading(self._survives_faults):
+                if entry := self._find(bundle, name):
+                    return entry
         return None
 
 
@@ -208,10 +218,12 @@ def open_store(
     survives_faults: a fault of the bundle gives one warning and no results, and does not raise.
     """
     subfolder = "" if kernel is None else folder_of(kernel)
-    if config.bundle is not None:
+    bundles = []
+    for path in config.bundle:
         with _reading(survives_faults):
-            bundle = open_bundle(config.bundle)
-            return _bundled(config.store, subfolder, bundle, hides_folder, survives_faults)
+            bundles.append(open_bundle(path))
+    if bundles:
+        return _bundled(config.store, subfolder, tuple(bundles), hides_folder, survives_faults)
     return _plain(config.store / subfolder)
 
 
@@ -241,6 +253,6 @@ def _warn_once(fault: str) -> None:
 _plain, _bundled = lru_cache(None)(Store), lru_cache(None)(BundledStore)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=64)
 def _opened(path: Path, version: object) -> Bundle:
     return Bundle(path)

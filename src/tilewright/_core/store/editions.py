@@ -56,7 +56,7 @@ def replaced_by(root: Path, stored: Iterable[Entry]) -> Callable[[Entry], bool]:
 
 
 def _call(entry: Entry) -> str:
-    return json.dumps(entry.key | {"source": None}, sort_keys=True)
+    return json.dumps(entry.key | {"source": None, "torch": None}, sort_keys=True)
 
 
 def _latest(folder: Path, origin: str) -> str | None:

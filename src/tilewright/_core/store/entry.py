@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from tilewright._core.launch import Resources
@@ -35,12 +35,34 @@ class Edition(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Signature:
+    """What an exported file must know of a user's kernel, as it was when it last ran."""
+
+    tensors: tuple[str, ...] = ()  # their names, in the order in which the call passed them
+    needs: tuple[str, ...] = ()  # for a config to be right: "prune_configs_by" or "pre_hook"
+    dropped: tuple[str, ...] = ()  # configs that have trials, and that the list no longer offers
+    obstacle: str = ""  # why its results cannot be written as plain values
+
+
+@dataclass(frozen=True)
+class TimedCall:
+    """The call that a user's kernel was searched on. Other calls may share its key."""
+
+    arguments: dict[str, Any]  # the key's values, before any bucket
+    largest_bytes: int = 0  # of its tensors
+    moved_bytes: int = 0  # if the winner reads and writes each of them once; 0 if it is not known
+    flops: dict[str, float] = field(default_factory=dict)  # of the winner's dots, by precision
+
+
+@dataclass(frozen=True)
 class Entry:
     key: dict[str, Any]
     trials: dict[Candidate, Trial] = field(default_factory=dict)
     winners: dict[Scope, Candidate] = field(default_factory=dict)
     disputed: frozenset[Scope] = frozenset()  # whose winner has no majority for its result
     editions: frozenset[Edition] = frozenset()  # of the user's code that have used it
+    signature: Signature | None = None
+    timed_call: TimedCall | None = None
 
     def merged(
         self,
@@ -66,8 +88,15 @@ class Entry:
         kept = {
             s for s, c in winners.items() if s in self.disputed and other.winners.get(s, c) == c
         }
-        editions = self.editions | other.editions
-        return Entry(self.key, trials, winners | other.winners, other.disputed | kept, editions)
+        return Entry(
+            self.key,
+            trials,
+            winners | other.winners,
+            other.disputed | kept,
+            self.editions | other.editions,
+            other.signature or self.signature,
+            other.timed_call or self.timed_call,
+        )
 
     def is_disputed(self, candidate: Candidate) -> bool:
         return any(self.winners.get(scope) == candidate for scope in self.disputed)
@@ -97,6 +126,8 @@ class Entry:
             ],
             "trials": [trial_to_json(trial) for trial in self.trials.values()],
             **({"editions": sorted(map(list, self.editions))} if self.editions else {}),
+            **({"signature": asdict(self.signature)} if self.signature else {}),
+            **({"timed_call": asdict(self.timed_call)} if self.timed_call else {}),
         }
 
     @classmethod
@@ -119,7 +150,10 @@ class Entry:
             Edition(_typed(origin, str), _typed(code, str))
             for origin, code in data.get("editions", ())
         )
-        return cls(_typed(data["key"], dict), trials, winners, frozenset(disputed), editions)
+        signature = _signature(data["signature"]) if "signature" in data else None
+        timed_call = _timed_call(data["timed_call"]) if "timed_call" in data else None
+        key = _typed(data["key"], dict)
+        return cls(key, trials, winners, frozenset(disputed), editions, signature, timed_call)
 
 
 def torch_us(trials: Mapping[Candidate, Trial]) -> float | None:
@@ -141,7 +175,22 @@ def trial_to_json(trial: Trial) -> dict[str, Any]:
         "samples_us": [round(x, 3) if x >= 1 else x for x in trial.samples_us],
         "compile_s": round(trial.compile_s, 3),
         "resources": dict(vars(trial.resources)) if trial.resources else None,
+        **({} if trial.agrees is None else {"agrees": trial.agrees}),
+        **({"changes_tile": True} if trial.changes_tile else {}),
     }
+
+
+def _signature(data: Any) -> Signature:
+    tensors, needs, dropped = (
+        tuple(_typed(text, str) for text in data[name]) for name in ("tensors", "needs", "dropped")
+    )
+    return Signature(tensors, needs, dropped, _typed(data["obstacle"], str))
+
+
+def _timed_call(data: Any) -> TimedCall:
+    largest, moved = _typed(data["largest_bytes"], int), _typed(data["moved_bytes"], int)
+    flops = {precision: float(count) for precision, count in _typed(data["flops"], dict).items()}
+    return TimedCall(_typed(data["arguments"], dict), largest, moved, flops)
 
 
 def _candidate(data: Any) -> Candidate:
@@ -165,6 +214,8 @@ def trial_from_json(data: Any) -> Trial:
         samples,
         float(data["compile_s"]),
         Resources(**data["resources"]) if data["resources"] else None,
+        _typed(data["agrees"], bool) if "agrees" in data else None,
+        _typed(data.get("changes_tile", False), bool),
     )
 
 

@@ -83,6 +83,13 @@ def platform_of(key: dict[str, Any]) -> dict[str, Any]:
     return {name: key.get(name) for name in ("device", "triton", "torch")}
 
 
+def holds_on(key: dict[str, Any], platform: dict[str, Any]) -> bool:
+    """Whether a result is for this card and these builds. A user's kernel's is for any torch."""
+    for_any_torch = key.get("op") == "kernel" and "torch" not in key
+    named = platform.keys() - {"torch"} if for_any_torch else platform.keys()
+    return all(key.get(name) == platform[name] for name in named)
+
+
 def call_of(key: Mapping[str, Any]) -> str:
     arguments = ", ".join(f"{name}={value}" for name, value in key["arguments"].items())
     return f"{key['kernel']}({arguments})"
@@ -91,6 +98,10 @@ def call_of(key: Mapping[str, Any]) -> str:
 def card_name(key: dict[str, Any]) -> str:
     card = key.get("device")
     return str(card.get("name") if isinstance(card, dict) else card)
+
+
+def builds_of(key: dict[str, Any]) -> str:
+    return f"Triton {key.get('triton')}" + (f", torch {key['torch']}" if "torch" in key else "")
 
 
 class Store:

@@ -1,0 +1,124 @@
+"""The vote tells rounding from a fault, and an input that is reused from an output."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from helpers import WHERE, run_python
+from user_kernels import FRONTS, Judge, blocks, script, tune_and_launch, warnings, winner, zeros
+
+from tilewright._gpu import closeness
+
+ROWS, WIDTH = 64, 64
+
+
+@triton.jit
+def half_sums(x, out, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+    """Sums rows, and rounds to 16 bits after each block."""
+    rows = tl.arange(0, 64)
+    total = tl.zeros((64,), tl.float16)
+    for start in range(0, n, BLOCK):
+        part = tl.load(x + rows[:, None] * n + start + tl.arange(0, BLOCK)[None, :])
+        total = (total + tl.sum(part.to(tl.float32), 1)).to(tl.float16)
+    if BLOCK == 32:
+        total += FAULT * (rows == 5).to(tl.float16)
+    tl.store(out + rows, total)
+
+
+@triton.jit
+def softmax(x, out, n, BLOCK: tl.constexpr):
+    """The largest block makes the sum 4% too large."""
+    at = tl.arange(0, 64)[:, None] * n + tl.arange(0, 64)[None, :]
+    weights = tl.exp(tl.load(x + at).to(tl.float32) - 70)
+    tl.store(out + at, weights / (tl.sum(weights, 1)[:, None] * (1.04 if BLOCK == 32 else 1)))
+
+
+def cancelling():
+    """Each row's terms add up to hundreds and then back, to about 3."""
+    large = 10 + 5 * torch.rand(ROWS, WIDTH // 2, device=WHERE)
+    x = torch.cat([large, -large.flip(1)], dim=1) + 0.4 * torch.randn(ROWS, WIDTH, device=WHERE)
+    return x.half()
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_the_rounding_of_a_sum_that_cancels_is_no_dispute(front, caplog):
+    x, results = cancelling(), []
+    before = x.clone()
+    for block in (4, 8):
+        half_sums[(1,)](x, out := zeros(ROWS, dtype=torch.float16), WIDTH, 0, block)
+        results.append(out)
+    assert closeness.gap(*results, closeness.TOLERANCES[torch.float16]).beyond_tolerance > 20
+    configs = [triton.Config({"BLOCK": block, "FAULT": 0}) for block in (4, 8)]
+    tune_and_launch(front, half_sums, configs, (1,), x, out.zero_(), WIDTH)
+    assert not warnings(caplog) and torch.equal(x, before)
+    torch.testing.assert_close(out.double(), x.double().sum(1), atol=1, rtol=0)
+
+
+@pytest.mark.parametrize("fault", [1.5, 50, float("nan")])
+def test_a_fault_in_one_such_sum_is_still_found(fault, caplog):
+    judge = Judge()
+    kernel = judge.tuned(half_sums, blocks(4, 8, 32))
+    kernel[judge.grid(programs=1)](cancelling(), zeros(ROWS, dtype=torch.float16), WIDTH, fault)
+    (said,) = warnings(caplog)
+    assert winner(kernel) == 8 and "rejected config BLOCK=32" in said and "out differs in" in said
+
+
+def test_a_result_that_is_sensitive_to_its_inputs_excuses_no_fault(caplog):
+    """One step of these logits changes a weight by 6%, which is more than the fault."""
+    x = (70 + torch.randn(ROWS, WIDTH, device=WHERE)).half()
+    judge = Judge()
+    kernel = judge.tuned(softmax, blocks(4, 8, 32))
+    kernel[judge.grid(programs=1)](x, zeros(ROWS, WIDTH), WIDTH)
+    assert winner(kernel) == 8 and "rejected config BLOCK=32" in warnings(caplog)[0]
+
+
+@pytest.mark.private_api
+def test_the_ir_tells_scratch_space_from_an_output_and_a_stale_buffer_hides_nothing(tmp_path):
+    """The IR is real. PyTorch does each launch's work, so that this needs no GPU."""
+    body = """
+        from tilewright._core.trial import Candidate
+        from tilewright._tuner.check import ByAgreement
+        from tilewright._tuner.launch import KernelLaunch
+        from tilewright._tuner.memory import Memory
+
+        @triton.jit
+        def twice(x, out, WAY: tl.constexpr):
+            at = tl.arange(0, 16)
+            value = 2 * tl.load(x + at)
+            if WAY == "through x" or WAY == "updates x":
+                tl.store(x + at, value)
+            if WAY == "through x":
+                tl.debug_barrier()
+                value = tl.load(x + 15 - at)
+            tl.store(out + at, value)
+
+        def fault_of(leader, other, stale=0):
+            x, out = torch.ones(16, device=WHERE), zeros(16) + stale
+
+            def run_of(way):
+                compiled = twice.warmup(x, out, way, grid=(1,))
+
+                def send(_):
+                    out.copy_(2 * x + (way == "wrong"))
+                    x.mul_(2 if way.endswith("x") else 1)
+
+                values = {"x": x, "out": out, "WAY": way}
+                launch = KernelLaunch("twice", compiled, values, ((x, out), {"grid": (1,)}), send)
+                return lambda memory: memory.launch(launch)
+
+            runs = {Candidate("triton", way): run_of(way) for way in (leader, other)}
+            with Memory(WHERE, "twice") as memory:
+                checker = ByAgreement(memory, runs, (), lambda candidate: candidate)
+                for candidate, run in runs.items():
+                    checker.record(candidate, memory.run(run))
+                    checker.results_differ()
+                return checker.check(Candidate("triton", leader))
+
+        for pair in (("direct", "through x"), ("through x", "direct")):
+            assert fault_of(*pair) == (None, False, None), fault_of(*pair)
+        assert "writes only part" in fault_of("direct", "updates x").fault
+        # The right config changes nothing in a buffer that holds its answer, and still has a vote.
+        assert fault_of("wrong", "direct", stale=2).is_disputed
+    """
+    done = run_python(script(tmp_path, body, compiles=True))
+    assert done.returncode == 0, done.stderr
