@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from tilewright._compiler.nodes import VIEWS, Builder, aten, is_call, same_strides, value
+from tilewright._core import settings
 from tilewright._torch.symbolic import same
 
 
@@ -32,6 +33,8 @@ def _gathered(build: Builder, a: Any, b: Any) -> Node | None:
     A reduction reads the matrices where they lie. A product would need a copy of them.
     """
     if value(a).dim() != 3 or not (dtype := value(a).dtype).is_floating_point:
+        return None
+    if settings.current().batch_invariant:  # Inductor orders a sum by its sizes
         return None
     for matrices, vectors, axis in ((a, b, 2), (b, a, 1)):
         if _is_picked(matrices) and same([value(vectors).shape[axis]], [1]):

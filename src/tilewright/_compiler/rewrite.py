@@ -1,6 +1,8 @@
 """One of our ops replaces each product in a graph, and as much of its epilogue as pays."""
 
+import logging
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,9 +30,11 @@ from tilewright._compiler.nodes import (
 from tilewright._compiler.problems import outlook_of, pays, task_for
 from tilewright._compiler.recomputation import share_masks, store_angles, store_residuals
 from tilewright._compiler.undo import undone_on_error
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._gpu.probe import probe
+from tilewright._torch.kernels import GROUPED_MM
 from tilewright._torch.machinery import parameters_of
 from tilewright._torch.tensors import memory_format_of
 from tilewright._tuner.buckets import start_early
@@ -39,7 +43,11 @@ from tilewright._tuner.task import Task
 from tilewright.ops._conv import SPEC as CONVOLUTION
 from tilewright.ops._framework.operators import dtype_name
 
+logger = logging.getLogger("tilewright")
+
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
+INVARIANT_PRODUCTS = [aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype]
+INVARIANT_PRODUCTS += [aten.addmm.default, GROUPED_MM]
 NO_KERNEL = "no kernel of ours can run it, or is expected to win"
 SIMPLIFICATIONS = (
     sum_by_token,
@@ -53,7 +61,9 @@ SIMPLIFICATIONS = (
 
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
-    for replace in (join_adjoining, fuse, replace_products):
+    # What is fused depends on the rows and on the store, and changes where a result is rounded.
+    fusing = () if settings.current().batch_invariant else (join_adjoining, fuse)
+    for replace in (*fusing, replace_products):
         with undone_on_error(replace.__name__, graph):
             _start_all(replace(graph))
     for simplify in SIMPLIFICATIONS:
@@ -102,13 +112,22 @@ def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
         device = probe(value(node).device)
         if device is None or becomes_elementwise(node):
             continue
-        found = epilogues(node)
+        is_invariant = settings.current().batch_invariant and is_call(node, *INVARIANT_PRODUCTS)
+        found = epilogues(node)[-1:] if is_invariant else epilogues(node)
         for epilogue in found:
             # A graph takes the form that the store was tuned for. A miss folds nothing in.
             task = _replace(node, epilogue, device, may_miss=epilogue is found[-1])
             if task:
                 yield task
                 break
+        else:
+            if is_invariant:
+                _warn_of_variance(str(node.target), node.meta[WHY_LEFT])
+
+
+@cache
+def _warn_of_variance(product: str, reason: str) -> None:
+    logger.warning("batch_invariant does not hold for a graph's %s, as %s", product, reason)
 
 
 def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) -> Task[Any] | None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, cached_property
 from math import prod
 from typing import Any, ClassVar, TypeVar, cast
@@ -88,6 +88,8 @@ class Problem(ABC):
 
     view: ClassVar[type[View]] = View
     always_keyed: ClassVar[tuple[str, ...]] = ()
+    # Every candidate then gives a row the same bits, at any number of rows. PyTorch's never do.
+    batch_invariant: bool = field(default=False, kw_only=True)
 
     @property
     def row_axis(self) -> str:

@@ -16,7 +16,7 @@ BACKENDS = ("triton", "torch")
 EFFORTS = ("quick", "default", "exhaustive")
 # Each variable is TILEWRIGHT_ and one of these.
 VARIABLES = ["MODE", "BACKENDS", "EFFORT", "STORE", "BUNDLE", "BUCKETS", "EXPLORE"]
-VARIABLES += ["BITWISE", "CHECK"]
+VARIABLES += ["BITWISE", "BATCH_INVARIANT", "CHECK"]
 VARIABLES += ["LOOK_AHEAD", "PRINT_JSON", "PRINT_TABLE", "RECORD", "RECORDER"]
 TRUTHS = {"1": True, "true": True, "0": False, "false": False}
 
@@ -33,6 +33,7 @@ class Settings:
     buckets: bool | None = None  # None leaves it to the mode
     explore: bool | None = None  # None explores only the kernels that Inductor generates
     bitwise: bool = False
+    batch_invariant: bool = False
     varying: str = ""  # the axes of the problem in hand whose sizes change from call to call
     row_axis: str = ""  # where it has the caller's rows, if not in its op's usual place
     calibrated: bool = True  # whether the model takes the store's calibration of the card
@@ -52,6 +53,7 @@ def settings(
     buckets: bool | None = None,
     explore: bool | None = None,
     bitwise: bool | None = None,
+    batch_invariant: bool | None = None,
 ) -> Iterator[None]:
     """Override settings for this thread or task. None keeps the value in force.
 
@@ -67,10 +69,11 @@ def settings(
     explore: whether to look for faster configs than a kernel's author has listed. By default, only
         for the kernels that Inductor generates under our backend.
     bitwise: whether a config of a user's may win only if it gives the first working one's bits.
+    batch_invariant: whether a row of a product must have the same bits in any batch.
     """
     given: dict[str, Any] = {"mode": mode, "backends": backends, "effort": effort}
     given |= {"store": store, "bundle": bundle, "buckets": buckets, "explore": explore}
-    given |= {"bitwise": bitwise}
+    given |= {"bitwise": bitwise, "batch_invariant": batch_invariant}
     parsed = {name: _parse(name, value, name) for name, value in given.items() if value is not None}
     with overriding(**parsed):
         yield
@@ -111,6 +114,7 @@ def _read(circumstances: Hashable) -> Settings:
         "buckets": None,
         "explore": None,
         "bitwise": False,
+        "batch_invariant": False,
     }
     given = overrides()
     for name in values.keys() - given.keys():
@@ -135,6 +139,7 @@ def fingerprint() -> Hashable:
         raw_variable(b"TILEWRIGHT_BUNDLE"),
         raw_variable(b"TILEWRIGHT_BUCKETS"),
         raw_variable(b"TILEWRIGHT_BITWISE"),
+        raw_variable(b"TILEWRIGHT_BATCH_INVARIANT"),
     )
 
 
@@ -171,7 +176,7 @@ def _parse(name: str, value: Any, source: str) -> Any:
         return _path(value, source)
     if name == "bundle":
         return tuple(_path(each, source) for each in _bundles(value))
-    if name in ("buckets", "explore", "bitwise"):
+    if name in ("buckets", "explore", "bitwise", "batch_invariant"):
         return TRUTHS[_one_of((*TRUTHS,), value, source)]
     if name == "backends":
         words = value.split(",") if isinstance(value, str) else value

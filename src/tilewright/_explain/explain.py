@@ -79,7 +79,9 @@ def _explain(task: Task[Any], where: torch.device | None) -> Explanation:
     chosen, trials = None, {}
     if where is not None:
         choice = recall(task, where)
-        backends = ("torch",) if choice.is_miss else backends
+        backends = (
+            ("torch",) if choice.is_miss and choice.candidate.backend == "torch" else backends
+        )
         entry = policy.open_store().load(store_key(task))
         chosen, source, trials = choice.candidate, choice.source, entry.trials
         if any(s.effort == "exhaustive" and c == chosen for s, c in entry.winners.items()):

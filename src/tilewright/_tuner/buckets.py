@@ -122,7 +122,9 @@ def _from_bucket(own: OpTunable, bucket: Task[Any]) -> Choice:
     at_bucket = OpTunable(bucket, where, subject=subject)
     chosen = policy.resolve(at_bucket)
     if chosen.is_miss:
-        return predict.unloaded(own.fallback(), is_miss=True)
+        if fallback := own.fallback():
+            return predict.unloaded(fallback, is_miss=True)
+        return replace(predict.first_that_loads(own, own.space.seeds(), {}), is_miss=True)
     times_us = _times_beside(chosen)
     correction = buckets.correction_of(bucket.estimates(times_us), times_us)
     ranking = [*own.space.seeds(), *task.kernels_like(times_us, settings.current().effort)]
@@ -178,7 +180,7 @@ def _read(bucket: Task[Any]) -> Shipped | None:
 
 def vendors_of(task: Task[Any]) -> dict[Candidate, float]:
     backends = settings.current().backends
-    return task.vendors("triton" in backends) if "torch" in backends else {}
+    return task.allowed_vendors(backends, "triton" in backends)
 
 
 def shipped_ranking(task: Task[Any], winners: list[Estimate]) -> Sequence[Estimate]:

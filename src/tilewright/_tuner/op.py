@@ -50,9 +50,11 @@ class OpSpace(Space):
         if LOST_KERNELS:
             ranking = [e for e in ranking if not is_lost(self._task, e.candidate)]
         if not ranking:
+            advice = "add torch to the backends setting to fall back on PyTorch"
+            if self._task.problem.batch_invariant:
+                advice = "batch_invariant needs one, and triton among the backends"
             raise NoKernelError(
-                f"no Triton kernel can run {self._task} on {self._task.device.name}; "
-                "add torch to the backends setting to fall back on PyTorch"
+                f"no Triton kernel can run {self._task} on {self._task.device.name}; {advice}"
             )
         return ranking
 
@@ -145,8 +147,8 @@ class OpTunable(Tunable):
     def stopwatch(self, memory: Memory) -> "OpStopwatch":
         return OpStopwatch(self.device, self.where, self.rests)
 
-    def fallback(self) -> Estimate:
-        return pytorchs_own(self.task)
+    def fallback(self) -> Estimate | None:
+        return None if self.task.problem.batch_invariant else pytorchs_own(self.task)
 
     def workload_entry(self) -> dict[str, Any]:
         return workload_entry(self.task)

@@ -13,6 +13,7 @@ from tilewright._core.launch import Plan
 from tilewright._core.model.work import Work
 from tilewright._core.problem import Problem
 from tilewright._core.search.ranking import Estimate, Ranking
+from tilewright._core.settings import BACKENDS
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._gpu.timer import Run
@@ -73,14 +74,20 @@ class Task(ABC, Generic[P]):
     def with_rows(self: T, rows: int) -> T:
         return type(self)(self.problem.with_rows(rows), self.device)
 
+    def allowed_vendors(
+        self, backends: tuple[str, ...], has_rivals: bool
+    ) -> dict[Candidate, float]:
+        is_allowed = "torch" in backends and not self.problem.batch_invariant
+        return self.vendors(has_rivals) if is_allowed else {}
+
     def rank(self, backends: tuple[str, ...], effort: str) -> Ranking:
         ours = self.kernels(effort) if "triton" in backends else Ranking.of({})
-        return ours + Ranking.of(self.vendors(bool(ours)) if "torch" in backends else {})
+        return ours + Ranking.of(self.allowed_vendors(backends, bool(ours)))
 
     def count(self, backends: tuple[str, ...], effort: str) -> int:
         """Count the candidates that `rank` would list."""
         ours = self.count_kernels(effort) if "triton" in backends else 0
-        return ours + (len(self.vendors(ours > 0)) if "torch" in backends else 0)
+        return ours + len(self.allowed_vendors(backends, ours > 0))
 
     def admits(self, candidate: Candidate) -> bool:
         """Whether a stored candidate is valid for this problem, on offer today or not."""
@@ -95,7 +102,7 @@ class Task(ABC, Generic[P]):
         return list(self.price_kernels([c for c in candidates if c.backend == "triton"]) + theirs)
 
     def _every_vendor(self) -> dict[Candidate, float]:
-        return self.vendors(has_rivals=True) | self.vendors(has_rivals=False)
+        return self.allowed_vendors(BACKENDS, True) | self.allowed_vendors(BACKENDS, False)
 
     # An op with a large space has quicker ways to answer the next four.
 

@@ -51,7 +51,8 @@ class StandIn:
         autotuner, is_final = self._kernel.autotuner, True
         with _callers_settings(), unobserved():
             config = settings.current()
-            if config.explore is not False and not config.bitwise and not GENERATED_KERNELS.fault:
+            bits_matter = config.bitwise or config.batch_invariant
+            if config.explore is not False and not bits_matter and not GENERATED_KERNELS.fault:
                 self._start_whole_graph()
                 if (tunable := self._tunable) and not kwargs:
                     autotuner, is_final = _choose(tunable.for_launch(args, stream))

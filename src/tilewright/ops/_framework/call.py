@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright._core.trial import Candidate
@@ -172,6 +173,15 @@ class Call(ABC):
     def has_kernels(self) -> bool:
         """The answer is no for a type that goes to PyTorch."""
         return self.values[0].dtype in DTYPE_NAMES
+
+    @property
+    def can_be_invariant(self) -> bool:
+        """Whether the `batch_invariant` setting covers this call."""
+        return False
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.can_be_invariant and settings.current().batch_invariant
 
     @property
     def needs_gradient(self) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -181,6 +181,8 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         return call.differentiable(partial(run, type(call), call.op))
     if call.is_trivial:
         return call.trivial_route()
+    if settings.current().batch_invariant and not call.can_be_invariant:
+        _warn_of_variance(call.op)
     task = call.task(device)
     choice, route = _choose(call, task)
     if choice.source == "measured":
@@ -199,7 +201,7 @@ def _choose(call: Call, task: Task[Any]) -> tuple[Choice, Route]:
         choice = choose(task, call.values[0].device)
         return choice, chosen_route(call, task, choice.candidate)
     except NoKernelError as error:
-        if not policy.may_fall_back():
+        if not policy.may_fall_back() or call.is_batch_invariant:
             raise
         logger.warning("%s: %s; serving PyTorch's own", task, error)
     choice = unloaded(pytorchs_own(task), is_miss=True)
@@ -219,7 +221,16 @@ def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route
     return Indirect(meanwhile)
 
 
+@cache
+def _warn_of_variance(op: str) -> None:
+    logger.warning("batch_invariant does not cover this call of %s, whose bits may vary", op)
+
+
 def _fall_back(call: Call, subject: str) -> Route:
+    if call.is_batch_invariant:
+        raise NoKernelError(
+            f"{call.op}: no Triton kernel can run on {subject}, and batch_invariant needs one"
+        )
     if "torch" not in settings.current().backends and not policy.may_fall_back():
         raise NoKernelError(
             f"{call.op}: no Triton kernel can run on {subject}; "

@@ -78,6 +78,11 @@ class FusedCall(Call):
     def has_kernels(self) -> bool:
         return all(tensor.dtype in DTYPE_NAMES for tensor in self.tensors.values())
 
+    @property
+    def can_be_invariant(self) -> bool:
+        """A norm or a row's statistics are summed in an order that follows the tile."""
+        return not ("norm" in self.tensors or self.fusion.rotates or self.fusion.has_statistics)
+
     def flops(self) -> int:
         return 2 * prod(self.values[0].shape) * sum(weight.shape[0] for weight in self.weights)
 
@@ -141,6 +146,7 @@ class FusedCall(Call):
             activation=self.options["activation"],
             gate_half=self.options.get("gate_half"),
             tf32=operands["a"].dtype == "fp32" and device.has_tf32 and self.uses_tf32(),
+            batch_invariant=self.is_batch_invariant,
         )
         return FusedTask(problem, device)
 

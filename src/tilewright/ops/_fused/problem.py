@@ -113,7 +113,8 @@ class Fused(TiledProblem):
         spans = (o.span + 256 * sum(o.strides) for o in (*self.operands.values(), *self.outputs))
         is_wide = self.wide_index or max(spans) >= 2**31
         out = Operand.dense(dtype, (1, m, n))
-        return Matmul(self.a, b, out, tf32=self.tf32, wide_index=is_wide)
+        options: dict[str, Any] = {"tf32": self.tf32, "batch_invariant": self.batch_invariant}
+        return Matmul(self.a, b, out, wide_index=is_wide, **options)
 
     @property
     def flops(self) -> int:
@@ -142,7 +143,7 @@ class Fused(TiledProblem):
     def __str__(self) -> str:
         has_bias = any(name in self.operands for name in BIASES)
         steps: list[Any] = [self.norm and "norm", self.kind, self.head_norm0 and "head_norm"]
-        steps += [has_bias and "bias", self.activation]
+        steps += [has_bias and "bias", self.activation, self.batch_invariant and "invariant"]
         name = "+".join(filter(None, steps))
         widths = "+".join(map(str, self.widths[: 1 if self.fusion.is_paired else None]))
         sizes = f"{self.product.m}x{widths}x{self.product.k}"

@@ -5,7 +5,7 @@ from functools import lru_cache
 from tilewright._core.columns import Column, least, pick
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space
-from tilewright.ops._fused.problem import Fused
+from tilewright.ops._fused.problem import BIASES, Fused
 from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.work import MIN_ASYNC_BYTES
@@ -60,6 +60,8 @@ def _norm_suits_loop(c: Config, problem: Fused, device: Device) -> Column:
 def rules(c: Config, problem: Fused, device: Device) -> dict[str, Column]:
     found = dense.rules(c, problem.product, device)
     found["TMA can reach every operand"] = c.family.by_pointer | _suits_tma(problem)
+    if problem.batch_invariant and problem.operands.keys() & BIASES:  # Hopper's adds them first
+        found["batch invariance"] &= c.family.by_pointer
     if problem.fusion.is_paired:
         halves = (c.block_n & (c.block_n - 1) == 0) & (c.block_n >= 2 * MIN_CHUNK)
         return found | {"the tile has two equal halves": c.family.by_pointer | halves}

@@ -67,6 +67,8 @@ class Planner:
             options = {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS[config.groups]}
         elif self.device.is_amd:
             options |= {"matrix_instr_nonkdim": config.matrix_instr_nonkdim, "kpack": config.kpack}
+        if self.problem.batch_invariant:  # or each kernel's epilogue might fuse other multiply-adds
+            options |= {"enable_fp_fusion": False}
         kernel = self.kernels.format(config.family.kernel)
         args = getattr(self, f"_{config.family.kernel}_args")()
         launches = (*self.launches, Launch(kernel, self.programs(), args, options))
@@ -151,6 +153,8 @@ class Planner:
         sum, so that suits only a 16-bit result.
         """
         problem = self.problem
+        if problem.batch_invariant:  # the other kernels add it last
+            return False
         is_row = problem.bias is not None and problem.bias.strides[1] == 0
         is_plain = is_row and not (problem.has_alpha or problem.has_beta)
         return self.config.family.is_specialised and is_plain and problem.out.item_bytes == 2

@@ -205,6 +205,7 @@ class Matmul(TiledProblem):
 
     def __str__(self) -> str:
         sizes = (self.batch,) * (self.batch > 1) + (self.m, self.n, self.k)
-        extras = [self.bias and "bias", self.activation, self.residual and "residual"]
-        name = "+".join(["matmul", *filter(None, extras)])  # type: ignore[list-item]
+        extras: list[Any] = [self.bias and "bias", self.activation, self.residual and "residual"]
+        extras.append(self.batch_invariant and "invariant")
+        name = "+".join(["matmul", *filter(None, extras)])
         return f"{name} {'x'.join(map(str, sizes))} {'tf32' if self.tf32 else self.a.dtype}"

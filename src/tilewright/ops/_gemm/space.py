@@ -95,7 +95,19 @@ def rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
         "the last wave's slices run at once": (in_last_wave <= device.sm_count)
         | ~c.family.streams_k,
         "a slice of K outlasts its handover": (c.slice_steps(problem) > 0) | ~c.family.streams_k,
+        "batch invariance": _sums_in_one_way(c, problem, device) | (not problem.batch_invariant),
     }
+
+
+def _sums_in_one_way(c: Config, problem: Matmul, device: Device) -> Column:
+    """Whether a config adds up all of K in order, by instructions that round as the others' do."""
+    # TMA and pointer loads each have their own way to round to TF32.
+    allowed = ~c.family.shares_tiles & (c.family.by_pointer | (problem.a.item_bytes == 2))
+    if device.is_amd:
+        return allowed & (c.matrix_instr_nonkdim == 16) & (c.kpack == 1)
+    if 100 <= device.capability < 120:  # whose taller tiles go to another kind of tensor core
+        return allowed & (c.block_m < 64)
+    return allowed
 
 
 def has_eight_bit_types(problem: Matmul, device: Device) -> bool:

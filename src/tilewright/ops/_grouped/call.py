@@ -122,12 +122,18 @@ class GroupedCall(ProductCall):
             return super().differentiable(again)
         return partial(_Product.apply, partial(again, (None,)))
 
+    @property
+    def can_be_invariant(self) -> bool:
+        return not self.along_k and self.values[0].element_size() > 1
+
     def task(self, device: Device) -> GroupedTask:
         a, b = map(describe, self.values[:2])
         shape: Any = (1, *self.result_shape)[-3:]
         out = Operand.dense(ELEMENT_NAMES[self.result_dtype], shape)
         tf32 = a.dtype == "fp32" and device.has_tf32 and products_use_tf32()
-        problem = Grouped(a, b, out, tf32=tf32, along_k=self.along_k)
+        problem = Grouped(
+            a, b, out, tf32=tf32, along_k=self.along_k, batch_invariant=self.is_batch_invariant
+        )
         if self.is_eight_bit:
             scales = vendor.scale_views(self._by_block, b.shape[0], *self.values[-2:])
             scale_a, scale_b = (None if view is None else describe(view) for view in scales)

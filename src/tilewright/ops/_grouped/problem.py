@@ -66,7 +66,8 @@ class Grouped(Matmul):
             return replace(operand, shape=(busy, rows, cols), strides=(16, *operand.strides[1:]))
 
         a, b, out = batched(self.a, m, k), batched(self.b, k, self.n), batched(self.out, m, self.n)
-        return Matmul(a, b, out, residual=self.residual and out, tf32=self.tf32)
+        product = Matmul(a, b, out, residual=self.residual and out, tf32=self.tf32)
+        return replace(product, batch_invariant=self.batch_invariant)
 
     def bucket(self, axis: str, size: int) -> int:
         """A group has only its share of the rows, so the buckets do not widen as they grow."""
@@ -77,6 +78,6 @@ class Grouped(Matmul):
         how = ["along K" if self.along_k else "by rows"]
         how += [f"aligned to {self.alignment}"] * (self.alignment is not None)
         how += [f"gathering {self.gathered}"] * (self.gathered is not None)
-        how += ["scaled by block"] * self.by_block
+        how += ["scaled by block"] * self.by_block + ["invariant"] * self.batch_invariant
         sizes = f"{self.m}x{self.n}x{self.k} {'tf32' if self.tf32 else self.a.dtype}"
         return f"grouped_mm {sizes} in {self.groups} groups {', '.join(how)}"

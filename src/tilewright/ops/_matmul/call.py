@@ -73,6 +73,10 @@ class _DenseCall(ProductCall):
         return super().is_trivial or bool(self.values[ALPHA] == 0)
 
     @property
+    def can_be_invariant(self) -> bool:
+        return True
+
+    @property
     def in_forward(self) -> Call:
         a, b = (tensor.detach() for tensor in self.values[:2])
         options = (
@@ -143,6 +147,7 @@ class _DenseCall(ProductCall):
             has_alpha=bool(alpha != 1),
             has_beta=beta not in (0, 1),
             tf32=a.dtype == "fp32" and device.has_tf32 and self.uses_tf32(),
+            batch_invariant=self.is_batch_invariant,
         )
         return MatmulTask(problem, device, views)
 
