@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
@@ -7,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import run_python
+from helpers import WHERE, edit, run_python
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -50,10 +51,29 @@ def test_the_deployment_pages_commands_run_in_turn(command, tmp_path, monkeypatc
     assert "square(count=512)" in Path("report.html").read_text()
 
 
+def test_the_kernel_guide_goes_from_one_config_to_a_shipped_file_and_a_check(
+    command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "library", tmp_path / "library"))
+    *_, (_, tune), (_, export), (_, bundle), (_, check) = commands("kernel-guide.md")
+    done = run_python("-m", "tilewright", *tune)
+    assert done.returncode == 0, done.stderr
+    assert [command(" ".join(words))[0] for words in (export, bundle)] == [0, 0]
+    (diff,) = blocks("kernel-guide.md", "diff")
+    for old, new in re.findall(r"^-(.*)\n\+(.*)", diff, re.M):
+        edit(Path("kernels.py"), old, new)
+    assert "tilewright" not in Path("kernels.py").read_text()
+    # The interpreter's times mean nothing.
+    options = ["--json", *["--slower", "10000"] * (WHERE.type == "cpu")]
+    done = run_python("-m", "tilewright", check[0], *options, *check[1:])
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (json.loads(done.stdout)["calls"], json.loads(done.stdout)["compared"]) == (5, 2)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_options_and_links_exist(command, page):
     for _, words in commands(page):
-        assert words[0] == "run" or command(" ".join([*words, "--help"]))[0] == 0, words
+        assert words[0] in ("run", "check") or command(" ".join([*words, "--help"]))[0] == 0, words
     for name, anchor in re.findall(r"\]\(([^) #]*)#?([^) ]*)\)", PAGES[page].read_text()):
         target = PAGES[page].parent / (name or page)
         assert target.exists(), name

@@ -14,7 +14,7 @@ logger = logging.getLogger("tilewright")
 
 T = TypeVar("T", bound=KernelTunable)
 
-NEEDLESS_SEARCHES = 4  # that buckets would have spared, after which the user is told of them
+NEEDLESS_SEARCHES = 3  # that buckets would have spared, after which the user is told of them
 
 
 def shared_if_asked(exact: T) -> T:

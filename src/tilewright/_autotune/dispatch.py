@@ -307,7 +307,8 @@ def _audit(call: Call, state: State) -> None:
             (c for c, config in tunable.space.configs.items() if given and config == given), None
         )
         choice = audit.audit(tunable, in_use)
-    tuner.cache[key] = tunable.space.config(choice.candidate)
+    chosen = tunable.space.config(choice.candidate)
+    tuner.cache[key] = tuner.cache[call.key_in_call_order()] = chosen
     if not given and not state.only:
         call.zero_what_is_asked()  # as Triton does on a key's first call
 
