@@ -108,6 +108,20 @@ def test_it_holds_for_a_function_and_within_a_budget(x):
     assert [(t.status, t.reason[:7]) for t in result.trials][2] == ("skipped", "bitwise")
 
 
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_nothing_is_explored(by_variable, monkeypatch):
+    searches = tilewright.stats().searches
+    monkeypatch.setenv("TILEWRIGHT_BITWISE" if by_variable else "TILEWRIGHT_EXPLORE", "1")
+    tilewright.install()
+    try:
+        with tilewright.settings(**{"explore" if by_variable else "bitwise": True}):
+            double[(2,)](ramp(100), zeros(100), 100, BLOCK=64)
+            tilewright.autotune(blocks(64), [], explore=True)(double)[(2,)](ramp(9), zeros(9), 9)
+    finally:
+        tilewright.uninstall()
+    assert tilewright.stats().searches == searches
+
+
 def test_it_warns_if_the_first_config_does_not_repeat_itself(caplog):
     calls = itertools.count()
 

@@ -263,7 +263,10 @@ def test_a_file_of_someone_elses_is_left_as_it_was(refusal, tmp_path):
     assert "must be one of bundle, python, fla" in refusal("--format yaml")
     assert "release 0.1" in refusal(f"--store {FIXTURES}/released/fc77fb8-bundle.jsonl")
     tune({100: {16: 1, 32: 2}})
-    for text, cause in (("import os\n", "lacks the tables"), ("<<<<<<< HEAD\n", "line 1 is not")):
+    for text, cause in (
+        ("import os\n", "lacks the tables"),
+        ("<<<<<<< HEAD\n", "tuned.py, line 1"),
+    ):
         (tmp_path / "tuned.py").write_text(text)
         assert cause in refusal() and (tmp_path / "tuned.py").read_text() == text
 

@@ -144,10 +144,13 @@ def fingerprint() -> Hashable:
 
 
 def explores() -> bool:
-    """Read the `explore` setting, cheaply enough for every launch."""
-    for name, value in _overrides.get():
-        if name == "explore":
-            return value is True
+    """Whether `explore` is on and `bitwise` is not, cheaply enough for every launch."""
+    if _overrides.get() or raw_variable(b"TILEWRIGHT_BITWISE") is not None:
+        for name, value in _overrides.get():
+            if name == "explore":
+                return value is True and not is_bitwise()
+        if is_bitwise():
+            return False
     text = raw_variable(b"TILEWRIGHT_EXPLORE")
     return text is not None and (text == b"1" or _is_true(text, "explore"))
 

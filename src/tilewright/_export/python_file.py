@@ -92,14 +92,14 @@ def _constants(cards: dict[str, list[Table]]) -> set[str]:
 def _read(path: Path) -> tuple[Table, dict[str, Table]]:
     """Read the tables of a file that was exported before. It is parsed, and never run."""
     try:
-        body = ast.parse(read_bytes(path, MAX_BYTES)).body
+        body = ast.parse(read_bytes(path, MAX_BYTES), path.name).body
         values = {ast.unparse(s.targets[0]): s.value for s in body if isinstance(s, ast.Assign)}
         cards, tables = (dict(ast.literal_eval(values[name])) for name in ("CARDS", "KERNELS"))
         for table in tables.values():  # so that a faulty edit is refused here
             _constants(table["cards"]), set(table["key"]), set(table["needs"])
         return _sorted(cards), _sorted(tables)
     except SyntaxError as error:
-        cause = f"line {error.lineno} is not Python ({error.msg})"
+        cause = f"it is not Python: {error}"
     except OSError as error:
         cause = str(error.strerror or error)
     except (*UNREADABLE, AttributeError):

@@ -47,8 +47,7 @@ def audit(tunable: Tunable, in_use: Candidate | None = None) -> Choice:
     store = Store(Path(FOLDER, f"{time.time_ns()}-{os.getpid()}"))
     store.update(key, lambda entry: entry)  # so that the command finds the journal, after a death
     with SEARCHING, closing(Journal(store.path(key))) as journal:
-        bench = Bench(tunable, trials, journal)
-        bench.distrusts_all = True
+        bench = Bench(tunable, trials, journal, distrusts_all=True)
         bench.leave_nothing_out()
         with bench:
             winner = _winner(tunable, bench, trials, in_use)

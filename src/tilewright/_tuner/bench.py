@@ -48,8 +48,13 @@ class Bench:
         trials: Trials,
         journal: Journal,
         builds: Mapping[Candidate, Build] | None = None,
+        distrusts_all: bool = False,
     ) -> None:
-        """`trials` is the search's own dict, and `builds` were started in the background."""
+        """`trials` is the search's own dict, and `builds` were started in the background.
+
+        If it `distrusts_all`, each first launch is isolated, where that is possible.
+        """
+        self._distrusts_all = distrusts_all
         self._tunable, self._trials, self._journal = tunable, trials, journal
         self._early_builds = dict(builds or {})
         self._progress = Progress(str(tunable))
@@ -58,7 +63,7 @@ class Bench:
         self._by_identity: dict[Hashable, Candidate] = {}
         self._is_warm = False
         where, is_interpreted = tunable.where, tunable.device.interpreted
-        if tunable.space.invents:
+        if tunable.space.invents or distrusts_all:
             waits = (tunable.options.time_budget_s or inf) < ROOMY_BUDGET_S
             self._quarantine: Quarantine = shared_quarantine(where, is_interpreted, waits)
         else:
@@ -71,7 +76,6 @@ class Bench:
         self.waits_for_all = tunable.waits_for_all
         self._skips_duplicates = True
         self._same_bits: SameBits | None = None
-        self.distrusts_all = False  # so each first launch is isolated, where that is possible
         self.trusted: Collection[Candidate] = ()  # earlier winners, which have passed the check
         self.is_disputed = False  # the last candidate checked has no majority for its result
 
@@ -79,7 +83,7 @@ class Bench:
         with ExitStack() as stack:
             stack.callback(self._quarantine.close)
             self._tunable.protect(stack.enter_context(self._memory))
-            if self._tunable.options.isolate or self.distrusts_all:
+            if self._tunable.options.isolate:
                 self._quarantine.start()  # which takes seconds, that hide behind the compiling
             self._exits = stack.pop_all()
         return self
@@ -215,7 +219,7 @@ class Bench:
             self._quarantine.try_out(launch, is_fenced=True)
         elif self._tunable.options.isolate and candidate not in self._trials:
             self._quarantine.try_out(launch)
-        elif (self.distrusts_all or candidate in self._journal.suspects) and can_isolate(launch):
+        elif (self._distrusts_all or candidate in self._journal.suspects) and can_isolate(launch):
             try:
                 self._quarantine.try_out(launch)
             except CandidateError as error:

@@ -14,7 +14,6 @@ from tilewright._autotune.binding import launch_with
 from tilewright._autotune.explore.explorer import Explorer
 from tilewright._autotune.kernel import KernelDefinition
 from tilewright._autotune.space import LAUNCH_OPTIONS
-from tilewright._core.settings import is_bitwise
 from tilewright._torch.machinery import never_trace
 from tilewright._torch.switches import is_deterministic
 from tilewright._triton import interpreter, jit
@@ -35,7 +34,7 @@ def launcher(kernel: Any) -> Callable[..., Any]:
             pick = known[key_of(args, kwargs)].settled
         except (KeyError, TypeError):
             pick = None
-        if explorer is not None and not is_deterministic() and not is_bitwise():
+        if explorer is not None and not is_deterministic():
             if pick is None:
                 pick = explorer.pick(DEFAULTS, grid, args, kwargs)
             else:
