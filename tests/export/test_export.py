@@ -177,7 +177,10 @@ def test_a_kernel_whose_configs_suit_only_some_sizes_needs_its_pruner(export, re
 
 
 def test_a_configs_hook_runs_and_a_config_that_does_not_fit_gives_way(export):
+    warps = []
+
     def hook(arguments):
+        warps.append(arguments["num_warps"])
         if arguments["BLOCK"] > 16 and arguments["n"] > 1000:
             raise triton.OutOfResources(2, 1, "shared memory")
 
@@ -189,6 +192,9 @@ def test_a_configs_hook_runs_and_a_config_that_does_not_fit_gives_way(export):
         shipped.tuned(double)
     kernel = shipped.tuned(configs=blocks(16, pre_hook=hook))(double)
     assert [launched(kernel, n, num_warps=8) for n in (600, 1001, 1001)] == [256, 16, 16]
+    assert launched(kernel, 1002) == 16 and warps[-4:] == [8, 8, 4, 4]
+    with pytest.raises(TypeError, match="passes BLOCK, which is tuned"):
+        launched(kernel, 7, BLOCK=8)
 
 
 def test_an_invented_tile_is_shipped_only_on_the_authors_word(export):

@@ -18,6 +18,7 @@ from user_kernels import warnings
 
 import tilewright
 from tilewright import NoKernelError, ops
+from tilewright._cases.cases import Case
 from tilewright._core.device import DEVICES
 from tilewright._gpu.program import start_compiling, wait_for_binaries
 from tilewright.ops._framework.dispatch import _warn_of_variance
@@ -102,6 +103,11 @@ def test_our_kernel_runs_in_every_mode(mode):
         assert_right(ops.mm(a, b), exact(a, b))
         explanation = tilewright.explain(ops.mm, a, b)
     assert {o.backend for o in (explanation.choice, *explanation.runners_up)} == {"triton"}
+
+
+def test_the_commands_pose_the_problem_that_a_call_does():
+    call = calls(meta)["mm"](meta(24, K))
+    assert Case("mm", (24, N, K)).task(H100).key() == forced(call, H100).task.key()
 
 
 def test_what_it_cannot_cover_is_refused_or_named(caplog):

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import quantiles
 from typing import Any
@@ -17,6 +17,7 @@ from triton.errors import TritonError
 from triton.runtime import JITFunction
 
 from tilewright._autotune import buckets
+from tilewright._autotune.audits import audit_new_key
 from tilewright._autotune.binding import Binding
 from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.explore.explorer import Explorer
@@ -158,7 +159,7 @@ def launch(
             return _from_own_options(tuner, grid, warmup, args, kwargs)
         given = dict(grid=grid, warmup=warmup, **kwargs)
         if state.audited is not None and not warmup:
-            _audit(Call(tuner, args, given), state)
+            audit_new_key(Call(tuner, args, given), state.definition(tuner), state.audited)
         config = state.only or _find_config(tuner, state, binding, args, given)
     if state.has_many_gpus and (index := _other_gpu(*args, *kwargs.values())) is not None:
         with torch.cuda.device(index):
@@ -289,28 +290,6 @@ def _choose(tunable: KernelTunable, state: State, is_first_call: bool) -> Config
     if is_launch and not choice.is_provisional:
         state.guesses[key] = guess
     return guess.use()
-
-
-def _audit(call: Call, state: State) -> None:
-    """Check every config for a new key, and have a right one run."""
-    key, tuner = call.key(), call.tuner
-    assert state.audited is not None
-    if key in state.audited or SCOUT.is_dry_run or capturing(call.where):
-        return
-    state.audited.add(key)
-    given = tuner.cache.get(key) or tuner.cache.get(call.key_in_call_order())
-    with unobserved(), call.on_its_gpu(), quiet_assembler():
-        tunable = KernelTunable(call, state.definition(tuner))
-        if given:  # as fla's loader gives one, which need not be on the list
-            tunable.space = replace(tunable.space, offered=[*tunable.space.offered, given])
-        in_use = next(
-            (c for c, config in tunable.space.configs.items() if given and config == given), None
-        )
-        choice = audit.audit(tunable, in_use)
-    chosen = tunable.space.config(choice.candidate)
-    tuner.cache[key] = tuner.cache[call.key_in_call_order()] = chosen
-    if not given and not state.only:
-        call.zero_what_is_asked()  # as Triton does on a key's first call
 
 
 def _keep(state: State, call: Call, winner: Config) -> Config:

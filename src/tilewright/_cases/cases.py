@@ -13,6 +13,7 @@ from torch.nn import functional
 from tilewright import ops
 from tilewright._cases.conv_cases import EXAMPLE, ConvCase
 from tilewright._cases.names import check_choices, parse_dtype, parse_sizes
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
 from tilewright.ops._gemm.problem import Matmul, Operand
@@ -63,6 +64,7 @@ class Case:
             bias=Operand.of(dtype, (1, m, n), (0, 0, 1)) if has_bias else None,
             activation=self.activation,
             tf32=self.dtype == "tf32",
+            batch_invariant=settings.current().batch_invariant,
         )
 
     def task(self, device: Device) -> MatmulTask:

@@ -98,7 +98,9 @@ def _card_and_compiler() -> Iterator[Finding]:
 def _patches() -> list[Finding]:
     from tilewright._cli.patch_trials import try_all
 
-    tried = list(try_all())
+    # Those settings would refuse some of the trials' calls.
+    with settings.settings(bitwise=False, batch_invariant=False):
+        tried = list(try_all())
     lost = [Finding("patches", "problem", str(patch)) for patch in tried if patch.fault]
     return lost or [Finding("patches", "ok", f"all {len(tried)} work with these libraries")]
 

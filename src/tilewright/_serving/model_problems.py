@@ -148,4 +148,5 @@ def _grouped(case: Case, experts: int, chosen: int) -> Posed:
     (tokens, n, k), dense = case.sizes, case.problem()
     a, out = (Operand.dense(dense.a.dtype, (1, tokens * chosen, width)) for width in (k, n))
     b = Operand.dense(dense.a.dtype, (experts, k, n), column_major=case.layout[1] == "t")
-    return Posed("grouped", Grouped(a, b, out, tf32=dense.tf32), case.label)
+    grouped = Grouped(a, b, out, tf32=dense.tf32, batch_invariant=dense.batch_invariant)
+    return Posed("grouped", grouped, case.label)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from tilewright._cases.cases import Case
+from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.search.ranking import Estimate
 from tilewright._gpu.program import start_compiling
@@ -27,7 +28,8 @@ MAX_CANDIDATES = 150
 def measure_card(device: Device, where: torch.device) -> Iterator[Sweep]:
     """Every problem times every binary that it can run, so a compilation is used many times."""
     dtype = "bf16" if device.has_bf16 else "fp16"
-    tasks = [Case("mm", sizes, dtype).task(device) for sizes in SIZES]
+    with settings.overriding(batch_invariant=False):  # the constants are for every family
+        tasks = [Case("mm", sizes, dtype).task(device) for sizes in SIZES]
     plausible, binaries = [], set()
     for task in tasks:
         ranking = task.rank(("triton",), "default")

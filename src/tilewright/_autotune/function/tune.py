@@ -9,26 +9,22 @@ import torch
 import triton
 from torch import Tensor
 
+from tilewright._autotune.audits import audit_function
 from tilewright._autotune.explore.function import FunctionExploration
 from tilewright._autotune.function.result import Result, continued, result_of
 from tilewright._autotune.function.tunable import FunctionTunable
 from tilewright._autotune.space import Config
 from tilewright._core.counts import count_miss
 from tilewright._core.errors import ArgumentError
-from tilewright._core.store.folder import entry_id
-from tilewright._gpu.probe import capturing
 from tilewright._triton.quiet import quiet_assembler
 from tilewright._triton.source import describe, digest, edition_of, launched_digest, source_digest
 from tilewright._tuner import audit
 from tilewright._tuner.options import Options
 from tilewright._tuner.policy import resolve
-from tilewright._tuner.tunable import Choice
 from tilewright._tuner.winners import Definition
 
 ADVICE = "Give the tensors that may differ as scratch=[...], or pass a reference as verify="
 PLAIN = (bool, int, float, str, type(None), torch.dtype)
-
-_audits: dict[tuple[str, str], Choice] = {}  # under `tilewright check`
 
 
 def tune(
@@ -97,7 +93,7 @@ def tune(
         function, _listed(configs), definition, fields, _tensors(mutates, "mutates"), options
     )
     with quiet_assembler():
-        choice = _audited(tunable) if audit.is_on() else resolve(tunable)
+        choice = audit_function(tunable) if audit.is_on() else resolve(tunable)
     if choice.is_miss:
         count_miss()
     result = result_of(choice, tunable.space)
@@ -111,16 +107,6 @@ def tune(
     exploration = FunctionExploration(tunable, result.best)
     with quiet_assembler():
         return continued(result, result_of(resolve(exploration), exploration.space))
-
-
-def _audited(tunable: FunctionTunable) -> Choice:
-    """Check every config, once for a key."""
-    if not tunable.may_search or capturing(tunable.where):
-        return resolve(tunable)
-    identity = entry_id(tunable.key), tunable.space.order_digest()
-    if identity not in _audits or tunable.private_store:
-        _audits[identity] = audit.audit(tunable)
-    return _audits[identity]
 
 
 def _unwrapped(function: Any) -> Any:
