@@ -77,7 +77,7 @@ def test_the_ir_tells_scratch_space_from_an_output_and_a_stale_buffer_hides_noth
     """The IR is real. PyTorch does each launch's work, so that this needs no GPU."""
     body = """
         from tilewright._core.trial import Candidate
-        from tilewright._tuner.check import ByAgreement
+        from tilewright._tuner.voting import ByAgreement
         from tilewright._tuner.launch import KernelLaunch
         from tilewright._tuner.memory import Memory
 

@@ -15,13 +15,14 @@ from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.do_bench import DoBenchStopwatch, has_own_timing
 from tilewright._autotune.scout import SCOUT
 from tilewright._autotune.space import Config, ConfigSpace, is_plain
+from tilewright._autotune.verify import checker_for
 from tilewright._core import settings
 from tilewright._core.launch import Resources
 from tilewright._core.search.stragglers import likeliest_first
 from tilewright._core.store.entry import Key, Signature, TimedCall
 from tilewright._core.trial import Candidate
 from tilewright._triton import jit, source
-from tilewright._tuner.check import Checker, checker_for
+from tilewright._tuner.check import Checker
 from tilewright._tuner.keys import platform_key
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.options import Options

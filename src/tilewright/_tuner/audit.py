@@ -18,10 +18,10 @@ from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, Status, Trial, typical
 from tilewright._triton.launches import watching_launches
 from tilewright._tuner.bench import Bench
-from tilewright._tuner.check import ByAgreement
 from tilewright._tuner.options import Options
 from tilewright._tuner.policy import SEARCHING
 from tilewright._tuner.tunable import Choice, SearchStart, Tunable
+from tilewright._tuner.voting import ByAgreement
 
 FOLDER = os.environ.get("TILEWRIGHT_CHECK")
 EFFORT = "default"  # so the times are like those in a bundle

@@ -18,10 +18,11 @@ from tilewright._core.store.journal import Journal
 from tilewright._core.trial import Candidate, CandidateError, Status, Trial
 from tilewright._gpu.pointer_tables import CannotRestoreError
 from tilewright._gpu.snapshot import is_alive
-from tilewright._tuner.check import CannotCheckError, SameBits
+from tilewright._tuner.check import CannotCheckError
 from tilewright._tuner.isolation import Quarantine, can_isolate, shared_quarantine
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.progress import Progress
+from tilewright._tuner.references import SameBits
 from tilewright._tuner.tunable import Build, NotCompiledError, Runner, Tunable, Urgency
 
 if TYPE_CHECKING:

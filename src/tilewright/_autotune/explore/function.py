@@ -7,8 +7,9 @@ from tilewright._autotune.explore.space import ExploredSpace, tiles_of, with_bud
 from tilewright._autotune.function.tunable import FunctionTunable
 from tilewright._autotune.space import Config, knobs_of
 from tilewright._core.trial import Candidate
-from tilewright._tuner.check import ByAuthor, Checker
+from tilewright._tuner.check import Checker
 from tilewright._tuner.memory import GuardedRun, Memory
+from tilewright._tuner.references import ByAuthor
 from tilewright._tuner.tunable import Build
 
 

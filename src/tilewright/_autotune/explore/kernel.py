@@ -15,10 +15,11 @@ from tilewright._core.launch import leaves
 from tilewright._core.trial import Candidate
 from tilewright._triton import jit, source
 from tilewright._triton.effects import is_self_contained
-from tilewright._tuner.check import ByAuthor, Checker
+from tilewright._tuner.check import Checker
 from tilewright._tuner.isolation import obstacle_to_fencing
 from tilewright._tuner.launch import tensor_of
 from tilewright._tuner.memory import GuardedRun, Memory
+from tilewright._tuner.references import ByAuthor
 
 NUMBERS = (bool, int, float)
 

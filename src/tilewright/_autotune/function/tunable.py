@@ -13,6 +13,7 @@ from tilewright._autotune.call import device_at
 from tilewright._autotune.function.calls import Calls
 from tilewright._autotune.function.stopwatch import FunctionStopwatch
 from tilewright._autotune.space import Config, ConfigSpace
+from tilewright._autotune.verify import checker_for
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.search.stragglers import likeliest_first
@@ -23,7 +24,7 @@ from tilewright._gpu.probe import capturing, current_gpu, interpreting
 from tilewright._gpu.timer import Run
 from tilewright._torch.operations import watch_graphs
 from tilewright._triton.launches import can_watch
-from tilewright._tuner.check import CannotCheckError, Checker, checker_for
+from tilewright._tuner.check import CannotCheckError, Checker
 from tilewright._tuner.keys import platform_key
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.options import Options

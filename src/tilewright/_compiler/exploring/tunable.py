@@ -17,9 +17,10 @@ from tilewright._core.trial import Candidate
 from tilewright._torch import generated_kernels
 from tilewright._torch.generated_kernels import GeneratedKernel
 from tilewright._triton.source import digest
-from tilewright._tuner.check import ByAuthor, Checker
+from tilewright._tuner.check import Checker
 from tilewright._tuner.keys import platform_key
 from tilewright._tuner.memory import GuardedRun, Memory
+from tilewright._tuner.references import ByAuthor
 from tilewright._tuner.tunable import Build, Runner, Tunable, Urgency
 from tilewright._tuner.winners import Definition
 
