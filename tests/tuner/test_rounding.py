@@ -8,6 +8,7 @@ from helpers import WHERE, run_python
 from user_kernels import FRONTS, Judge, blocks, script, tune_and_launch, warnings, winner, zeros
 
 from tilewright._gpu import closeness
+from tilewright._triton.interpreter import install_fixes
 
 ROWS, WIDTH = 64, 64
 
@@ -42,6 +43,7 @@ def cancelling():
 
 @pytest.mark.parametrize("front", FRONTS)
 def test_the_rounding_of_a_sum_that_cancels_is_no_dispute(front, caplog):
+    install_fixes()  # for the loop's bound, as the first launches are not tuned
     x, results = cancelling(), []
     before = x.clone()
     for block in (4, 8):
