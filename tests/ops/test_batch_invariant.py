@@ -25,6 +25,7 @@ from tilewright.ops._framework.dispatch import _warn_of_variance
 
 H100 = DEVICES["h100"]
 N, K = 1024, 4104  # a long K, which few rows would split, with a ragged end
+NARROW = 40  # so few columns that K is cut into slices
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,7 @@ def calls(make, dtype=torch.bfloat16):
         "addmm": lambda x: (ops.addmm, (bias, x, w.T), {"alpha": 0.3, "beta": 1.7}),
         "linear": lambda x: (ops.linear, (x, w, bias), {"activation": "gelu_tanh"}),
         "bmm": lambda x: (ops.bmm, (x[None], w.T[None]), {}),
+        "narrow": lambda x: (ops.linear, (x, w[:NARROW], bias[:NARROW]), {}),
         "gated_linear": lambda x: (ops.gated_linear, (x, w, up), {}),
         "gated_bias": lambda x: (ops.gated_linear, (x, w, up, bias, bias), {}),
         "grouped_mm": lambda x: (ops.grouped_mm, (x, experts.mT, offsets(x)), {}),
@@ -60,13 +62,19 @@ def forced(call, device):
 
 
 @pytest.mark.parametrize("card", ["h100", "a100", "b200", "mi300x"])
-def test_every_candidate_is_ours_and_sums_all_of_k_before_anything_else(card):
+def test_every_candidate_is_ours_and_sums_k_in_one_order_before_anything_else(card):
     for name, call in calls(meta).items():
         for rows in (1, 200, 8192):
             each = forced(call(meta(rows, K)), DEVICES[card])
             ranking = each.task.rank(("triton", "torch"), "default")
             assert ranking and {e.candidate.backend for e in ranking} == {"triton"}, (name, rows)
-            assert {(c.split, c.tail) for c in each.configs} == {(1, 0)}
+            if name == "narrow":
+                assert {c.split for c in each.configs} == {1, 8}
+                launches = (each.plan(c).launches[-1].args for c in each.configs)
+                cuts = {(args["slices"].value.value, args["BLOCK_K"]) for args in launches}
+                assert cuts == {(8, 128)}
+            else:
+                assert {(c.split, c.tail) for c in each.configs} == {(1, 0)}
             for config in {c.family: c for c in each.configs}.values():
                 tiling = each.plan(config).launches[-1].args.get("tiling")
                 assert not (tiling and tiling.bias_first), (name, config)
@@ -103,6 +111,15 @@ def test_our_kernel_runs_in_every_mode(mode):
         assert_right(ops.mm(a, b), exact(a, b))
         explanation = tilewright.explain(ops.mm, a, b)
     assert {o.backend for o in (explanation.choice, *explanation.runners_up)} == {"triton"}
+
+
+def test_slices_have_the_same_bits_from_one_program_as_from_several():
+    a, b = operands(3, 16, K, dtype=torch.float32)
+    each = Forced.of(ops.mm, a, b)
+    several = next(config for config in each.configs if config.split > 1)
+    one = next(c for c in each.configs if c.split == 1 and c[1:6] == several[1:6])
+    assert_right(each.run(one), exact(a, b))
+    assert torch.equal(each.run(one), each.run(several))
 
 
 def test_the_commands_pose_the_problem_that_a_call_does():

@@ -82,6 +82,10 @@ class Config(NamedTuple):
         """It takes so many wgmmas to cover `block_n`."""
         return 1 + (self.block_n & (self.block_n - 1) > 0)
 
+    def sums_in_fixed_order(self, problem: Matmul, device: Device) -> Column:
+        """Whether it adds up K in the one order that `batch_invariant` allows."""
+        return ~self.family.shares_tiles
+
     def grid(self, problem: Matmul) -> tuple[Column, Column]:
         """These are the rows and columns of tiles, made up to whole clusters."""
         m, n = self.sides(problem)

@@ -91,6 +91,7 @@ class Planner:
             "K_DIVIDES": problem.k % config.block_k == 0,
             "PRECISION": self._precision(),
             "GATHER": config.partials_at_once(self.device),
+            "IN_TURN": False,
         }
 
     def _tma_args(self) -> dict[str, Any]:

@@ -100,9 +100,10 @@ def rules(c: Config, problem: Matmul, device: Device) -> dict[str, Column]:
 
 
 def _sums_in_one_way(c: Config, problem: Matmul, device: Device) -> Column:
-    """Whether a config adds up all of K in order, by instructions that round as the others' do."""
+    """Whether a config adds up K in the others' order, by instructions that round as theirs do."""
+    allowed = c.sums_in_fixed_order(problem, device)
     # TMA and pointer loads each have their own way to round to TF32.
-    allowed = ~c.family.shares_tiles & (c.family.by_pointer | (problem.a.item_bytes == 2))
+    allowed = allowed & (c.family.by_pointer | (problem.a.item_bytes == 2))
     if device.is_amd:
         return allowed & (c.matrix_instr_nonkdim == 16) & (c.kpack == 1)
     if 100 <= device.capability < 120:  # whose taller tiles go to another kind of tensor core

@@ -1,8 +1,10 @@
 """The dense product's Hopper kernel may swap its operands, and narrow its wgmma to any tile."""
 
 from tilewright._core.columns import Column, pick
+from tilewright._core.device import Device
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.problem import Matmul
+from tilewright.ops._matmul.slicing import fixed_block_k, fixed_slices
 
 NARROWED_ROW_BYTES = 128  # TMA lays a longer row out in parts, a power of two of rows apart
 
@@ -20,6 +22,14 @@ class DenseConfig(Config):
         """Along N, a piece of under 128 bytes a row costs about as much as one more."""
         is_short = pick(self._reads_b_along_k(problem), 0, self.block_n % 64 > 0)
         return pick(self.may_narrow(problem), 1, super().pieces(problem) + is_short)
+
+    def sums_in_fixed_order(self, problem: Matmul, device: Device) -> Column:
+        slices = fixed_slices(problem)
+        if slices == 1:
+            return super().sums_in_fixed_order(problem, device)
+        has_the_slices = ~self.family.splits_k | (self.split == slices)
+        has_the_steps = self.block_k == fixed_block_k(problem, device)
+        return self.family.by_pointer & has_the_slices & has_the_steps
 
     def _reads_b_along_k(self, problem: Matmul) -> Column:
         unswapped = (self.pack_b > 0) | problem.b.transposed.has_aligned_rows

@@ -9,9 +9,10 @@ from tilewright._core.launch import Descriptor, Int
 from tilewright._core.search.buckets import power_of_two
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.kernels.arguments import COLUMN_UNIT, Sizes, Tiled, Tiling
-from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor, make_divisor
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._matmul.config import DenseConfig
+from tilewright.ops._matmul.slicing import fixed_slices
 
 
 class DensePlanner(Planner):
@@ -29,6 +30,12 @@ class DensePlanner(Planner):
         if self._narrows:
             tiling = tiling._replace(widths=(power_of_two(config.block_n),), narrowed=True)
         return tiling._replace(column_major=bool(config.swap), cluster=config.cluster)
+
+    def _pointer_args(self) -> dict[str, Any]:
+        args, slices = super()._pointer_args(), fixed_slices(self.problem)
+        if slices > 1 and not self.config.family.splits_k:
+            args |= {"slices": make_divisor(slices), "IN_TURN": True}
+        return args
 
     def _hopper_args(self) -> dict[str, Any]:
         args = super()._hopper_args()

@@ -12,12 +12,13 @@ from tilewright._core.columns import cdiv, least
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as common
-from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, SPLIT_K
 from tilewright.ops._gemm.kernels.arguments import COLUMN_UNIT
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.tile_shapes import MIN_TILE, Outline, persistent_tiles
 from tilewright.ops._matmul.config import NARROWED_ROW_BYTES, DenseConfig
 from tilewright.ops._matmul.power import is_bound_by_power
+from tilewright.ops._matmul.slicing import fixed_slices
 
 # A family, its tile's height, its warpgroups, and the widest tile whose sums fit their registers.
 HEIGHTS = (
@@ -42,6 +43,11 @@ def space(problem: Matmul, device: Device, effort: str) -> Space[DenseConfig]:
         configs = _for_hopper(problem, device, wide=effort == "exhaustive")
     else:
         configs = Table(DenseConfig, common.propose(problem, device, effort).data)
+    slices = fixed_slices(problem)
+    if slices > 1:
+        whole = configs.where(~configs.columns.family.shares_tiles)
+        by_pointer = whole.where(whole.columns.family.by_pointer)
+        configs = whole + by_pointer.having(SPLIT_K, split=slices)
     return Space(configs, common.rules(configs.columns, problem, device))
 
 

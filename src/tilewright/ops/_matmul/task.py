@@ -28,6 +28,7 @@ from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
 from tilewright.ops._matmul import SPEC, power, vendor
 from tilewright.ops._matmul.config import DenseConfig
 from tilewright.ops._matmul.plan import DensePlanner
+from tilewright.ops._matmul.slicing import fixed_slices
 from tilewright.ops._matmul.space import lies_as_a_layer, space
 from tilewright.ops._matmul.variants import EXACT_ROWS, alike_rows, variants
 
@@ -54,7 +55,7 @@ class MatmulTask(TiledTask[Matmul]):
         others = _configs(candidates)
         if not others:
             return Ranking.of({})
-        if not lies_as_a_layer(self.problem):
+        if not lies_as_a_layer(self.problem) or fixed_slices(self.problem) > 1:
             return super().kernels_like(candidates, effort)
         return self.priced(variants(others, self.problem, self.device))
 

@@ -13,7 +13,7 @@ from tilewright.ops._gemm.kernels.arguments import (
 )
 from tilewright.ops._gemm.kernels.epilogue import finish
 from tilewright.ops._gemm.kernels.scaling import add_product, scaled, zero_sums
-from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in, steps_of
 from tilewright.ops._gemm.kernels.tiles import addresses, locate, store_tile
 
 
@@ -32,14 +32,53 @@ def matmul_pointer(
     K_DIVIDES: tl.constexpr,
     PRECISION: tl.constexpr,
     GATHER: tl.constexpr,
+    IN_TURN: tl.constexpr,
 ) -> None:
-    tile, part, first, last = find_slice(sizes.k // BLOCK_K, slices)
+    """With IN_TURN, one program sums all of a tile's slices, to the bits that several would get."""
+    steps = sizes.k // BLOCK_K
+    if IN_TURN:
+        tile = tl.program_id(0)
+    else:
+        tile, part, first, last = find_slice(steps, slices)
     batch, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
     rows = top + tl.arange(0, BLOCK_M)[:, None]
     cols = left + tl.arange(0, BLOCK_N)[None, :]
-    ks = tl.arange(0, BLOCK_K)
+    at = (batch, rows, cols)
 
-    acc = zero_sums(a.ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
+    if IN_TURN:
+        acc = zero_sums(a.ptr.dtype.element_ty, BLOCK_M, BLOCK_N)
+        for part in range(slices.value):
+            first, last = steps_of(part, steps, slices)
+            acc += _sum(a, b, sizes, scales, at, part, first, last, BLOCK_K, K_DIVIDES, PRECISION)
+    else:
+        acc = _sum(a, b, sizes, scales, at, part, first, last, BLOCK_K, K_DIVIDES, PRECISION)
+        if slices.value is not None:
+            partials, is_early = hand_in(acc, rows < sizes.m, tile, part, slices, exchange)
+            if is_early:
+                return
+            acc = add_up(partials, rows < sizes.m, tile, slices, exchange, GATHER)
+    result = finish(scaled(acc, scales, sizes, rows, cols), epilogue, sizes, batch, rows, cols)
+    store_tile(epilogue.out, sizes, batch, rows, cols, result)
+
+
+@triton.jit
+def _sum(
+    a: Matrix,
+    b: Matrix,
+    sizes: Sizes,
+    scales: Scales,
+    at: tl.tuple,
+    part: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    K_DIVIDES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Sum a slice's steps. The first slice also has the ragged end of K."""
+    batch, rows, cols = at
+    ks = tl.arange(0, BLOCK_K)
+    acc = zero_sums(a.ptr.dtype.element_ty, rows.shape[0], cols.shape[1])
     for step in range(first, last):
         k = step * BLOCK_K + ks
         a_tile = tl.load(addresses(a, batch, rows, k[None, :]), mask=rows < sizes.m, other=0.0)
@@ -54,11 +93,4 @@ def matmul_pointer(
         a_tile = tl.load(addresses(a, batch, rows, k[None, :]), mask=a_inside, other=0.0)
         b_tile = tl.load(addresses(b, batch, k[:, None], cols), mask=b_inside, other=0.0)
         acc = add_product(a_tile, b_tile, acc, scales, sizes, rows, cols, start, PRECISION)
-
-    if slices.value is not None:
-        partials, is_early = hand_in(acc, rows < sizes.m, tile, part, slices, exchange)
-        if is_early:
-            return
-        acc = add_up(partials, rows < sizes.m, tile, slices, exchange, GATHER)
-    result = finish(scaled(acc, scales, sizes, rows, cols), epilogue, sizes, batch, rows, cols)
-    store_tile(epilogue.out, sizes, batch, rows, cols, result)
+    return acc

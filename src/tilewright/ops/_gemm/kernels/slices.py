@@ -13,9 +13,15 @@ def find_slice(steps: tl.tensor, slices: Divisor) -> tl.tuple:
     tile, part, first, last = tl.program_id(0), 0, 0, steps
     if slices.value is not None:
         tile, part = divide(tile, slices)
-        first, _ = divide(part * steps, slices)
-        last, _ = divide((part + 1) * steps, slices)
+        first, last = steps_of(part, steps, slices)
     return tile, part, first, last
+
+
+@triton.jit
+def steps_of(part: tl.tensor, steps: tl.tensor, slices: Divisor) -> tl.tuple:
+    first, _ = divide(part * steps, slices)
+    last, _ = divide((part + 1) * steps, slices)
+    return first, last
 
 
 @triton.jit
