@@ -16,6 +16,7 @@ from tilewright._bench import (
     moe,
     ranks,
     serving,
+    shipping,
     tuning,
 )
 from tilewright._bench.whole_models import (
@@ -100,6 +101,8 @@ def tables_of(suite: str) -> Tables:
             "background mode": decorator.background,
         },
         "fla": {"the first step of an fla layer": libraries.first_step},
+        "export": {"an exported file at other sizes, against tuning each": shipping.exported},
+        "bitwise": {f"fla's {shipping.LAYER} with bitwise": shipping.bitwise},
         "ranks": {"ranks of one host on a cold kernel": ranks.cold_kernel},
         **{
             f"{engine}{ending}": {f"{name}'s experts: {title}": partial(measure, engine=engine)}

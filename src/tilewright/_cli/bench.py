@@ -26,7 +26,7 @@ PRODUCTS = ("dense", "mid", "sustained", "unaligned", "layouts", "dtypes", "bmm"
 FUSED = ("fused", "gated", "inductor")
 OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor", "depthwise_wide")
 LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "generate", "serving")
-TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries")
+TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries", "export", "bitwise")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
 # Each of these needs an engine, DeepGEMM or Humming.
 WITH_PEERS = (*ENGINES, "explore", "block_fp8", "block_fp8_experts", "zero_points")
