@@ -138,6 +138,18 @@ def test_it_ships_the_fewest_configs_that_are_within_a_hundredth(export):
         shipped.tuned(add_one)
 
 
+def test_a_size_just_past_a_power_of_two_takes_the_next_ones_config(export):
+    tune({64: {16: 1, 32: 2}, 128: {16: 2, 32: 1}})
+    config_for = export().config_for
+    assert [config_for("double", n=n)["BLOCK"] for n in (1, 64, 65, 128, 999)] == [
+        16,
+        16,
+        32,
+        32,
+        32,
+    ]
+
+
 def test_types_tell_keys_apart(export):
     for dtype, best in ((torch.float32, 16), (torch.float16, 64)):
         judge = Judge(lambda block, best=best: 1 + (block != best))

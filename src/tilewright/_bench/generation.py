@@ -57,7 +57,7 @@ def race_decode(batch: int, ours: Ask, theirs: Ask) -> Row:
     ways = {
         "decode": partial(ours, "decode_s", batch),
         "bare_loop": partial(ours, "bare_loop_s", batch),
-        "compiled": partial(ours, "compiled_s", batch, PROMPT, NEW_TOKENS),
+        "compiled": partial(ours, "compiled_s", batch, PROMPT, NEW_TOKENS, CAPACITY),
         "peer": partial(theirs, "compiled_s", batch, PROMPT, NEW_TOKENS),
     }
     first_s, *_ = (started.result() for started in [way() for way in ways.values()])
@@ -69,7 +69,7 @@ def race_decode(batch: int, ours: Ask, theirs: Ask) -> Row:
         **{f"{name}_tokens_a_second": round(rate) for name, rate in rates.items()},
         "over_peer_speed": rates["decode"] / rates["peer"],
         "over_bare_loop_speed": rates["decode"] / rates["bare_loop"],
-        "same_tokens": str(ours("tokens_are_equal", batch).result()),
+        "same_tokens": ours("count_same_tokens", batch).result(),
     }
 
 
@@ -104,9 +104,9 @@ class Generator:
         }
         self._bare_loops: dict[int, Callable[[], None]] = {}
 
-    def compiled_s(self, batch: int, length: int, count: int) -> float:
-        words = self._words(batch, length)
-        return wall_s(partial(self._generate, words, count, **self._compiled), ())
+    def compiled_s(self, batch: int, length: int, count: int, capacity: int = 0) -> float:
+        options = self._compiled | ({"max_cache_len": capacity} if capacity else {})
+        return wall_s(partial(self._generate, self._words(batch, length), count, **options), ())
 
     def decode_s(self, batch: int) -> float:
         words = self._words(batch, PROMPT)
@@ -114,11 +114,15 @@ class Generator:
             partial(self._generate, custom_generate=tilewright.decode), (words, NEW_TOKENS)
         )
 
-    def tokens_are_equal(self, batch: int) -> bool:
-        """Both get one length of cache, as attention's kernel may depend on that."""
+    def count_same_tokens(self, batch: int) -> int:
+        """Count the steps until `decode` and transformers' loop first differ.
+
+        Both get one length of cache, as attention's kernel may depend on that.
+        """
         options = self._compiled | {"max_cache_len": CAPACITY}
         generate = partial(self._generate, self._words(batch, PROMPT), NEW_TOKENS, **options)
-        return torch.equal(generate(custom_generate=tilewright.decode), generate())
+        agree = (generate(custom_generate=tilewright.decode) == generate()).all(0)
+        return int(agree[PROMPT:].cumprod(0).sum())
 
     def bare_loop_s(self, batch: int) -> float:
         """Time the steps alone, as one graph of the model and an argmax, with no prompt to read."""

@@ -248,9 +248,13 @@ def _serve(caller: Connection, device_index: int, memory_file: str) -> None:
             if is_new or storages is None:
                 storages = None  # so that there is one copy at a time
                 storages = torch.load(memory_file, weights_only=True)
-            is_in_bounds = _launch(packed, storages, Fences(where) if is_fenced else None)
-            if not is_fenced:  # so it has written to them
-                storages = None
+            if is_fenced:
+                is_in_bounds = _launch(packed, storages, Fences(where))
+            elif _can_copy(storages, where):  # far quicker than reading the file for each config
+                is_in_bounds = _launch(packed, {a: s.clone() for a, s in storages.items()}, None)
+            else:
+                is_in_bounds = _launch(packed, storages, None)
+                storages = None  # as it has written to them
         except torch.OutOfMemoryError:
             reason = "isolate has too little memory for its copy of the arguments"
             caller.send((Status.LAUNCH_ERROR, reason))
@@ -259,6 +263,11 @@ def _serve(caller: Connection, device_index: int, memory_file: str) -> None:
             caller.send((status, str(error).strip().partition("\n")[0] or repr(error)))
         else:
             caller.send(None if is_in_bounds else OUT_OF_BOUNDS)
+
+
+def _can_copy(storages: dict[int, Tensor], where: torch.device) -> bool:
+    size = sum(storage.nbytes for storage in storages.values())
+    return size <= MAX_BYTES and free_bytes(where, 2 * size) >= 2 * size
 
 
 def _launch(request: bytes, storages: dict[int, Tensor], fences: Fences | None) -> bool:
