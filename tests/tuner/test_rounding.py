@@ -7,6 +7,8 @@ import triton.language as tl
 from helpers import WHERE, run_python
 from user_kernels import FRONTS, Judge, blocks, script, tune_and_launch, warnings, winner, zeros
 
+import tilewright
+from tilewright._core.store import catalogue
 from tilewright._gpu import closeness
 from tilewright._triton.interpreter import install_fixes
 
@@ -54,6 +56,18 @@ def test_the_rounding_of_a_sum_that_cancels_is_no_dispute(front, caplog):
     tune_and_launch(front, half_sums, configs, (1,), x, out.zero_(), WIDTH)
     assert not warnings(caplog) and torch.equal(x, before)
     torch.testing.assert_close(out.double(), x.double().sum(1), atol=1, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_config_that_was_skipped_for_having_anothers_binary_can_still_be_compared(store):
+    x, out = cancelling(), zeros(ROWS, dtype=torch.float16)
+    configs = [config for stages in (2, 3, 4) for config in blocks(4, 8, num_stages=stages)]
+    for config in configs:  # so they are tried in the search's order, which starts with 3 stages
+        half_sums[(1,)](x, out, WIDTH, FAULT=0, **config.all_kwargs())
+    tilewright.autotune(configs, ["n"])(half_sums)[(1,)](x, out.zero_(), WIDTH, FAULT=0)
+    torch.testing.assert_close(out.double(), x.double().sum(1), atol=1, rtol=0)
+    (entry,) = catalogue.entries(store)
+    assert sum("the same binary" in trial.reason for trial in entry.trials.values()) == 4
 
 
 @pytest.mark.parametrize("fault", [1.5, 50, float("nan")])

@@ -178,6 +178,7 @@ class Bench:
             runner = self._tunable.bind(candidate, build)
             original = self._original_of(candidate, runner)
             if original:
+                self._runs[candidate] = self._runs[original]  # for a vote that asks for its result
                 self.checker.record_duplicate(candidate, original)
                 return Trial(candidate, Status.SKIPPED, f"the same binary as {original}")
             with self._journal.launching(candidate):

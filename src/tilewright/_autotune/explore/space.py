@@ -34,6 +34,8 @@ MAX_TILES_TO_TRADE = 3  # pairs of more would crowd a step
 SM_REGISTERS = 2**16
 SM_THREADS = 2048
 MIN_REGISTERS = 32
+# Above this, a quarter of the warps would spill most of their values, and compile for ten seconds.
+MAX_REGISTERS_TO_QUARTER = 192
 
 LAUNCH_US = 6.0  # a kernel this short is little more than its launch
 # Shares of the card's bandwidth at which a kernel has nothing to gain. It can pass 1 while its
@@ -160,7 +162,9 @@ class ExploredSpace(ConfigSpace):
         if warps:
             yield from (more, {"num_warps": 4 * warps})
             if not spills:
-                yield from (fewer, {"num_warps": warps // 4})
+                yield fewer
+                if not used or used.registers <= MAX_REGISTERS_TO_QUARTER:
+                    yield {"num_warps": warps // 4}
             if not self.tiles and knobs.get("num_stages", 1) > 1:  # so the step has cores to spare
                 shallower = {"num_stages": knobs["num_stages"] - 1}
                 yield from (more | shallower, fewer | shallower)
