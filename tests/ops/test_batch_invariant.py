@@ -76,8 +76,8 @@ def test_every_candidate_is_ours_and_sums_k_in_one_order_before_anything_else(ca
             else:
                 assert {(c.split, c.tail) for c in each.configs} == {(1, 0)}
             for config in {c.family: c for c in each.configs}.values():
-                tiling = each.plan(config).launches[-1].args.get("tiling")
-                assert not (tiling and tiling.bias_first), (name, config)
+                hooks = each.plan(config).launches[-1].args["epilogue"].hooks
+                assert "initialise" not in " ".join(hooks), (name, config)
 
 
 def test_without_the_setting_these_calls_could_split_k_and_their_keys_are_others():

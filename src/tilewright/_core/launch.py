@@ -57,7 +57,7 @@ class Float:
 
 @dataclass(frozen=True)
 class Function:
-    """A kernel gets this Triton function as a compile-time constant."""
+    """A kernel gets this Triton function, or this type, as a compile-time constant."""
 
     name: str  # "module:function"
 
@@ -157,6 +157,18 @@ def leaves(arg: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ..
             yield from leaves(item, (*path, index))
     else:
         yield path, arg
+
+
+def descriptor_places(args: Mapping[str, Any]) -> tuple[int, ...]:
+    """Find the descriptors among the parameters of the compiled kernel."""
+    places, count = [], 0
+    for _, arg in leaves(tuple(args.values())):
+        if isinstance(arg, Descriptor):
+            places.append(count)
+            count += 1 + len(arg.shape) + len(arg.strides)
+        elif isinstance(arg, Pointer | Int | Float):
+            count += 1
+    return tuple(places)
 
 
 def _type_of(arg: Any) -> Any:

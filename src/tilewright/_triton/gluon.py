@@ -93,12 +93,11 @@ def reshaped_tiles(
 
 
 @gluon.constexpr_function
-def _prefetch_instruction(kernel: str, index: int) -> str:
-    # A 3-D descriptor takes seven parameters: the tensor map, three sizes and three strides.
-    return f"prefetch.param.tensormap [{kernel}_param_{7 * index}]; mov.b32 $0, 0;"
+def _prefetch_instruction(kernel: str, place: int) -> str:
+    return f"prefetch.param.tensormap [{kernel}_param_{place}]; mov.b32 $0, 0;"
 
 
 @gluon.jit
-def prefetch_descriptor(KERNEL: gl.constexpr, INDEX: gl.constexpr) -> None:
-    """This saves a descriptor's first use a trip to memory. The descriptors must come first."""
-    gl.inline_asm_elementwise(_prefetch_instruction(KERNEL, INDEX), "=r", [], gl.int32, False, 1)
+def prefetch_descriptor(KERNEL: gl.constexpr, PLACE: gl.constexpr) -> None:
+    """Save the first use of a descriptor, at this place among the parameters, a trip to memory."""
+    gl.inline_asm_elementwise(_prefetch_instruction(KERNEL, PLACE), "=r", [], gl.int32, False, 1)

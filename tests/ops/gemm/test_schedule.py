@@ -10,11 +10,10 @@ import triton.language as tl
 from helpers import DEVICE, WHERE, dense_problem
 
 from tilewright._core.device import DEVICES
-from tilewright._core.launch import Int, Launch, Plan, Pointer
+from tilewright._core.launch import Launch, Plan, Pointer
 from tilewright._core.search.space import Table
 from tilewright._gpu import program
 from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
-from tilewright.ops._gemm.kernels.tiles import locate_in_cluster
 from tilewright.ops._gemm.plan import make_divisor
 from tilewright.ops._gemm.space import stream_k
 from tilewright.ops._matmul.config import DenseConfig
@@ -26,11 +25,11 @@ MOST_JOBS = 140
 
 
 @triton.jit
-def list_jobs(table, sizes, schedule, steps, tiling, MOST_JOBS: tl.constexpr):
+def list_jobs(table, sizes, schedule, tiling, MOST_JOBS: tl.constexpr):
     for job in range(count_jobs(schedule)):
-        tile, first, last, slot, others = find_job(job, steps, schedule)
-        batch, row, col = locate_in_cluster(tile, sizes, tiling)
-        fields = (batch, row, col, first, last, slot, others)
+        found, _ = find_job(job, 0, sizes, schedule, tiling)
+        fields = (found.batch, found.top, found.left, found.first, found.last)
+        fields += (found.slot, found.others)
         for index in tl.static_range(7):
             tl.store(table + (tl.program_id(0) * MOST_JOBS + job) * 7 + index, fields[index])
 
@@ -41,7 +40,6 @@ def jobs_of(problem, config):
         "table": Pointer(0, "i32"),
         "sizes": launch.args["sizes"],
         "schedule": launch.args["schedule"],
-        "steps": Int(config.steps(problem)),
         "tiling": launch.args["tiling"]._replace(block_m=1, block_n=1),
         "MOST_JOBS": MOST_JOBS,
     }

@@ -37,6 +37,7 @@ class DepthwisePlanner(ConvPlanner):
             "strip_count": Int(self._strip_count()),
             "channel_tiles": make_divisor(cdiv(self.problem.n, config.block_n)),
             "sizes": self._sizes()._replace(k=None),
+            "out": self._out(),
             "epilogue": self._epilogue(),
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
@@ -63,11 +64,10 @@ class SlidingPlanner(DepthwisePlanner):
         return int(cdiv(self.config.strips(self.conv), self.config.block_n) * self.config.split)
 
     def _sliding_args(self) -> dict[str, Any]:
-        conv, config, inputs, epilogue = self.conv, self.config, self._inputs(), self._epilogue()
+        conv, config, inputs = self.conv, self.config, self._inputs()
         # With the pixels a constant apart, a strip's loads and stores need only one address.
         inputs["x"] = inputs["x"]._replace(w=conv.x.strides[3])
         inputs["weight"] = inputs["weight"]._replace(n=conv.weight.strides[0])
-        out = epilogue.out._replace(row=self.problem.out.strides[1])
         return {
             **inputs,
             "strips": make_divisor(cdiv(conv.out.shape[3], config.block_k)),
@@ -75,7 +75,8 @@ class SlidingPlanner(DepthwisePlanner):
             "band_lines": Int(cdiv(conv.out.shape[2], config.split)),
             "threads": Int(config.strips(conv)),
             "sizes": self._sizes()._replace(k=None),
-            "epilogue": epilogue._replace(out=out),
+            "out": self._out()._replace(row=self.problem.out.strides[1]),
+            "epilogue": self._epilogue(),
             "slide": self._slide(),
         }
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright._core.launch import Function
+from tilewright.ops._fused.kernels.steps import Gate, GateGradient, GateWithSlopes
+from tilewright.ops._gemm.activation import activation_named
 
 # It takes the activation, a function that multiplies by its slope, the sums and what was kept.
 TorchForm = Callable[..., tuple[Any, ...]]
@@ -14,21 +16,26 @@ TorchForm = Callable[..., tuple[Any, ...]]
 class Fusion:
     """Its values are the `derived` ones, and then the sums themselves if it `keeps_sums`."""
 
-    name: str  # in stored results, and in `kernels/combine.py` if it derives anything
+    name: str  # in stored results
     pytorch: TorchForm = lambda *_: ()
     derived: int = 0
+    step: Any = None  # the kind that derives them in a kernel
     keeps_sums: bool = False
     is_paired: bool = False  # a tile has the same columns of two weights, and else those of one
     reads_kept: bool = False  # the gate's and the up projection's sums, from a forward pass
     rotates: bool = False  # the first two weights' sums get a rotary embedding
     uses_slope: bool = False
     has_statistics: bool = False  # each row's maximum, and its sum of exponentials, come last
-    kernel: str = ""
 
-    @property
-    def combine(self) -> Function | None:
-        name = f"{__package__}.kernels.combine:{self.kernel or self.name}"
-        return Function(name) if self.derived else None
+    def steps(self, activation: str | None, keeps_sums: bool) -> list[Any]:
+        """List the steps that derive its values."""
+        found, identity = activation_named(activation), f"{__package__}.kernels.gates:identity"
+        if self.step is None:
+            return []
+        if not self.uses_slope:
+            return [self.step(found.kernel if found else Function(identity), keeps_sums)]
+        slope = found and found.slope
+        return [self.step(slope.kernel if slope else Function(f"{identity}_with_slope"))]
 
 
 # Each weight has an output of its own, as Q, K and V do.
@@ -36,14 +43,15 @@ LINEARS = Fusion("linears", keeps_sums=True)
 ROTARY = replace(LINEARS, name="rotary", rotates=True)
 # A language model's head, ahead of its cross-entropy loss.
 LOGITS = replace(LINEARS, name="logits", has_statistics=True)
-GATE = Fusion("gate", lambda act, _, g, u: (act(g) * u,), derived=1, is_paired=True)
+GATE = Fusion("gate", lambda act, _, g, u: (act(g) * u,), derived=1, step=Gate, is_paired=True)
 # For a backward pass that has been traced already, and reads the two sums.
-GATE_WITH_SUMS = replace(GATE, name="gate_with_sums", keeps_sums=True, kernel="gate")
+GATE_WITH_SUMS = replace(GATE, name="gate_with_sums", keeps_sums=True)
 # For our own backward pass: the result's derivatives by the two sums.
 GATE_WITH_SLOPES = Fusion(
     "gate_with_slopes",
     lambda act, sloped, g, u: (act(g) * u, sloped(u, g), act(g)),
     derived=3,
+    step=GateWithSlopes,
     is_paired=True,
     uses_slope=True,
 )
@@ -52,6 +60,7 @@ GATE_GRADIENT = Fusion(
     "gate_gradient",
     lambda act, sloped, grad, g, u: (sloped(grad * u, g), grad * act(g)),
     derived=2,
+    step=GateGradient,
     reads_kept=True,
     uses_slope=True,
 )

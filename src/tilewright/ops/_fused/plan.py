@@ -7,14 +7,26 @@ from typing import Any
 
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
-from tilewright._core.launch import Float, Function, Int, Launch, Plan, Pointer
+from tilewright._core.launch import Float, Int, Launch, Plan, Pointer
 from tilewright._core.search.buckets import power_of_two
-from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Finish, Norm, Part
+from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Norm, Part
+from tilewright.ops._fused.kernels.steps import (
+    AddPartsBias,
+    HeadNorm,
+    LoadTiles,
+    Pair,
+    Rotate,
+    RowStatistics,
+    StartFromPartsBias,
+    TmaLoadTiles,
+    TmaStoreParts,
+    TmaStoreValues,
+)
 from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
-from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import POINTER
 from tilewright.ops._gemm.kernels.arguments import ABSENT, Matrix, Tiling
+from tilewright.ops._gemm.kernels.steps import Cut, Epilogue
 from tilewright.ops._gemm.plan import Planner, make_descriptor
 from tilewright.ops._gemm.problem import Operand
 
@@ -71,13 +83,14 @@ class FusedPlanner(Planner):
             "a": self._matrix(*self.a),
             "bs": tuple(self._matrix(*weight) for weight in self._weights()),
             "outs": tuple(self._matrix(*out) for out in self._outs()),
-            "kept": tuple(self._addend(*kept) for kept in self._kept()) or None,
+            "halves": self._halves(),
             "parts": self._parts(),
             "norm": norm,
-            "finish": self._finish(),
             "sizes": self._sizes(),
+            "epilogue": self._epilogue(),
             "exchange": self._exchange(),  # last of the scratch, as the counters follow it
             "slices": self._slices(),
+            "WEIGHTS": len(self.fused.weights),
             **self._blocks(),
             "K_DIVIDES": problem.k % config.block_k == 0,
             "PRECISION": self._precision(),
@@ -87,24 +100,20 @@ class FusedPlanner(Planner):
     def _hopper_args(self) -> dict[str, Any]:
         tiling, weights = self._tiling(), self._weights()
         widths = (tiling.block_n // 2,) if self.fused.fusion.is_paired else tiling.widths
-        chunk = (tiling.rows, tiling.chunk)
         bs = [tuple(self._tiled(slot, b.transposed, n) for n in widths) for slot, b in weights]
         return {
             "a": self._hopper_input(tiling),
             "bs": tuple(bs) if len(widths) == len(tiling.widths) else (bs[0] + bs[1],),
-            "outs": tuple(make_descriptor(*out, *chunk) for out in self._outs()),
-            "kept": tuple(make_descriptor(*kept, *chunk) for kept in self._kept()) or None,
             "parts": self._parts(),
-            "finish": self._finish(),
             "sizes": self._sizes(),
             "schedule": self._schedule(),
+            "epilogue": self._hopper_epilogue(tiling),
             "exchange": self._exchange(),
             "tiling": tiling,
         }
 
     def _tiling(self) -> Tiling:
-        has_bias = any(name in self.fused.operands for name in BIASES)
-        tiling = super()._tiling()._replace(bias_first=has_bias)
+        tiling = super()._tiling()
         if half_head := self._head_size // 2:
             return tiling._replace(chunk=gcd(tiling.chunk, half_head))
         if not self.fused.fusion.is_paired:
@@ -137,45 +146,81 @@ class FusedPlanner(Planner):
         return Int(value, self._multiple(value))
 
     def _parts(self) -> tuple[Part, ...]:
-        widths, norms = self.fused.widths, (*HEAD_NORMS, "")
-        found = zip(BIASES, norms, accumulate(widths, initial=0), widths, strict=False)
+        widths, is_paired = self.fused.widths, self.fused.fusion.is_paired
+        starts = accumulate(widths[:-1], initial=0)
         return tuple(
-            Part(self._vector(bias), self._vector(norm), self._size(start), self._size(n))
-            for bias, norm, start, n in found
+            Part(self._size(start), self._size(n), half=index if is_paired else None)
+            for index, (start, n) in enumerate(zip(starts, widths, strict=True))
         )
+
+    def _halves(self) -> tuple[int, ...]:
+        return tuple(half for _, half in self.fused.places)
 
     def _norm(self) -> Norm:
         weight = self._vector("norm")
         return Norm(weight.ptr, weight.col, Float(EPS))
 
-    def _finish(self) -> Finish:
-        fused, fusion = self.fused, self.fused.fusion
-        plain = f"{KERNELS}.combine:identity"
-        activation, with_slope = Function(plain), Function(f"{plain}_with_slope")
-        if found := activation_named(fused.activation):
-            activation, with_slope = found.kernel, found.slope.kernel if found.slope else with_slope
-        return Finish(
-            fusion.combine,
-            activation,
-            with_slope,
-            *self._tiles_statistics,
-            eps=Float(EPS) if fused.head_norm0 else None,
-            head_size=self._head_size,
-            weights=len(fused.weights),
-            is_paired=fusion.is_paired,
-            keeps_sums=fusion.keeps_sums,
-            reads_kept=fusion.reads_kept or self._head_size > 0,
-            halves=tuple(half for _, half in fused.places),
-        )
+    def _epilogue(self) -> Epilogue:
+        steps: list[Any] = [AddPartsBias(*biased) for biased in self._biases()]
+        if self.fused.fusion.reads_kept:
+            steps += self._loading_steps()
+        steps += self._gate_steps() + self._statistics_steps()
+        return Epilogue.of(steps, self.fused.a.dtype)
+
+    def _hopper_epilogue(self, tiling: Tiling) -> Epilogue:
+        steps: list[Any] = [StartFromPartsBias(*biased) for biased in self._biases()]
+        steps.append(Cut())
+        if self.fused.fusion.reads_kept or self._head_size:
+            sources = (make_descriptor(*kept, tiling.rows, tiling.chunk) for kept in self._kept())
+            steps.append(TmaLoadTiles(tuple(sources), period=self._head_size))
+        steps += self._rotary_steps() + self._gate_steps()
+        steps += [self._store(tiling), *self._statistics_steps()]
+        return Epilogue.of(steps, self.fused.a.dtype)
+
+    def _biases(self) -> list[tuple[Matrix, Part]]:
+        pairs = zip(map(self._vector, BIASES), self._parts(), strict=False)
+        return [(bias, part) for bias, part in pairs if bias.ptr]
+
+    def _loading_steps(self) -> list[Any]:
+        sources = tuple(self._addend(*kept) for kept in self._kept())
+        return [LoadTiles(sources)] if sources else []
+
+    def _gate_steps(self) -> list[Any]:
+        fusion = self.fused.fusion
+        steps = fusion.steps(self.fused.activation, fusion.keeps_sums)
+        return [Pair(), *steps] if fusion.is_paired else steps
+
+    def _rotary_steps(self) -> list[Any]:
+        if not self._head_size:
+            return []
+        k_part = self._parts()[ROTATED_WEIGHTS - 1]
+        steps: list[Any] = [Rotate(k_part, self._head_size)]
+        if self.fused.head_norm0:
+            weights = tuple(map(self._vector, HEAD_NORMS))
+            steps.insert(0, HeadNorm(weights, k_part, Float(EPS), self._head_size))
+        return steps
+
+    def _statistics_steps(self) -> list[Any]:
+        if not self.fused.fusion.has_statistics:
+            return []
+        return [RowStatistics(*self._tiles_statistics, self.config.block_n)]
+
+    def _store(self, tiling: Tiling) -> Any:
+        outs = tuple(make_descriptor(*out, tiling.rows, tiling.chunk) for out in self._outs())
+        if self.fused.fusion.is_paired or len(self.fused.weights) == 1:
+            return TmaStoreValues(outs, self._halves())
+        return TmaStoreParts(outs, self._parts())
 
     def _rotary_pass(self) -> Launch:
         size = self.fused.head_size
         most_heads = power_of_two(max(self.fused.widths[:ROTATED_WEIGHTS]) // size)
         args = {
             "outs": tuple(self._matrix(*out) for out in self._outs()),
-            "kept": tuple(self._matrix(*kept) for kept in self._kept()),
+            "tables": tuple(self._matrix(*kept) for kept in self._kept()),
             "parts": self._parts(),
-            "finish": self._finish()._replace(head_size=size),
+            "norms": tuple(map(self._vector, HEAD_NORMS)),
+            "eps": Float(EPS),
+            "HEAD_SIZE": size,
             "BLOCK_HEADS": min(max(PASS_ELEMENTS // power_of_two(size), 1), most_heads),
             "BLOCK_HALF": power_of_two(size // 2),
         }
@@ -205,7 +250,7 @@ class FusedPlanner(Planner):
             "BLOCK_M": block_m,
             "BLOCK_N": 2 * PASS_ELEMENTS // block_m,
         }
-        kernel = f"{KERNELS}.passes:fused_statistics"
+        kernel = f"{KERNELS}.statistics:fused_statistics"
         return Launch(kernel, cdiv(m, block_m), args, {"num_warps": 4})
 
 
@@ -237,12 +282,15 @@ class PassPlanner(FusedPlanner):
             return Plan(())
         pitch = fused.outputs[-1].strides[1] if fusion.keeps_sums else n
         sums = Operand.of(fused.a.dtype, (1, m, n), (0, pitch, 1))
+        # Any sums that are kept are in their outputs already.
+        steps = [*self._loading_steps(), *fusion.steps(fused.activation, keeps_sums=False)]
         args = {
             "products": tuple(self._matrix(EPS + 2 + i, sums) for i in range(len(fused.weights))),
             "outs": tuple(self._matrix(*out) for out in self._outs()[: fusion.derived]),
-            "kept": tuple(self._addend(*kept) for kept in self._kept()) or None,
-            "finish": self._finish()._replace(keeps_sums=False),
+            "halves": self._halves(),
             "sizes": self._sizes()._replace(n=self._size(n)),
+            "epilogue": Epilogue.of(steps, fused.a.dtype),
+            "WEIGHTS": len(fused.weights),
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
         }

@@ -6,24 +6,41 @@ from typing import Any
 
 from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
-from tilewright._core.launch import Descriptor, Float, Int, Launch, Plan, Pointer, Scratch
+from tilewright._core.launch import (
+    Descriptor,
+    Float,
+    Int,
+    Launch,
+    Plan,
+    Pointer,
+    Scratch,
+    descriptor_places,
+)
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.kernels.arguments import (
     ABSENT,
-    SCALE_BLOCK,
-    Activate,
     Divisor,
-    Epilogue,
     Exchange,
-    LinearCombination,
     Matrix,
     Scales,
     Schedule,
     Sizes,
     Tiled,
     Tiling,
+)
+from tilewright.ops._gemm.kernels.steps import (
+    Activate,
+    ColumnVector,
+    Cut,
+    Epilogue,
+    LinearCombination,
+    PointerStore,
+    RowVector,
+    Scale,
+    StartFromBias,
+    TmaStore,
 )
 from tilewright.ops._gemm.problem import Matmul, Operand
 
@@ -32,7 +49,6 @@ A, B, BIAS, RESIDUAL, OUT, ALPHA, BETA, FIRST_SCRATCH = range(8)
 
 KERNELS = f"{__package__}.kernels"
 CACHE_LINE_BYTES = 128
-SCALE_BYTES = 4
 LAUNCH_REGISTERS = {1: 168, 2: 168, 3: 128, 4: 96}  # a thread, by multiplying warpgroups
 
 
@@ -71,6 +87,8 @@ class Planner:
             options |= {"enable_fp_fusion": False}
         kernel = self.kernels.format(config.family.kernel)
         args = getattr(self, f"_{config.family.kernel}_args")()
+        if "tiling" in args:
+            args["tiling"] = args["tiling"]._replace(descriptors=descriptor_places(args))
         launches = (*self.launches, Launch(kernel, self.programs(), args, options))
         return Plan(launches, tuple(self.scratch), uses_counters=config.family.shares_tiles)
 
@@ -82,6 +100,7 @@ class Planner:
         return {
             "a": self._matrix(*self.a),
             "b": self._matrix(self.b[0], self.b[1].transposed),
+            "out": self._out(),
             "sizes": self._sizes(),
             "scales": self._scales(),
             "epilogue": self._epilogue(),
@@ -96,10 +115,12 @@ class Planner:
 
     def _tma_args(self) -> dict[str, Any]:
         config = self.config
+        out = self._out_descriptor(config.block_m, config.block_n // 2)
         return {
             "a": self._tiled(*self.a, config.block_m),
             "b": self._tiled(*self.b, config.block_n),
-            "out": self._out_descriptor(config.block_m, config.block_n // 2),
+            "out": out,
+            "unaligned_out": ABSENT if out else self._out(),
             "sizes": self._sizes(),
             "scales": self._scales(),
             "epilogue": self._epilogue(),
@@ -107,16 +128,14 @@ class Planner:
         }
 
     def _hopper_args(self) -> dict[str, Any]:
-        config, tiling = self.config, self._tiling()
+        tiling = self._tiling()
         return {
             "a": self._hopper_input(tiling),
             "bs": tuple(map(self._hopper_b, tiling.widths)),
-            "out": self._out_descriptor(config.group_rows, tiling.chunk),
-            "rest": None,
             "sizes": self._sizes(),
             "schedule": self._schedule(),
             "scales": self._scales(),
-            "epilogue": self._epilogue(),
+            "epilogue": self._hopper_epilogue(tiling),
             "exchange": self._exchange(),
             "tiling": tiling,
         }
@@ -146,43 +165,15 @@ class Planner:
             vector=problem.out.vector,
             column_major=False,
             slide=bool(config.slide),
-            bias_first=self._adds_bias_itself(),
         )
-
-    def _adds_bias_itself(self) -> bool:
-        """The Hopper kernel may start from the bias. Tensor cores round each addition to a large
-        sum, so that suits only a 16-bit result.
-        """
-        problem = self.problem
-        if problem.batch_invariant:  # the other kernels add it last
-            return False
-        is_row = problem.bias is not None and problem.bias.strides[1] == 0
-        is_plain = is_row and not (problem.has_alpha or problem.has_beta)
-        return self.config.family.is_specialised and is_plain and problem.out.item_bytes == 2
 
     def _scales(self) -> Scales:
+        """Give the scales that the main loop applies."""
         return Scales()
 
-    def _eight_bit_scales(self, *slots: int) -> Scales:
-        problem: Any = self.problem
-        a, b = (
-            self._matrix(slot, scale) if problem.by_block else self._addend(slot, scale)
-            for slot, scale in zip(slots, (problem.scale_a, problem.scale_b), strict=True)
-        )
-        return Scales(a, b, problem.by_block, problem.promotes)
-
-    def _eight_bit_tiling(self, tiling: Tiling) -> Tiling:
-        problem: Any = self.problem
-        if problem.promotes and tiling.block_n == 2 * SCALE_BLOCK:
-            tiling = tiling._replace(widths=(SCALE_BLOCK, SCALE_BLOCK))
-        if not problem.by_block:
-            return tiling
-        strips = tiling.block_n // gcd(tiling.block_n, SCALE_BLOCK)
-        scale_bytes = tiling.stages * (tiling.block_m + strips) * SCALE_BYTES
-        spare_bytes = self.device.smem_bytes - self.config.tma_smem_bytes(problem)
-        if scale_bytes > spare_bytes:  # better than giving up a stage
-            tiling = tiling._replace(chunk=tiling.chunk // 2, buffers=2)
-        return tiling
+    def _factors(self) -> tuple[Matrix, Matrix]:
+        """Give the scales that hold for all of K: those of the rows, and those of the columns."""
+        return ABSENT, ABSENT
 
     def _slices(self) -> Divisor:
         return make_divisor(self.config.split if self.config.family.splits_k else None)
@@ -196,6 +187,9 @@ class Planner:
         config = self.config
         return {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
 
+    def _tile_count(self) -> int:
+        return int(self.config.tiles(self.problem))
+
     def _sizes(self) -> Sizes:
         problem, config = self.problem, self.config
         rows, cols = config.grid(problem)
@@ -207,7 +201,7 @@ class Planner:
             Int(problem.m, self._multiple(problem.m) if m_is_inner else 1),
             Int(problem.n, self._multiple(problem.n)),
             Int(problem.k, self._multiple(problem.k)),
-            tiles=Int(config.tiles(problem)),
+            tiles=Int(self._tile_count()),
             whole_groups=Int(rows // group_m),
             matrix_tiles=make_divisor(rows * cols if problem.batch > 1 else None),
             group_tiles=make_divisor(group_m * cols),
@@ -217,8 +211,8 @@ class Planner:
 
     def _schedule(self) -> Schedule:
         problem, config, device = self.problem, self.config, self.device
-        waves = (config.tiles(problem) - 1) // device.sm_count
-        schedule = Schedule(Int(waves), make_divisor(config.last_wave(problem, device)))
+        waves, rest = divmod(self._tile_count() - 1, device.sm_count)
+        schedule = Schedule(Int(waves), make_divisor(rest + 1))
         if not config.family.streams_k:
             return schedule
         return schedule._replace(
@@ -229,18 +223,56 @@ class Planner:
         )
 
     def _epilogue(self) -> Epilogue:
-        problem, bias = self.problem, self._addend(BIAS, self.problem.bias)
-        own_bias, addend = (bias, ABSENT) if self._adds_bias_itself() else (ABSENT, bias)
+        """List the steps for a kernel that stores by itself."""
+        scales = [Scale(factor) for factor in self._factors() if factor.ptr]
+        return Epilogue.of(scales + self._elementwise_steps(self._bias()), self.problem.out.dtype)
+
+    def _hopper_epilogue(self, tiling: Tiling) -> Epilogue:
+        bias, steps = self._bias(), self._factor_steps()
+        if bias.ptr and (early := self._early_bias(bias)):
+            bias, steps = ABSENT, [*steps, early]
+        steps += [*self._cutting_steps(), *self._elementwise_steps(bias), self._store(tiling)]
+        return Epilogue.of(steps, self.problem.out.dtype)
+
+    def _factor_steps(self) -> list[Any]:
+        of_rows, of_columns = self._factors()
+        steps: list[Any] = [RowVector(of_rows, adds=False)] if of_rows.ptr else []
+        if of_columns.ptr:
+            steps.append(ColumnVector(of_columns, adds=False))
+        return steps
+
+    def _early_bias(self, bias: Matrix) -> Any:
+        """Give a step that loads the bias before the main loop, if there is one that suits."""
+        problem = self.problem
+        is_plain_row = bias.row is None and not (problem.has_alpha or problem.has_beta)
+        # Tensor cores round each addition to a large sum, and the other kernels add a bias last.
+        may_lead = problem.out.item_bytes == 2 and not problem.batch_invariant
+        return StartFromBias(bias) if is_plain_row and may_lead else None
+
+    def _cutting_steps(self) -> list[Any]:
+        return [Cut()]
+
+    def _elementwise_steps(self, addend: Matrix) -> list[Any]:
+        problem = self.problem
         steps: list[Any] = []
         if addend.ptr or problem.has_alpha:
             alpha = Float(ALPHA) if problem.has_alpha else None
-            steps.append(
-                LinearCombination(addend, alpha, Float(BETA) if problem.has_beta else None)
-            )
+            beta = Float(BETA) if problem.has_beta else None
+            steps.append(LinearCombination(addend, alpha, beta))
         last: list[Any] = [LinearCombination(self._residual())] if problem.residual else []
         if found := activation_named(problem.activation):
             (last if found.is_last else steps).append(Activate(found.kernel))
-        return Epilogue(self._out(), own_bias, (*steps, *last), len(steps + last))
+        return steps + last
+
+    def _store(self, tiling: Tiling) -> Any:
+        out = self._out_descriptor(tiling.rows, tiling.chunk)
+        if out is None:
+            return PointerStore(self._out())
+        rest = tiling.block_n % tiling.chunk
+        return TmaStore((out, replace(out, rows=rest)) if rest else (out,))
+
+    def _bias(self) -> Matrix:
+        return self._addend(BIAS, self.problem.bias)
 
     def _out(self) -> Matrix:
         return self._matrix(OUT, self.problem.out)

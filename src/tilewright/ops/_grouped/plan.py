@@ -6,11 +6,19 @@ from typing import Any
 from tilewright._core.launch import Descriptor, Int, Pointer
 from tilewright._core.search.space import Table
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.kernels.arguments import Scales, Sizes, Tiled
-from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor
+from tilewright.ops._gemm.kernels.arguments import Matrix, Sizes, Tiled, Tiling
+from tilewright.ops._gemm.kernels.steps import TmaStore
+from tilewright.ops._gemm.plan import OUT, A, B, make_descriptor
 from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.scaled_plan import ScaledPlanner
 from tilewright.ops._gemm.work import describe_work
-from tilewright.ops._grouped.kernels.routing import Routing
+from tilewright.ops._grouped.kernels.arguments import (
+    CORNER_IN_MATRIX,
+    CORNER_IN_WINDOW,
+    Routing,
+    ZeroEmpty,
+    ZeroStrays,
+)
 from tilewright.ops._grouped.problem import Grouped
 from tilewright.ops._grouped.space import most_tiles
 
@@ -19,10 +27,11 @@ TABLE, STARTS, GATHER = range(OUT + 1, OUT + 4)
 SCALE_A, SCALE_B = STARTS, GATHER  # which no problem with scales has
 
 
-class GroupedPlanner(Planner):
+class GroupedPlanner(ScaledPlanner):
     problem: Grouped
     kernels = f"{__package__}.kernels" + ".{0}:grouped_{0}"
     first_scratch = GATHER + 1
+    scale_slots = (SCALE_A, SCALE_B)
 
     def _place_inputs(self) -> None:
         if not self.problem.along_k:
@@ -39,12 +48,13 @@ class GroupedPlanner(Planner):
     def programs(self) -> int:
         columns = Table.of(Config, [self.config]).columns
         resident = int(describe_work(columns, self.problem.typical, self.device).resident[0])
-        return min(most_tiles(self.config, self.problem), resident * self.device.sm_count)
+        return min(self._tile_count(), resident * self.device.sm_count)
 
     def _pointer_args(self) -> dict[str, Any]:
         return {
             "a": self._matrix(*self.a),
             "b": self._matrix(self.b[0], self.b[1].transposed),
+            "out": self._out(),
             "sizes": self._sizes(),
             "routing": self._routing(),
             "scales": self._scales(),
@@ -54,19 +64,33 @@ class GroupedPlanner(Planner):
         }
 
     def _hopper_args(self) -> dict[str, Any]:
-        problem, tiling = self.problem, self._eight_bit_tiling(self._tiling())
-        by_offsets = not problem.along_k and problem.alignment is None
-        describe_out = _store_windows if by_offsets else make_descriptor
+        tiling = self._tiling()
         return {
             "a": self._input(*self.a, tiling.rows),
             "bs": tuple(self._input(*self.b, width) for width in tiling.widths),
-            "out": describe_out(OUT, problem.out, tiling.rows, tiling.chunk),
             "sizes": self._sizes(),
+            "schedule": self._schedule(),
             "routing": self._routing(),
             "scales": self._scales(),
-            "epilogue": self._epilogue(),
+            "epilogue": self._hopper_epilogue(tiling),
             "tiling": tiling._replace(loaded_rows=tiling.rows),
         }
+
+    def _factor_steps(self) -> list[Any]:
+        steps, row_groups = super()._factor_steps(), self._routing().row_groups
+        return [*steps, ZeroStrays(row_groups)] if row_groups else steps
+
+    def _elementwise_steps(self, addend: Matrix) -> list[Any]:
+        steps = super()._elementwise_steps(addend)
+        return [ZeroEmpty(), *steps] if any(factor.ptr for factor in self._factors()) else steps
+
+    def _store(self, tiling: Tiling) -> TmaStore:
+        problem, box = self.problem, (tiling.rows, tiling.chunk)
+        if problem.along_k:
+            return TmaStore((make_descriptor(OUT, problem.out, *box),))
+        if problem.alignment:
+            return TmaStore((make_descriptor(OUT, problem.out, *box),), CORNER_IN_MATRIX)
+        return TmaStore((_store_windows(OUT, problem.out, *box),), CORNER_IN_WINDOW)
 
     def _input(self, slot: int, operand: Operand, width: int) -> Tiled:
         if not self.problem.along_k:
@@ -74,11 +98,11 @@ class GroupedPlanner(Planner):
         descriptor = _load_windows(slot, operand.transposed, self.config.block_k, width)
         return Tiled(descriptor, k_major=False, batched=True)
 
-    def _scales(self) -> Scales:
-        return self._eight_bit_scales(SCALE_A, SCALE_B)
+    def _tile_count(self) -> int:
+        return most_tiles(self.config, self.problem)
 
     def _sizes(self) -> Sizes:
-        sizes = super()._sizes()._replace(tiles=Int(most_tiles(self.config, self.problem)))
+        sizes = super()._sizes()
         # Along K its divisibility is of no use, and the number of tokens changes all the time.
         return sizes._replace(k=Int(self.problem.k)) if self.problem.along_k else sizes
 

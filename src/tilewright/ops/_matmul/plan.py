@@ -37,12 +37,6 @@ class DensePlanner(Planner):
             args |= {"slices": make_divisor(slices), "IN_TURN": True}
         return args
 
-    def _hopper_args(self) -> dict[str, Any]:
-        args = super()._hopper_args()
-        if rest := self.config.block_n % args["tiling"].chunk:
-            args["rest"] = replace(args["out"], rows=rest)
-        return args
-
     def _hopper_b(self, width: int) -> Tiled:
         if not self._narrows:
             return super()._hopper_b(width)

@@ -4,11 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright._core.device import Device
-from tilewright.ops._gemm.kernels.arguments import Matrix, Scales, Tiled
+from tilewright.ops._gemm.kernels.arguments import ABSENT, Matrix, Tiled, Tiling
+from tilewright.ops._gemm.kernels.steps import Cut, PointerStore, RowVector
 from tilewright.ops._gemm.plan import OUT, RESIDUAL, A, B, Planner, make_descriptor
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._mixed.config import MixedConfig
-from tilewright.ops._mixed.kernels.arguments import PLANES, GroupScales, Weights
+from tilewright.ops._mixed.kernels.arguments import (
+    INTERLEAVED_ROW,
+    PLANES,
+    GroupScales,
+    InterleaveRows,
+    Weights,
+)
 from tilewright.ops._mixed.problem import Mixed, Swapped
 
 SCALE, ZERO = OUT + 1, RESIDUAL  # which no such product has
@@ -24,9 +31,6 @@ class MixedPlanner(Planner):
     def __init__(self, problem: Mixed, config: MixedConfig, device: Device) -> None:
         super().__init__(problem.swapped, config, device)
 
-    def _adds_bias_itself(self) -> bool:
-        return bool(self.config.family.is_specialised)
-
     def _pointer_args(self) -> dict[str, Any]:
         source = self.problem.source
         return {
@@ -34,8 +38,8 @@ class MixedPlanner(Planner):
             "inputs": self._matrix(A, self.problem.b),
             "groups": self._groups(source.scale and self._matrix(SCALE, source.scale.transposed)),
             "zeros": self._zeros(),
+            "out": self._out(),
             "sizes": self._sizes(),
-            "scales": self._scales(),
             "epilogue": self._epilogue(),
             "exchange": self._exchange(),
             "slices": self._slices(),
@@ -45,6 +49,7 @@ class MixedPlanner(Planner):
 
     def _hopper_args(self) -> dict[str, Any]:
         source, config = self.problem.source, self.config
+        tiling = self._tiling()._replace(vector=source.out.vector, column_major=True)
         scale_tiles = zero_tiles = None
         if source.scale and source.group:
             rows = config.block_k // int(config.span(self.problem))
@@ -59,10 +64,9 @@ class MixedPlanner(Planner):
             "zeros": zero_tiles,
             "sizes": self._sizes(),
             "schedule": self._schedule(),
-            "scales": self._scales(),
-            "epilogue": self._epilogue(),
+            "epilogue": self._hopper_epilogue(tiling),
             "exchange": self._exchange(),
-            "tiling": self._tiling()._replace(vector=source.out.vector, column_major=True),
+            "tiling": tiling,
         }
 
     def _words(self) -> Tiled:
@@ -86,11 +90,28 @@ class MixedPlanner(Planner):
             return self._matrix(ZERO, zero.transposed)
         return self._addend(ZERO, zero and zero.transposed)
 
-    def _scales(self) -> Scales:
+    def _factors(self) -> tuple[Matrix, Matrix]:
         source = self.problem.source
         if source.scale is None or source.group:
-            return Scales()
-        return Scales(self._addend(SCALE, source.scale.transposed))
+            return ABSENT, ABSENT
+        return self._addend(SCALE, source.scale.transposed), ABSENT
+
+    def _factor_steps(self) -> list[Any]:
+        return [step._replace(row_of=self._row_of()) for step in super()._factor_steps()]
+
+    def _early_bias(self, bias: Matrix) -> RowVector:
+        return RowVector(bias, adds=True, row_of=self._row_of())
+
+    def _cutting_steps(self) -> list[Any]:
+        return [Cut(), InterleaveRows()] if self._row_of() else [Cut()]
+
+    def _store(self, tiling: Tiling) -> PointerStore:
+        return PointerStore(self._out())
+
+    def _row_of(self) -> Any:
+        """A word of N-major int8 holds two rows, which the accumulator has eight apart."""
+        is_interleaved = self.problem.source.bits == 8 and not self._words().k_major
+        return INTERLEAVED_ROW if is_interleaved else None
 
 
 def _in_words(operand: Operand) -> Operand:

@@ -8,8 +8,9 @@ import triton.language as tl
 
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4
 from tilewright.ops._conv.kernels.window import is_inside
-from tilewright.ops._gemm.kernels.arguments import Divisor, Epilogue, Sizes
+from tilewright.ops._gemm.kernels.arguments import Divisor, Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish
+from tilewright.ops._gemm.kernels.steps import Epilogue
 from tilewright.ops._gemm.kernels.tiles import addresses, divide
 
 
@@ -23,6 +24,7 @@ def conv_depthwise(
     strip_count: tl.tensor,
     channel_tiles: Divisor,
     sizes: Sizes,
+    out: Matrix,
     epilogue: Epilogue,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -66,7 +68,7 @@ def conv_depthwise(
         rows = (image * down.outputs.value + out_y) * across.outputs.value + out_x
         result = finish(sums[index], epilogue, sizes, 0, rows, cols)
         inside = is_real & (out_y < down.outputs.value)
-        tl.store(addresses(epilogue.out, 0, rows, cols), result, mask=inside)
+        tl.store(addresses(out, 0, rows, cols), result, mask=inside)
 
 
 @triton.jit

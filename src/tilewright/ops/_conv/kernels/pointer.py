@@ -8,10 +8,11 @@ import triton.language as tl
 
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4
 from tilewright.ops._conv.kernels.window import is_inside, window_of
-from tilewright.ops._gemm.kernels.arguments import Divisor, Epilogue, Exchange, Sizes
+from tilewright.ops._gemm.kernels.arguments import Divisor, Exchange, Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish
 from tilewright.ops._gemm.kernels.scaling import multiply_tiles
 from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.steps import Epilogue
 from tilewright.ops._gemm.kernels.tiles import divide, divide_runs, locate, store_tile
 
 
@@ -23,6 +24,7 @@ def conv_pointer(
     across: Axis,
     channel_runs: Divisor,
     sizes: Sizes,
+    out: Matrix,
     epilogue: Epilogue,
     exchange: Exchange,
     slices: Divisor,
@@ -62,7 +64,7 @@ def conv_pointer(
         if is_early:
             return
         acc = add_up(partials, rows < sizes.m, tile, slices, exchange, GATHER)
-    store_tile(epilogue.out, sizes, 0, rows, cols, finish(acc, epilogue, sizes, 0, rows, cols))
+    store_tile(out, sizes, 0, rows, cols, finish(acc, epilogue, sizes, 0, rows, cols))
 
 
 @triton.jit

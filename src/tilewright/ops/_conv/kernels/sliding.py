@@ -9,8 +9,9 @@ import triton.language as tl
 
 from tilewright.ops._conv.kernels.arguments import Axis, Grid4, Slide
 from tilewright.ops._conv.kernels.window import is_inside
-from tilewright.ops._gemm.kernels.arguments import Divisor, Epilogue, Sizes
+from tilewright.ops._gemm.kernels.arguments import Divisor, Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish
+from tilewright.ops._gemm.kernels.steps import Epilogue
 from tilewright.ops._gemm.kernels.tiles import addresses, divide
 
 
@@ -25,6 +26,7 @@ def conv_sliding(
     band_lines: tl.tensor,
     threads: tl.tensor,
     sizes: Sizes,
+    out: Matrix,
     epilogue: Epilogue,
     slide: Slide,
 ) -> None:
@@ -57,13 +59,13 @@ def conv_sliding(
         added = _add_lines(zeros + sums, lines, factors, slide)
         sums, done = added[: LAG * slide.strip], added[LAG * slide.strip :]
         if turn - LAG >= first:
-            _write(done, target, room, turn - LAG, across, sizes, epilogue, slide)
+            _write(done, target, room, turn - LAG, across, sizes, out, epilogue, slide)
         lines = _widened(ahead, slide.has_ptx)  # only now, as it waits for the loads
     for line in range(end - LAG, past):
         moved = zeros + sums
         sums, done = moved[: LAG * slide.strip], moved[LAG * slide.strip :]
         if line >= first:
-            _write(done, target, room, line, across, sizes, epilogue, slide)
+            _write(done, target, room, line, across, sizes, out, epilogue, slide)
 
 
 @triton.jit
@@ -149,6 +151,7 @@ def _write(
     line: tl.tensor,
     across: Axis,
     sizes: Sizes,
+    out: Matrix,
     epilogue: Epilogue,
     slide: Slide,
 ) -> None:
@@ -156,7 +159,7 @@ def _write(
     results = ()
     for out_x in tl.static_range(len(sums)):  # before any store, so that a bias is read once
         results += (finish(sums[out_x], epilogue, sizes, 0, rows + out_x, cols),)
-    start = addresses(epilogue.out, 0, rows, cols)
+    start = addresses(out, 0, rows, cols)
     for out_x in tl.static_range(len(sums)):
         inside = (0 if out_x < slide.sure_outputs else out_x) < room
-        tl.store(start + out_x * epilogue.out.row, results[out_x], mask=inside)
+        tl.store(start + out_x * out.row, results[out_x], mask=inside)

@@ -3,16 +3,10 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._fused.kernels.arguments import Finish, Norm
-from tilewright.ops._fused.kernels.finish import (
-    exp_below,
-    finished,
-    larger,
-    load_kept,
-    merge_statistics,
-    store_statistics,
-)
+from tilewright.ops._fused.kernels.arguments import Norm
 from tilewright.ops._gemm.kernels.arguments import Matrix, Sizes
+from tilewright.ops._gemm.kernels.epilogue import finish_values
+from tilewright.ops._gemm.kernels.steps import Epilogue, Tile
 from tilewright.ops._gemm.kernels.tiles import addresses
 
 
@@ -36,46 +30,20 @@ def fused_norm(a: Matrix, out: Matrix, norm: Norm, k: tl.tensor, BLOCK: tl.const
 def fused_pointwise(
     products: tl.tuple,
     outs: tl.tuple,
-    kept: tl.tuple,
-    finish: Finish,
+    halves: tl.tuple,
     sizes: Sizes,
+    epilogue: Epilogue,
+    WEIGHTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """Run an epilogue on sums that are in memory."""
     across = tl.cdiv(sizes.n, BLOCK_N)
     rows = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     cols = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     inside, sums = (rows < sizes.m) & (cols < sizes.n), ()
-    for index in tl.static_range(finish.weights):
+    for index in tl.static_range(WEIGHTS):
         sums += (tl.load(addresses(products[index], 0, rows, cols), inside).to(tl.float32),)
-    sums += load_kept(kept, finish, sizes, rows, cols)
-    values = finished(finish, sums, outs[0].ptr.dtype.element_ty)
+    values = finish_values(sums, epilogue, Tile(sizes.m, sizes.n, 0, 0), rows, cols)
     for index in tl.static_range(len(values)):
-        tl.store(addresses(outs[index], finish.halves[index], rows, cols), values[index], inside)
-
-
-@triton.jit
-def fused_statistics(
-    maxima: Matrix,
-    totals: Matrix,
-    out_maxima: Matrix,
-    out_totals: Matrix,
-    m: tl.tensor,
-    n: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """This merges the softmax statistics of each row's tiles. With no `totals`, it reads logits."""
-    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    largest = tl.full((BLOCK_M, 1), -float("inf"), tl.float32)
-    total = tl.zeros((BLOCK_M, 1), tl.float32)
-    for start in range(0, n, BLOCK_N):
-        cols = start + tl.arange(0, BLOCK_N)[None, :]
-        inside = (rows < m) & (cols < n)
-        values = tl.load(addresses(maxima, 0, rows, cols), inside, -float("inf")).to(tl.float32)
-        peak = tl.reduce(values, 1, larger)[:, None]
-        shares = exp_below(values, peak)
-        if totals.ptr is not None:
-            shares *= tl.load(addresses(totals, 0, rows, cols), inside, 0.0)
-        largest, total = merge_statistics((largest, total), (peak, tl.sum(shares, 1)[:, None]))
-    store_statistics(out_maxima, out_totals, (largest, total), rows, 0, m)
+        tl.store(addresses(outs[index], halves[index], rows, cols), values[index], inside)

@@ -7,19 +7,13 @@ scale commutes with the product, so the squares are summed on the way and it is 
 import triton
 import triton.language as tl
 
-from tilewright.ops._fused.kernels.arguments import Finish, Norm
-from tilewright.ops._fused.kernels.finish import (
-    add_biases,
-    finished,
-    has_tile,
-    load_kept,
-    own_columns,
-    row_statistics,
-    store_statistics,
-)
+from tilewright.ops._fused.kernels.arguments import Norm
+from tilewright.ops._fused.kernels.parts import has_tile, own_columns
 from tilewright.ops._gemm.kernels.arguments import Divisor, Exchange, Matrix, Sizes
+from tilewright.ops._gemm.kernels.epilogue import finish_values
 from tilewright.ops._gemm.kernels.scaling import multiply_tiles
 from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.steps import Epilogue, Tile
 from tilewright.ops._gemm.kernels.tiles import addresses, locate
 
 MAX_SLICES = tl.constexpr(64)
@@ -30,13 +24,14 @@ def fused_pointer(
     a: Matrix,
     bs: tl.tuple,
     outs: tl.tuple,
-    kept: tl.tuple,
+    halves: tl.tuple,
     parts: tl.tuple,
     norm: Norm,
-    finish: Finish,
     sizes: Sizes,
+    epilogue: Epilogue,
     exchange: Exchange,
     slices: Divisor,
+    WEIGHTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -44,11 +39,12 @@ def fused_pointer(
     PRECISION: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
+    COLUMNS: tl.constexpr = BLOCK_N if parts[0].half is None else BLOCK_N // 2  # of the output
     tile, part, first, last = find_slice(sizes.k // BLOCK_K, slices)
-    _, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
+    _, top, left = locate(tile, sizes, BLOCK_M, COLUMNS)
     rows, across = top + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
     ks, has_row = tl.arange(0, BLOCK_K), rows < sizes.m
-    b_tile, b_step, has_col = _weights(bs, parts, finish, left, ks[:, None], across, BLOCK_N)
+    b_tile, b_step, has_col = _weights(bs, parts, left, ks[:, None], across, WEIGHTS, BLOCK_N)
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     squares = tl.zeros((BLOCK_M, BLOCK_M), tl.float32)
@@ -81,27 +77,28 @@ def fused_pointer(
             total = tl.sum(found, 1)[:, None]
     if norm.weight is not None:
         acc *= tl.rsqrt(total / sizes.k + norm.eps)
-    acc = add_biases(acc, parts, finish, left, across, BLOCK_N)
-    _store(acc, outs, kept, parts, finish, sizes, rows, left)
+    cols = left + tl.arange(0, COLUMNS)[None, :]
+    values = finish_values((acc,), epilogue, Tile(sizes.m, sizes.n, 0, left), rows, cols)
+    _store(values, outs, halves, parts, has_row, rows, left, cols)
 
 
 @triton.jit
 def _weights(
     bs: tl.tuple,
     parts: tl.tuple,
-    finish: Finish,
     left: tl.tensor,
     ks: tl.tensor,
     across: tl.tensor,
+    WEIGHTS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """The result has the first step's addresses, each column's stride along K, and its mask."""
-    cols, has_col = own_columns(parts[0], 0, finish, left, across, BLOCK_N)
+    cols, has_col = own_columns(parts[0], left, across, BLOCK_N)
     tile, step = addresses(bs[0], 0, ks, cols), bs[0].row
-    for index in tl.static_range(1, finish.weights):
-        cols, has = own_columns(parts[index], index, finish, left, across, BLOCK_N)
+    for index in tl.static_range(1, WEIGHTS):
+        cols, has = own_columns(parts[index], left, across, BLOCK_N)
         # A choice that Triton can see to hold for whole vectors keeps the loads wide.
-        if finish.is_paired:
+        if parts[index].half is not None:
             takes = across // (BLOCK_N // 2) == index
         else:
             takes = left >= parts[index].start
@@ -136,34 +133,23 @@ def _load_input(
 
 @triton.jit
 def _store(
-    acc: tl.tensor,
+    values: tl.tuple,
     outs: tl.tuple,
-    kept: tl.tuple,
+    halves: tl.tuple,
     parts: tl.tuple,
-    finish: Finish,
-    sizes: Sizes,
+    has_row: tl.tensor,
     rows: tl.tensor,
     left: tl.tensor,
+    cols: tl.tensor,
 ) -> None:
-    BLOCK_N: tl.constexpr = acc.shape[1]
-    if finish.is_paired:
-        gate, up = acc.reshape(acc.shape[0], 2, BLOCK_N // 2).permute(0, 2, 1).split()
-        sums, cols = (gate, up), left // BLOCK_N * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-    else:
-        sums, cols = (acc,), left + tl.arange(0, BLOCK_N)
-    cols, has_row = cols[None, :], rows < sizes.m
-    sums += load_kept(kept, finish, sizes, rows, cols)
-    values = finished(finish, sums, outs[0].ptr.dtype.element_ty)
-    if finish.is_paired or finish.weights == 1:
+    """Store each value in an output of its own, or else the one value in its weight's output."""
+    if len(values) == len(halves):
         for index in tl.static_range(len(values)):
-            places = addresses(outs[index], finish.halves[index], rows, cols)
+            places = addresses(outs[index], halves[index], rows, cols)
             tl.store(places, values[index], mask=has_row & (cols < parts[0].n))
     else:
-        for index in tl.static_range(finish.weights):
+        for index in tl.static_range(len(halves)):
             if has_tile(parts[index], left):
                 own = cols - parts[index].start
                 places = addresses(outs[index], 0, rows, own)
                 tl.store(places, values[0], mask=has_row & (own < parts[index].n))
-    if finish.maxima.ptr is not None:
-        found = row_statistics(values[0], cols < sizes.n)
-        store_statistics(finish.maxima, finish.totals, found, rows, left // BLOCK_N, sizes.m)

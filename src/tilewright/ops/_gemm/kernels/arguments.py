@@ -1,11 +1,11 @@
 """The kernels take their arguments in these groups. A member that is None is compiled out.
 
-Triton 3.6 cannot compare a group that holds None with None, so none is ever left out whole.
+Triton 3.6 cannot compare a group that holds None with None, so none is ever left out whole. In a
+called function, it loses the constants of an inner group if the outer one has run-time members and
+does not end with a constant.
 """
 
 from typing import Any, NamedTuple
-
-from tilewright._core.launch import Function
 
 SCALE_BLOCK = 128  # the side of a block of fp8 values that share a scale
 COLUMN_UNIT = 8  # wgmma's width is a multiple of this
@@ -53,34 +53,11 @@ class Sizes(NamedTuple):
     last_group_m: Any
 
 
-class Epilogue(NamedTuple):
-    """`steps` finish the accumulator, in order. Each has an `apply` and its operands."""
-
-    out: Any
-    bias: Any  # only for a kernel that adds it by itself, ahead of the steps
-    steps: Any
-    step_count: Any  # Triton 3.6 cannot take the `len` of a tuple that holds None
-
-
-class LinearCombination(NamedTuple):
-    """This step gives `alpha * acc + beta * addend`. A bias is one, and so is a residual."""
-
-    addend: Any
-    alpha: Any = None
-    beta: Any = None
-    apply: Any = Function(f"{__package__}.epilogue:linear_combination")
-
-
-class Activate(NamedTuple):
-    function: Any  # one of `activations.py`
-    apply: Any = Function(f"{__package__}.epilogue:activate")
-
-
 class Scales(NamedTuple):
-    """For 8-bit inputs, `a` is [M, 1] and `b` [1, N]. By block, the 1 counts the blocks of K."""
+    """What the main loop does for 8-bit inputs. Scales that hold for all of K are steps instead."""
 
-    a: Any = ABSENT
-    b: Any = ABSENT
+    a: Any = ABSENT  # [M, blocks of K]
+    b: Any = ABSENT  # [blocks of K, blocks of N]
     by_block: Any = False
     promotes: Any = False  # fp8 sums leave the tensor cores after each block of K
 
@@ -101,6 +78,20 @@ class Schedule(NamedTuple):
     slice_steps: Any = None
     helpers: Any = None
     tail_start: Any = None
+
+
+class Job(NamedTuple):
+    """A tile, and the steps along K from `first` up to `last`. A Hopper kernel makes it."""
+
+    batch: Any
+    top: Any
+    left: Any
+    bottom: Any  # of the rows that may be stored
+    first: Any
+    last: Any
+    slot: Any  # for partial sums
+    others: Any  # -1: leave the sums in that slot. Otherwise add so many slots from there on
+    own: Any = 0  # whatever else the op needs
 
 
 class Tiled(NamedTuple):
@@ -127,9 +118,9 @@ class Tiling(NamedTuple):
     vector: int  # elements in one store, when stores do not go by TMA
     column_major: bool  # the output's columns are contiguous
     slide: bool
-    bias_first: bool
     narrowed: bool = False  # one wgmma covers block_n, which is no power of two
     cluster: int = 1  # if 2, a pair of programs has tiles one above the other, and shares b's
+    descriptors: tuple[int, ...] = ()  # their places among the kernel's parameters
 
 
 class Ring(NamedTuple):
@@ -140,4 +131,3 @@ class Ring(NamedTuple):
     full: Any
     empty: Any
     turns: Any
-    staging: Any  # output tiles on their way to TMA

@@ -1,20 +1,16 @@
-"""The Hopper kernel is persistent and warp-specialised, and is written in Gluon.
+"""The Hopper kernel for dense and 8-bit products. The other ops reuse its loads and its multiply.
 
-One warp feeds a ring of shared-memory stages by TMA. One to three warpgroups drain it with wgmma.
-They either share each tile by rows or, in ping-pong, take turns on whole tiles, so that one's
-epilogue hides behind the other's main loop. A tile's width need not be a power of two: with that
-and stream-K, few problems leave SMs idle. Two programs may form a cluster, and share a tile of b.
+A tile's width need not be a power of two: with that and stream-K, few problems leave SMs idle. Two
+programs may form a cluster, and share a tile of b.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tilewright._triton.clusters import wait_for_peers_barriers
-from tilewright._triton.gluon import prefetch_descriptor, start_roles
 from tilewright.ops._gemm.kernels.arguments import (
-    Epilogue,
     Exchange,
+    Job,
     Ring,
     Scales,
     Schedule,
@@ -22,30 +18,27 @@ from tilewright.ops._gemm.kernels.arguments import (
     Tiled,
     Tiling,
 )
-from tilewright.ops._gemm.kernels.hopper_exchange import collect, publish
-from tilewright.ops._gemm.kernels.hopper_load import load_early, produce
 from tilewright.ops._gemm.kernels.hopper_promotion import (
     allocate_block_scales,
     fetch_block_scales,
     multiply_promoting,
 )
-from tilewright.ops._gemm.kernels.hopper_ring import UNIT, fetch, first_row, multiply, open_ring
-from tilewright.ops._gemm.kernels.hopper_scaling import apply_factors, fetch_factors
-from tilewright.ops._gemm.kernels.hopper_store import (
-    initial_accumulators,
-    store_accumulator,
-    trimmed,
+from tilewright.ops._gemm.kernels.hopper_ring import (
+    UNIT,
+    allocate_ring,
+    fetch,
+    first_row,
+    multiply,
 )
-from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
-from tilewright.ops._gemm.kernels.tiles import locate_in_cluster
+from tilewright.ops._gemm.kernels.hopper_skeleton import Op, run
+from tilewright.ops._gemm.kernels.schedule import find_job
+from tilewright.ops._gemm.kernels.steps import Epilogue
 
 
 @gluon.jit
 def matmul_hopper(
     a: Tiled,
     bs: gl.tuple,
-    out: tma.tensor_descriptor,
-    rest: tma.tensor_descriptor,
     sizes: Sizes,
     schedule: Schedule,
     scales: Scales,
@@ -53,123 +46,102 @@ def matmul_hopper(
     exchange: Exchange,
     tiling: Tiling,
 ) -> None:
-    """`rest` is `out` again, for a tile whose last chunk is narrower than the others."""
-    for index in gl.static_range(1 + len(bs) + (out is not None) + (rest is not None)):
-        prefetch_descriptor("matmul_hopper", index)
-    ring = open_ring(a, bs, out, tiling)
-    staged = allocate_block_scales(scales, tiling)
-    early = load_early(_load, (ring, staged, a, bs, sizes, scales, tiling), sizes, schedule, tiling)
-    start_roles(
-        (
-            consume,
-            ring,
-            staged,
-            a,
-            bs,
-            out,
-            rest,
-            sizes,
-            schedule,
-            scales,
-            epilogue,
-            exchange,
-            tiling,
-        ),
-        (
-            produce,
-            _load,
-            (ring, staged, a, bs, sizes, scales, tiling),
-            early,
-            ring,
-            sizes,
-            schedule,
-            tiling,
-        ),
-        tiling.groups,
+    """`bs` has a descriptor of b for each wgmma of a step."""
+    tiles, staged = allocate_ring(a, bs, tiling), allocate_block_scales(scales, tiling)
+    run(
+        "matmul_hopper",
+        Op(find_job, (), _load, (a, bs, scales, staged), multiply_scaled, (a, bs, scales, staged)),
+        tiles,
+        sizes,
+        schedule,
+        epilogue,
+        exchange,
+        tiling,
     )
 
 
 @gluon.jit
 def _load(
-    stage: gl.tensor,
-    corner: gl.tuple,
-    step: gl.tensor,
     ring: Ring,
-    staged: gl.tuple,
+    stage: gl.tensor,
+    job: Job,
+    step: gl.tensor,
+    sizes: Sizes,
+    tiling: Tiling,
     a: Tiled,
     bs: gl.tuple,
-    sizes: Sizes,
     scales: Scales,
-    tiling: Tiling,
+    staged: gl.tuple,
 ) -> None:
-    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    at = (job.batch, job.top, job.left, step * tiling.block_k)
+    load_stage(ring, stage, at, step, sizes, tiling, a, bs, scales, staged)
+
+
+@gluon.jit
+def load_stage(
+    ring: Ring,
+    stage: gl.tensor,
+    at: gl.tuple,
+    step: gl.tensor,
+    sizes: Sizes,
+    tiling: Tiling,
+    a: Tiled,
+    bs: gl.tuple,
+    scales: Scales,
+    staged: gl.tuple,
+) -> None:
+    """Load the tiles of a and b `at` a batch, a row, a column and a place along K."""
     UNITS: gl.constexpr = tiling.block_n // UNIT if tiling.narrowed else 1
-    ROW_BYTES: gl.constexpr = tiling.block_k * a.descriptor.dtype.primitive_bitwidth // 8
-    batch, top, left = corner
-    k, full = step * tiling.block_k, ring.full.index(stage)
+    batch, top, left, k = at
+    full = ring.full.index(stage)
     if scales.by_block:
-        fetch_block_scales(staged, stage, full, scales, sizes, 0, top, left, k, tiling)
-    mbarrier.expect(full, (SHARERS * tiling.loaded_rows + tiling.block_n) * ROW_BYTES)
+        fetch_block_scales(staged, stage, full, scales, sizes, batch, top, left, k, tiling)
+    expect_tiles(full, a, tiling)
     turn = (step ^ gl.program_id(0)) & 1 == 0
     for piece in gl.static_range(len(bs)):
         start, target = left + piece * tiling.widths[0], ring.b[piece].index(stage * UNITS)
         fetch(bs[piece], batch, start, k, full, target, turn if tiling.cluster > 1 else None)
-    for sharer in gl.static_range(SHARERS):
-        row = first_row(top + sharer * tiling.rows, sizes, tiling)
-        fetch(a, batch, row, k, full, ring.a.index(stage * SHARERS + sharer))
+    fetch_a(ring, stage, batch, top, k, sizes, tiling, a)
 
 
 @gluon.jit
-def consume(
-    GROUP: gl.constexpr,
+def expect_tiles(full: gl.shared_memory_descriptor, a: Tiled, tiling: Tiling) -> None:
+    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    ROW_BYTES: gl.constexpr = tiling.block_k * a.descriptor.dtype.primitive_bitwidth // 8
+    mbarrier.expect(full, (SHARERS * tiling.loaded_rows + tiling.block_n) * ROW_BYTES)
+
+
+@gluon.jit
+def fetch_a(
     ring: Ring,
-    staged: gl.tuple,
-    a: Tiled,
-    bs: gl.tuple,
-    out: tma.tensor_descriptor,
-    rest: tma.tensor_descriptor,
+    stage: gl.tensor,
+    batch: gl.tensor,
+    top: gl.tensor,
+    k: gl.tensor,
     sizes: Sizes,
-    schedule: Schedule,
-    scales: Scales,
-    epilogue: Epilogue,
-    exchange: Exchange,
     tiling: Tiling,
+    a: Tiled,
 ) -> None:
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
-    TURNS: gl.constexpr = tiling.groups // SHARERS  # 2 in ping-pong, else 1
-    IS_SCALED: gl.constexpr = a.descriptor.dtype.primitive_bitwidth == 8
-    if tiling.cluster > 1:
-        wait_for_peers_barriers()
-    position = 0  # steps that the ring has carried before this job
-    for job in range(GROUP // SHARERS, count_jobs(schedule), TURNS):
-        tile, first, last, slot, others = find_job(job, gl.cdiv(sizes.k, tiling.block_k), schedule)
-        batch, top, left = locate_in_cluster(tile, sizes, tiling)
-        top += GROUP % SHARERS * tiling.rows
-        accs = initial_accumulators(a, epilogue, sizes, batch, left, first == 0, tiling)
-        if IS_SCALED:
-            row = first_row(top, sizes, tiling)
-            factors = fetch_factors(accs, scales, epilogue, sizes, 0, row, left)
-        if TURNS == 2:
-            position = job * last
-            mbarrier.wait(ring.turns.index(GROUP), (job // 2 + 1 - GROUP) % 2)
-        if scales.promotes:
-            accs = multiply_promoting(
-                GROUP, accs, ring, staged, position, last - first, scales, tiling
-            )
-        else:
-            accs = multiply(GROUP, accs, ring, position, last - first, a, bs, tiling)
-        position += last - first
-        pieces = trimmed(accs, tiling)
+    for sharer in gl.static_range(SHARERS):
+        row = first_row(top + sharer * tiling.rows, sizes, tiling)
+        fetch(a, batch, row, k, ring.full.index(stage), ring.a.index(stage * SHARERS + sharer))
 
-        if exchange.partials is not None and others < 0:
-            publish(GROUP, pieces, slot, exchange, tiling)
-        else:
-            if exchange.partials is not None:
-                pieces = collect(GROUP, pieces, slot, others, exchange, tiling)
-            sums = apply_factors(pieces, factors, scales, epilogue) if IS_SCALED else pieces
-            row = first_row(top, sizes, tiling)
-            store_accumulator(
-                GROUP, sums, ring.staging, out, epilogue, sizes, batch, top, row, left, tiling, rest
-            )
-    if out is not None:
-        tma.store_wait(0)
+
+@gluon.jit
+def multiply_scaled(
+    GROUP: gl.constexpr,
+    accs: gl.tuple,
+    ring: Ring,
+    position: gl.tensor,
+    steps: gl.tensor,
+    tiling: Tiling,
+    a: Tiled,
+    bs: gl.tuple,
+    scales: Scales,
+    staged: gl.tuple,
+) -> gl.tuple:
+    if scales.promotes:
+        return multiply_promoting(GROUP, accs, ring, staged, position, steps, scales, tiling)
+    else:
+        return multiply(GROUP, accs, ring, position, steps, tiling, a, bs)

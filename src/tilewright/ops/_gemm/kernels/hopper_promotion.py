@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from tilewright._triton.gluon import as_matrix, async_load
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Ring, Scales, Sizes, Tiling
+from tilewright.ops._gemm.kernels.hopper_accumulators import indices
 from tilewright.ops._gemm.kernels.hopper_ring import advance, first_row
-from tilewright.ops._gemm.kernels.hopper_store import indices
 from tilewright.ops._gemm.kernels.scaling import BLOCK
 from tilewright.ops._gemm.kernels.tiles import addresses
 

@@ -14,21 +14,21 @@ UNIT = gl.constexpr(COLUMN_UNIT)  # narrowed tiles of b are allocated as runs of
 
 
 @gluon.jit
-def open_ring(a: Tiled, bs: gl.tuple, out: tma.tensor_descriptor, tiling: Tiling) -> Ring:
+def allocate_ring(a: Tiled, bs: gl.tuple, tiling: Tiling) -> gl.tuple:
+    """Allocate the stages' tiles of a, and those of each piece of b."""
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
     UNITS: gl.constexpr = tiling.block_n // UNIT if tiling.narrowed else 1
     b_tiles = ()
     for piece in gl.static_range(len(bs)):
         b_tiles += (allocate_tiles(bs[piece].descriptor, tiling.stages * UNITS),)
-    ring = Ring(
-        allocate_tiles(a.descriptor, tiling.stages * SHARERS),
-        b_tiles,
-        _allocate_barriers(tiling.stages),
-        _allocate_barriers(tiling.stages),
-        _allocate_barriers(2),
-        # A partition's arguments need a value.
-        gl.to_tensor(0) if out is None else allocate_tiles(out, tiling.groups * tiling.buffers),
-    )
+    return allocate_tiles(a.descriptor, tiling.stages * SHARERS), b_tiles
+
+
+@gluon.jit
+def open_ring(a_tiles: gl.shared_memory_descriptor, b_tiles: gl.tuple, tiling: Tiling) -> Ring:
+    SHARERS: gl.constexpr = tiling.block_m // tiling.rows
+    full, empty = allocate_barriers(tiling.stages), allocate_barriers(tiling.stages)
+    ring = Ring(a_tiles, b_tiles, full, empty, allocate_barriers(2))
     for stage in gl.static_range(tiling.stages):
         mbarrier.init(ring.full.index(stage), count=1)
         mbarrier.init(ring.empty.index(stage), count=SHARERS * tiling.cluster)
@@ -49,7 +49,7 @@ def allocate_tiles(
 
 
 @gluon.jit
-def _allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
 
 
@@ -94,9 +94,9 @@ def multiply(
     ring: Ring,
     position: gl.tensor,
     steps: gl.tensor,
+    tiling: Tiling,
     a: Tiled,
     bs: gl.tuple,
-    tiling: Tiling,
 ) -> gl.tuple:
     """`position` counts the steps that the ring has carried before. `steps` may not be 0."""
     SHARERS: gl.constexpr = tiling.block_m // tiling.rows
@@ -114,11 +114,17 @@ def multiply(
         _release(ring.empty.index(previous), step > 0, tiling)
         previous = stage
         stage, phase = advance(stage, phase, tiling.stages)
-    if tiling.groups > SHARERS:
-        mbarrier.arrive(ring.turns.index(1 - GROUP))
+    pass_turn(GROUP, ring, tiling)
     accs = _wait(accs, 0)
     _release(ring.empty.index(previous), True, tiling)
     return accs
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr, ring: Ring, tiling: Tiling) -> None:
+    """In ping-pong, let the other warpgroup have the tensor cores."""
+    if tiling.groups * tiling.rows > tiling.block_m:
+        mbarrier.arrive(ring.turns.index(1 - GROUP))
 
 
 @gluon.jit

@@ -5,15 +5,15 @@ import triton.language as tl
 
 from tilewright.ops._gemm.kernels.arguments import (
     Divisor,
-    Epilogue,
     Exchange,
     Matrix,
     Scales,
     Sizes,
 )
 from tilewright.ops._gemm.kernels.epilogue import finish
-from tilewright.ops._gemm.kernels.scaling import add_product, scaled, zero_sums
+from tilewright.ops._gemm.kernels.scaling import add_product, zero_sums
 from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in, steps_of
+from tilewright.ops._gemm.kernels.steps import Epilogue
 from tilewright.ops._gemm.kernels.tiles import addresses, locate, store_tile
 
 
@@ -21,6 +21,7 @@ from tilewright.ops._gemm.kernels.tiles import addresses, locate, store_tile
 def matmul_pointer(
     a: Matrix,
     b: Matrix,
+    out: Matrix,
     sizes: Sizes,
     scales: Scales,
     epilogue: Epilogue,
@@ -57,8 +58,8 @@ def matmul_pointer(
             if is_early:
                 return
             acc = add_up(partials, rows < sizes.m, tile, slices, exchange, GATHER)
-    result = finish(scaled(acc, scales, sizes, rows, cols), epilogue, sizes, batch, rows, cols)
-    store_tile(epilogue.out, sizes, batch, rows, cols, result)
+    result = finish(acc, epilogue, sizes, batch, rows, cols)
+    store_tile(out, sizes, batch, rows, cols, result)
 
 
 @triton.jit

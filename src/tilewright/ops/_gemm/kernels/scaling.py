@@ -1,10 +1,10 @@
-"""These multiply tiles in each precision, and scale 8-bit ones."""
+"""These multiply tiles in each precision, and scale 8-bit ones by block."""
 
 import triton
 import triton.language as tl
 
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Scales, Sizes
-from tilewright.ops._gemm.kernels.tiles import addresses, load_addend
+from tilewright.ops._gemm.kernels.tiles import addresses
 
 BLOCK = tl.constexpr(SCALE_BLOCK)
 
@@ -63,16 +63,3 @@ def row_block_scales(scales: Scales, sizes: Sizes, rows: tl.tensor, k: tl.tensor
 def column_block_scales(scales: Scales, sizes: Sizes, cols: tl.tensor, k: tl.tensor) -> tl.tensor:
     inside = (cols < sizes.n) & (k < sizes.k)
     return tl.load(addresses(scales.b, 0, k // BLOCK, cols // BLOCK), mask=inside, other=0.0)
-
-
-@triton.jit
-def scaled(
-    acc: tl.tensor, scales: Scales, sizes: Sizes, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
-    """This applies the scales that hold for all of K."""
-    if not scales.by_block:
-        if scales.a.ptr is not None:
-            acc = acc * load_addend(scales.a, sizes, 0, rows, cols)
-        if scales.b.ptr is not None:
-            acc = acc * load_addend(scales.b, sizes, 0, rows, cols)
-    return acc

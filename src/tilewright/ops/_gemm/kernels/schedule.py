@@ -15,8 +15,8 @@ cannot deadlock, even when another stream holds some of the SMs.
 import triton
 import triton.language as tl
 
-from tilewright.ops._gemm.kernels.arguments import Schedule
-from tilewright.ops._gemm.kernels.tiles import divide
+from tilewright.ops._gemm.kernels.arguments import Job, Schedule, Sizes, Tiling
+from tilewright.ops._gemm.kernels.tiles import divide, locate
 
 
 @triton.jit
@@ -32,11 +32,28 @@ def count_jobs(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def find_job(job: tl.tensor, steps: tl.tensor, schedule: Schedule) -> tl.tuple:
-    """A job is a tile, a range of its steps, a slot for partial sums, and a count of other parts.
+def find_job(
+    index: tl.tensor,
+    cursor: tl.tensor,
+    sizes: Sizes,
+    schedule: Schedule,
+    tiling: Tiling,
+    COLUMNS: tl.constexpr = None,
+) -> tl.tuple:
+    """Find one of this program's jobs. A tile covers COLUMNS of the output, or else its width."""
+    WIDTH: tl.constexpr = tiling.block_n if COLUMNS is None else COLUMNS
+    tile, first, last, slot, others = _share(index, tl.cdiv(sizes.k, tiling.block_k), schedule)
+    if tiling.cluster == 1:
+        batch, top, left = locate(tile, sizes, tiling.block_m, WIDTH)
+    else:  # tiles 2i and 2i + 1 belong to one cluster, and `sizes` counts them as one
+        batch, top, left = locate(tile >> 1, sizes, 2 * tiling.block_m, WIDTH)
+        top += (tile & 1) * tiling.block_m
+    return Job(batch, top, left, sizes.m, first, last, slot, others), cursor
 
-    A count of -1 means: leave the sum in that slot. Otherwise add that many slots from there on.
-    """
+
+@triton.jit
+def _share(job: tl.tensor, steps: tl.tensor, schedule: Schedule) -> tl.tuple:
+    """Give a job's tile, its range of steps, its slot, and its count of other parts."""
     program, programs = tl.program_id(0), tl.num_programs(0)
     tile, first, last, slot, others = program + job * programs, 0, steps, 0, 0
     if schedule.slices is not None and job >= schedule.waves:

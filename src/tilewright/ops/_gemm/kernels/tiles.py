@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._gemm.kernels.arguments import Divisor, Matrix, Sizes, Tiling
+from tilewright.ops._gemm.kernels.arguments import Divisor, Matrix, Sizes
 
 
 @triton.jit
@@ -32,16 +32,6 @@ def locate(tile: tl.tensor, sizes: Sizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.con
     whole = group < sizes.whole_groups
     row = group * sizes.group_m.value + tl.where(whole, row, last_row)
     return batch, row * BLOCK_M, tl.where(whole, col, last_col) * BLOCK_N
-
-
-@triton.jit
-def locate_in_cluster(tile: tl.tensor, sizes: Sizes, tiling: Tiling) -> tl.tuple:
-    """Tiles 2i and 2i + 1 belong to one cluster, and `sizes` counts them as one."""
-    if tiling.cluster == 1:
-        return locate(tile, sizes, tiling.block_m, tiling.block_n)
-    else:
-        batch, top, left = locate(tile >> 1, sizes, 2 * tiling.block_m, tiling.block_n)
-        return batch, top + (tile & 1) * tiling.block_m, left
 
 
 @triton.jit

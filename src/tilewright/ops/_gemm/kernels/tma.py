@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._gemm.kernels.arguments import Epilogue, Scales, Sizes, Tiled
+from tilewright.ops._gemm.kernels.arguments import Matrix, Scales, Sizes, Tiled
 from tilewright.ops._gemm.kernels.epilogue import finish
-from tilewright.ops._gemm.kernels.scaling import add_product, scaled, zero_sums
+from tilewright.ops._gemm.kernels.scaling import add_product, zero_sums
+from tilewright.ops._gemm.kernels.steps import Epilogue
 from tilewright.ops._gemm.kernels.tiles import locate, store_tile
 
 
@@ -14,6 +15,7 @@ def matmul_tma(
     a: Tiled,
     b: Tiled,
     out: tl.tensor_descriptor,
+    unaligned_out: Matrix,
     sizes: Sizes,
     scales: Scales,
     epilogue: Epilogue,
@@ -21,6 +23,7 @@ def matmul_tma(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """If TMA cannot store the output, `out` is None."""
     programs = tl.num_programs(0)
     # Loads run ahead into the next tile, so the store keeps a counter of its own.
     stored = tl.program_id(0) - programs
@@ -41,10 +44,9 @@ def matmul_tma(
         for half in tl.static_range(2):
             start = left + half * (BLOCK_N // 2)
             cols = start + tl.arange(0, BLOCK_N // 2)[None, :]
-            sums = scaled(halves[half], scales, sizes, rows, cols)
-            result = finish(sums, epilogue, sizes, batch, rows, cols)
+            result = finish(halves[half], epilogue, sizes, batch, rows, cols)
             if out is None:
-                store_tile(epilogue.out, sizes, batch, rows, cols, result)
+                store_tile(unaligned_out, sizes, batch, rows, cols, result)
             else:
                 out.store([batch, top, start], result.reshape(1, BLOCK_M, BLOCK_N // 2))
 

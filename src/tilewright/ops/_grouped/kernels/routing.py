@@ -1,6 +1,6 @@
 """The routing takes a tile's number to its group, its rows and its range of K.
 
-Whatever the tables hold, each job lies within the tensors.
+Whatever the tables hold, each route lies within the tensors.
 """
 
 from typing import Any, NamedTuple
@@ -8,21 +8,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops._gemm.kernels.arguments import Sizes
+from tilewright.ops._gemm.kernels.arguments import Job, Sizes
+from tilewright.ops._gemm.kernels.steps import Chunk, Tile
 from tilewright.ops._gemm.kernels.tiles import locate
-
-
-class Routing(NamedTuple):
-    """The tables are int32 and contiguous. A member that is None is compiled out."""
-
-    along_k: Any
-    groups: Any
-    ends: Any  # of each group
-    starts: Any  # if a group does not start where the one before it ends
-    row_groups: Any  # instead of those two: each row's group
-    gather: Any  # for each row, or each place along K, where in the gathered operand it is
-    gathered: Any  # "a" or "b"
-    gathered_rows: Any
+from tilewright.ops._grouped.kernels.arguments import Routing, ZeroEmpty
 
 
 class Cursor(NamedTuple):
@@ -35,7 +24,7 @@ class Cursor(NamedTuple):
     past_tile: Any
 
 
-class Job(NamedTuple):
+class Route(NamedTuple):
     """Past the last tile, it has neither rows nor K. With rows alone, it writes zeros."""
 
     group: Any
@@ -53,7 +42,7 @@ def first_cursor() -> Cursor:
 
 
 @triton.jit
-def find_job(
+def route(
     tile: tl.tensor,
     cursor: Cursor,
     sizes: Sizes,
@@ -61,7 +50,7 @@ def find_job(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """The result is the job, and the cursor to find the next one with."""
+    """Give a tile's route, and the cursor to find the next one with."""
     start, end, bottom = 0, sizes.k, sizes.m
     if routing.along_k:
         group, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
@@ -80,7 +69,22 @@ def find_job(
             _, top, left = locate(tile, sizes, BLOCK_M, BLOCK_N)
             group = tl.load(routing.row_groups + top)
         end = tl.where((group >= 0) & (group < routing.groups), end, 0)
-    return Job(group, top, bottom, left, start, end), cursor
+    return Route(group, top, bottom, left, start, end), cursor
+
+
+@triton.jit
+def job_of(found: Route, routing: Routing, BLOCK_K: tl.constexpr) -> Job:
+    """Its batch is a group whose weights and scales may be read, even for rows that have none."""
+    at = (_clamp(found.group, 0, routing.groups - 1), found.top, found.left, found.bottom)
+    steps = tl.cdiv(found.k_end - found.k_start, BLOCK_K)
+    return Job(*at, first=0, last=steps, slot=0, others=0, own=found)
+
+
+@triton.jit
+def zero_empty(
+    step: ZeroEmpty, held: tl.tensor, values: tl.tuple, tile: Tile, chunk: Chunk
+) -> tl.tuple:
+    return (tl.where(tile.job.last > 0, values[0], 0),)
 
 
 @triton.jit

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from tilewright._core.launch import Function
+
 # Each run of 64 rows of int4 weights is packed into 16 rows of int16. Row j of those holds rows j,
 # j + 16, j + 32 and j + 48, from the lowest bits up: one shift and mask then frees two weights
 # that the tensor cores want side by side.
@@ -22,3 +24,13 @@ class GroupScales(NamedTuple):
     source: Any
     group: Any  # weights along K that share a scale
     span: Any  # ... as far as one step can rely on it
+
+
+# For N-major int8 weights: takes a row of the accumulator to the one that it stands for.
+INTERLEAVED_ROW = Function(f"{__package__}.hopper_widen:interleaved_row")
+
+
+class InterleaveRows(NamedTuple):
+    """A step that moves each row of such an accumulator to its place."""
+
+    on_tile: Any = Function(f"{__package__}.hopper_widen:interleave_rows")

@@ -8,7 +8,8 @@ weights joins that constant, and so costs no instruction of its own.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.ops._mixed.kernels.arguments import Weights
+from tilewright.ops._gemm.kernels.steps import Tile
+from tilewright.ops._mixed.kernels.arguments import InterleaveRows, Weights
 from tilewright.ops._mixed.kernels.pointer import PLANES, RUN
 
 
@@ -71,7 +72,7 @@ def load_words(
         pairs, _ = gl.split(like.reshape([ROWS, RUN // 2, 2]))
         return tile.slice(INDEX * RUN // 2, RUN // 2, dim=1).load(pairs.type.layout)
     else:
-        rows = in_row_order(like, weights).reshape([ROWS // 2, 2, RUN])
+        rows = _in_row_order(like, weights).reshape([ROWS // 2, 2, RUN])
         pairs, _ = gl.split(rows.permute([0, 2, 1]))
         return tile.slice(INDEX * RUN, RUN, dim=1).load(pairs.type.layout)
 
@@ -101,7 +102,7 @@ def load_by_group(
     vectors: gl.shared_memory_descriptor, weights: Weights, like: gl.tensor, RAISED: gl.constexpr
 ) -> gl.tuple:
     """A step's scales, or its zero points, are one tile like `like` for each of its groups."""
-    ordered = in_row_order(like, weights)
+    ordered = _in_row_order(like, weights)
     COUNT: gl.constexpr = vectors.shape[0]
     tiles = ()
     for index in gl.static_range(COUNT):
@@ -131,13 +132,33 @@ def apply_by_group(
 
 
 @gluon.jit
-def in_row_order(tile: gl.tensor, weights: Weights) -> gl.tensor:
+def _in_row_order(tile: gl.tensor, weights: Weights) -> gl.tensor:
     """A thread has rows r and r + 8 of a wgmma. For N-major int8, those stand for 2r and 2r + 1."""
     if weights.bits == 8 and not weights.source.k_major:
-        split = tile.reshape([tile.shape[0] // 16, 2, 8, tile.shape[1]])
-        return split.permute([0, 2, 1, 3]).reshape(tile.shape)
+        return _interleaved(tile)
     else:
         return tile
+
+
+@gluon.jit
+def _interleaved(tile: gl.tensor) -> gl.tensor:
+    split = tile.reshape([tile.shape[0] // 16, 2, 8, tile.shape[1]])
+    return split.permute([0, 2, 1, 3]).reshape(tile.shape)
+
+
+@gluon.jit
+def interleaved_row(row: gl.tensor) -> gl.tensor:
+    return row // 16 * 16 + row % 8 * 2 + row // 8 % 2
+
+
+@gluon.jit
+def interleave_rows(
+    step: InterleaveRows, held: gl.tensor, chunks: gl.tuple, tile: Tile
+) -> gl.tuple:
+    ordered = ()
+    for index in gl.static_range(len(chunks)):
+        ordered += ((_interleaved(chunks[index][0]),),)
+    return ordered
 
 
 @gluon.jit

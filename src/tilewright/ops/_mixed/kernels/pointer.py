@@ -5,15 +5,13 @@ import triton.language as tl
 
 from tilewright.ops._gemm.kernels.arguments import (
     Divisor,
-    Epilogue,
     Exchange,
     Matrix,
-    Scales,
     Sizes,
 )
 from tilewright.ops._gemm.kernels.epilogue import finish
-from tilewright.ops._gemm.kernels.scaling import scaled
 from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
+from tilewright.ops._gemm.kernels.steps import Epilogue
 from tilewright.ops._gemm.kernels.tiles import addresses, load_addend, locate, store_tile
 from tilewright.ops._mixed.kernels import arguments
 from tilewright.ops._mixed.kernels.arguments import GroupScales, Weights
@@ -28,8 +26,8 @@ def mixed_pointer(
     inputs: Matrix,
     groups: GroupScales,
     zeros: Matrix,
+    out: Matrix,
     sizes: Sizes,
-    scales: Scales,
     epilogue: Epilogue,
     exchange: Exchange,
     slices: Divisor,
@@ -63,8 +61,8 @@ def mixed_pointer(
         if is_early:
             return
         acc = add_up(partials, cols < sizes.n, tile, slices, exchange, GATHER)
-    result = finish(scaled(acc, scales, sizes, rows, cols), epilogue, sizes, 0, rows, cols)
-    store_tile(epilogue.out, sizes, 0, rows, cols, result)
+    result = finish(acc, epilogue, sizes, 0, rows, cols)
+    store_tile(out, sizes, 0, rows, cols, result)
 
 
 @triton.jit
