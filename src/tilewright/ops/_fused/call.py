@@ -17,7 +17,14 @@ from tilewright._tuner.task import Route, Task
 from tilewright.ops._framework.call import Call, Result, Rewriting, Values
 from tilewright.ops._framework.operators import operator_for
 from tilewright.ops._fused import vendor
-from tilewright.ops._fused.fusions import FUSIONS, GATE, GATE_WITH_SLOPES, Fusion, places_of
+from tilewright.ops._fused.fusions import (
+    FUSIONS,
+    GATE,
+    GATE_WITH_SLOPES,
+    Fusion,
+    Options,
+    places_of,
+)
 from tilewright.ops._fused.gradient import differentiable
 from tilewright.ops._fused.plan import EPS
 from tilewright.ops._fused.problem import HEAD_NORMS, INPUTS, WEIGHTS, Fused
@@ -34,7 +41,7 @@ class FusedCall(Call):
     slots: ClassVar[tuple[str, ...]] = ("x", *INPUTS[1:], *OUTS)
     required: ClassVar[tuple[str, ...]] = slots[:2]
     scalars: ClassVar[Mapping[str, float]] = {"eps": 0.0}
-    option_names: ClassVar[tuple[str, ...]] = ("activation", "kind", "gate_half")
+    option_names: ClassVar[tuple[str, ...]] = ("kind", *Options._fields)
     parameters = "Tensor x, Tensor b0, " + "".join(f"Tensor? {name}=None, " for name in INPUTS[2:])
     parameters += "*, str kind, str? activation=None, int? gate_half=None, float eps=0.0"
     returns_list = True
@@ -54,6 +61,11 @@ class FusedCall(Call):
         return FUSIONS[self.options["kind"]]
 
     @property
+    def variant(self) -> Options:
+        given = {name: self.options.get(name) for name in Options._fields}
+        return Options(**{name: value for name, value in given.items() if value is not None})
+
+    @property
     def weights(self) -> list[Tensor]:
         return [weight for weight in self.values[1:4] if weight is not None]
 
@@ -65,7 +77,7 @@ class FusedCall(Call):
     def results(self) -> list[Result]:
         x, weights = self.values[0], self.weights
         widths: dict[int, Any] = {}
-        for index, _ in places_of(self.fusion, len(weights), self.options.get("gate_half")):
+        for index, _ in places_of(self.fusion, len(weights), self.variant.gate_half):
             widths[index] = widths.get(index, 0) + weights[index % len(weights)].shape[0]
         statistics = [Result((*x.shape[:-1], 1), torch.float32)] * 2 * self.fusion.has_statistics
         return [Result((*x.shape[:-1], n), x.dtype) for n in widths.values()] + statistics
@@ -121,8 +133,7 @@ class FusedCall(Call):
             self.check_shape(name, (size,))
 
     def plain_route(self) -> Route:
-        options = self.options
-        return partial(vendor.plain, self.fusion, options["activation"], options.get("gate_half"))
+        return partial(vendor.plain, self.fusion, self.variant)
 
     def torch_route(self, task: Task[Any], candidate: Candidate) -> Route:
         if candidate == vendor.EAGER:
@@ -143,8 +154,7 @@ class FusedCall(Call):
         problem = Fused(
             self.fusion.name,
             **operands,
-            activation=self.options["activation"],
-            gate_half=self.options.get("gate_half"),
+            **self.variant._asdict(),
             tf32=operands["a"].dtype == "fp32" and device.has_tf32 and self.uses_tf32(),
             batch_invariant=self.is_batch_invariant,
         )
@@ -177,7 +187,7 @@ class GatedLinearCall(FusedCall):
         if not self._has_slope:
             return self
         values = (value.detach() if isinstance(value, Tensor) else value for value in self.values)
-        options = (self.options["activation"], GATE_WITH_SLOPES.name, None)
+        options = (GATE_WITH_SLOPES.name, *self.variant)
         return FusedCall("_fused", options, [*values])
 
     def differentiable(self, again: Route) -> Route:

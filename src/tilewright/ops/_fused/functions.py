@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tilewright.ops._framework.dispatch import define, run
 from tilewright.ops._fused.call import FusedCall, GatedLinearCall
+from tilewright.ops._fused.fusions import Options
 from tilewright.ops._fused.plan import EPS
 from tilewright.ops._fused.problem import INPUTS
 
@@ -30,16 +31,10 @@ def gated_linear(
     return run(GatedLinearCall, "gated_linear", (activation,), *tensors, 0.0)
 
 
-def _fused(
-    *inputs: Tensor | None,
-    kind: str,
-    activation: str | None = None,
-    gate_half: int | None = None,
-    eps: float = 0.0,
-) -> list[Any]:
+def _fused(*inputs: Tensor | None, kind: str, eps: float = 0.0, **options: Any) -> list[Any]:
     """`inputs` are those of `problem.py`, as far as they are given. The weights are [N, K]."""
     rest = (None,) * (EPS - len(inputs))
-    results = run(FusedCall, "_fused", (activation, kind, gate_half), *inputs, *rest, eps)
+    results = run(FusedCall, "_fused", (kind, *Options(**options)), *inputs, *rest, eps)
     return list(results) if isinstance(results, tuple) else [results]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright._core.launch import Function
 from tilewright.ops._fused.kernels.steps import Gate, GateGradient, GateWithSlopes
@@ -10,6 +10,13 @@ from tilewright.ops._gemm.activation import activation_named
 
 # It takes the activation, a function that multiplies by its slope, the sums and what was kept.
 TorchForm = Callable[..., tuple[Any, ...]]
+
+
+class Options(NamedTuple):
+    """Vary a fusion. Each is a keyword of the operator, and a field of the problem."""
+
+    activation: str | None = None
+    gate_half: int | None = None  # the gate's place, if the last two values share one output
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from tilewright._core.search import buckets
-from tilewright.ops._fused.fusions import FUSIONS, Fusion, places_of
+from tilewright.ops._fused.fusions import FUSIONS, Fusion, Options, places_of
 from tilewright.ops._gemm.problem import Matmul, Operand, TiledProblem
 
 WEIGHTS, BIASES = ("b0", "b1", "b2"), ("bias0", "bias1", "bias2")
@@ -69,6 +69,10 @@ class Fused(TiledProblem):
     @property
     def fusion(self) -> Fusion:
         return FUSIONS[self.kind]
+
+    @property
+    def options(self) -> Options:
+        return Options(*(getattr(self, name) for name in Options._fields))
 
     @cached_property
     def weights(self) -> list[Operand]:

@@ -50,7 +50,7 @@ class FusedTask(TiledTask[Fused]):
         problem = self.problem
         if candidate == vendor.UNFUSED:
             return vendor.unfused(problem, self.device, where)
-        return partial(vendor.plain, problem.fusion, problem.activation, problem.gate_half)
+        return partial(vendor.plain, problem.fusion, problem.options)
 
     def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         problem, made = self.problem, dict[str, Tensor]()

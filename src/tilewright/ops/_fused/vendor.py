@@ -11,7 +11,7 @@ from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright._gpu import program
 from tilewright._tuner.task import Route
-from tilewright.ops._fused.fusions import Fusion
+from tilewright.ops._fused.fusions import Fusion, Options
 from tilewright.ops._fused.plan import EPS, FIRST_OUT, PassPlanner
 from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
 from tilewright.ops._gemm.activation import activation_named
@@ -22,16 +22,16 @@ UNFUSED = Candidate("torch", "unfused")
 EAGER = Candidate("torch", "eager")
 
 
-def plain(fusion: Fusion, activation: str | None, gate_half: int | None, *given: Any) -> Any:
+def plain(fusion: Fusion, options: Options, *given: Any) -> Any:
     named = dict(zip(INPUTS, given, strict=False))
     x = given[0] if named["norm"] is None else normalised(given[0], named["norm"], given[EPS])
     pairs = ((named[weight], named[bias]) for weight, bias in zip(WEIGHTS, BIASES, strict=True))
     sums = [functional.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
     for index, name in enumerate(HEAD_NORMS if fusion.rotates else ()):
         sums[index] = rotated(sums[index], named["cos"], named["sin"], named[name], given[EPS])
-    values = values_of(fusion, activation, sums, (named["gate"], named["up"]))
-    if gate_half is not None:
-        values[-2:] = [torch.cat(values[:-3:-1] if gate_half else values[-2:], -1)]
+    values = values_of(fusion, options.activation, sums, (named["gate"], named["up"]))
+    if options.gate_half is not None:
+        values[-2:] = [torch.cat(values[:-3:-1] if options.gate_half else values[-2:], -1)]
     if fusion.has_statistics:
         values += statistics(sums[0].float())
     return values[0] if len(values) == 1 else tuple(values)
