@@ -164,7 +164,8 @@ def rms(x, weight, axis=-1):
         (rms, True),
         (lambda x, weight: f.rms_norm(x, [16], weight, 1e-2), True),
         (lambda x, weight: rms(x, weight, axis=0), False),
-        (lambda x, weight: rms(x, weight + 1), False),
+        (lambda x, weight: rms(x, weight + 1), True),
+        (lambda x, weight: rms(x, weight + 2), False),
         (lambda x, weight: f.layer_norm(x, [16], weight), False),
     ],
 )
@@ -228,6 +229,17 @@ def test_the_softmax_in_the_form_that_a_gpu_has():
     assert fused_in(loss, *tensors((5, 16), (40, 16)), labels) == ["logits"]
 
 
+@pytest.mark.parametrize(
+    ("divisor", "factor", "is_folded"), [(0.5, 0.5, True), (0.5, 0.6, False), (1e6, 1e6, False)]
+)
+def test_capped_logits(divisor, factor, is_folded):
+    def loss(x, weight):
+        return f.cross_entropy(torch.tanh(f.linear(x, weight) / divisor) * factor, labels)
+
+    labels = torch.randint(40, (5,), device=WHERE)
+    assert fused_in(loss, *tensors((5, 16), (40, 16), grad=True)) == ["logits"] * is_folded
+
+
 def test_a_softmax_that_is_read_whole_stays():
     assert fused_in(lambda x, w: f.linear(x, w).log_softmax(1), *tensors((5, 16), (40, 16))) == []
 
@@ -246,14 +258,19 @@ def test_an_embeddings_gradient_with_repeated_and_padding_words():
     assert [50, 8] not in [[*node.args[0]] for node in filled]
 
 
-def language_model(name, **fields):
+def language_config(name):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "head_dim": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     words = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = getattr(transformers, f"{name}Config")(
-        **sizes | heads | words | fields, initializer_range=0.2
-    )
-    model = getattr(transformers, f"{name}ForCausalLM")(config).to(WHERE)
+    return getattr(transformers, f"{name}Config")(**sizes | heads | words, initializer_range=0.2)
+
+
+def language_model(name):
+    return disturbed(getattr(transformers, f"{name}ForCausalLM")(language_config(name)))
+
+
+def disturbed(model):
+    model = model.to(WHERE)
     for parameter in model.parameters():  # norms start as ones, and biases as zeros
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model
@@ -283,6 +300,20 @@ def test_decode_has_four_products_a_layer():
     torch.testing.assert_close(ours(words[:, :1], cache), expected, rtol=1e-3, atol=1e-3)
     assert fusions(graphs) == ["linears+b2+norm", "gate+silu+norm", "linears+norm"]
     assert sum(bool(node.kwargs.get("residual")) for node in graphs[0].nodes) == 2
+
+
+@torch.no_grad()
+def test_gemmas_norms_are_folded_into_its_rotation_and_its_decoding_step():
+    model = transformers.Gemma3ForCausalLM(language_config("Gemma3Text"))
+    model = disturbed(model).eval()
+    for length, expected in (
+        (36, ["rotary+b2+head_norm0", "gate+gelu_tanh"]),
+        (1, ["linears+b2+norm", "gate+gelu_tanh+norm", "linears+norm"]),
+    ):
+        ours, graphs = rewriting(lambda words: model(words).logits, dynamic=False)
+        words = torch.randint(96, (2, length), device=WHERE)
+        torch.testing.assert_close(ours(words), model(words).logits, rtol=1e-3, atol=1e-3)
+        assert fusions(graphs) == expected
 
 
 def test_a_training_step():

@@ -80,7 +80,7 @@ def test_a_norm_that_nearly_folds(ours):
     with generating_triton():
         torch.compile(layer, backend="tilewright")(*given, 0)
         assert not left("a norm") and "norm folded in" in str(tilewright.summary())
-        torch.compile(layer, backend="tilewright", dynamic=False)(*given, 1)
+        torch.compile(layer, backend="tilewright", dynamic=False)(*given, 2)
     assert left("a norm", "not an RMS norm times a stored weight") == 1
 
 

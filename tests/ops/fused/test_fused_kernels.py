@@ -51,6 +51,11 @@ def turned(sums, cos, sin, weight):
 def exact(given):
     """The derivatives are autograd's."""
     x, kind = given["x"].double(), given["kind"]
+    if given.get("norm_adds_one"):
+        norms = [
+            name for name in ("norm", "head_norm0", "head_norm1") if given.get(name) is not None
+        ]
+        given = given | {name: 1 + given[name].double() for name in norms}
     if given["norm"] is not None:
         x = normalised(x, given["norm"])
     sums = [
@@ -85,7 +90,11 @@ def checker(given, roundings=1):
             check_one(result)
         if given["kind"] == "logits":
             logits, largest, total = results
-            assert torch.equal(largest[:, 0], logits.amax(1).float())
+            if cap := given.get("cap"):
+                logits = cap * torch.tanh(logits.double() / cap)
+                within(logits.amax(1), 0, 1e-5)(largest[:, 0])
+            else:
+                assert torch.equal(largest[:, 0], logits.amax(1).float())
             within(logits.double().logsumexp(1, keepdim=True), 0, 1e-5)(largest + total.log())
 
     return check
@@ -109,6 +118,9 @@ def cases(m, n, k):
     yield case("rotary", m, (n, n), k, norm=True, head_size=min(n, 128), head_norms=True)
     yield case("rotary", m, (3 * n, 3 * n, n), k, head_size=min(3 * n // 4, 96))
     yield case("logits", m, (3 * n + 8,), k, biases="0")
+    yield case("logits", m, (n + 8,), k, cap=1.5)
+    gemma = {"norm": True, "head_norms": True, "norm_adds_one": True}
+    yield case("rotary", m, (n, n, n), k, head_size=min(n, 256), **gemma)
     yield case("gate", m % 32, (n, n), k, norm=True, activation="silu")
     yield case("linears", 1, (n, n), k, biases="1", norm=True)
     yield case("linears", m % 32, (n,), k, FP16, norm=True)

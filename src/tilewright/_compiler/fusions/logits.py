@@ -12,17 +12,36 @@ from tilewright._torch.inductor import PREPARE_SOFTMAX
 from tilewright._torch.symbolic import same
 from tilewright.ops._fused.fusions import LOGITS
 
+MAX_CAP = 128  # our tanh has an error in proportion to the cap
+
 
 def find_logits(node: Node) -> Match | None:
-    """The loss then reads only one logit a row, so the pass over all of them goes."""
+    """The loss then reads only one logit a row, so the pass over all of them goes.
+
+    The logits are stored without any cap, which their other readers still apply.
+    """
     if (linear := Linear.of(node)) is None:
         return None
-    for reader in readers(node, *RESHAPES, CONVERT):
-        if is_call(reader, PREPARE_SOFTMAX, aten.amax.default) and (found := _statistics(reader)):
+    caps = (_capped(reader) for reader in readers(node, *RESHAPES, CONVERT))
+    for source, cap in [(node, None), *filter(None, caps)]:
+        for reader in readers(source, *RESHAPES, CONVERT):
+            found = is_call(reader, PREPARE_SOFTMAX, aten.amax.default) and _statistics(reader)
             logits = reader.all_input_nodes[0]
-            if _is_only_gathered(logits, found[1]) and _is_widened(logits, node):
-                return Match(LOGITS, (linear,), (node, *found))
+            if found and _is_only_gathered(logits, found[1]) and _is_widened(logits, node):
+                return Match(LOGITS, (linear,), (node, *found), {"cap": cap})
     return None
+
+
+def _capped(quotient: Node) -> tuple[Node, float] | None:
+    """Find `tanh(logits / cap) * cap` from its division, and give it with the cap."""
+    tanh = sole_user(quotient)
+    if not is_call(quotient, aten.div.Tensor) or not tanh or not is_call(tanh, aten.tanh.default):
+        return None
+    cap = quotient.args[1]
+    if not isinstance(cap, int | float) or not 0 < cap <= MAX_CAP:
+        return None
+    products = (user for user in tanh.users if is_call(user, aten.mul.Tensor))
+    return next(((user, float(cap)) for user in products if user.args == (tanh, cap)), None)
 
 
 def _statistics(first: Node) -> tuple[Node, Node] | None:
@@ -50,7 +69,7 @@ def _is_only_gathered(logits: Node, total: Node) -> bool:
 
 
 def _is_widened(logits: Node, product: Node) -> bool:
-    """They have the product's rows and values, in fp32."""
+    """They have the product's rows, and are never rounded to another type."""
     if not same(value(logits).shape[-1:], value(product).shape[-1:]):
         return False
     while logits is not product:

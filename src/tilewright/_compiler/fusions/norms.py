@@ -5,7 +5,7 @@ many rows, the norm's own pass makes that addition more cheaply than an epilogue
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -21,28 +21,49 @@ from tilewright._compiler.problems import has_few_rows
 from tilewright._torch.symbolic import same
 
 
+class Norm(NamedTuple):
+    source: Node
+    weight: Node
+    eps: float
+    adds_one: bool  # to the weight
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"eps": self.eps, "norm_adds_one": self.adds_one}
+
+
 def with_norm(match: Match) -> Match | None:
     """Nothing else may read the norm's result, or it would be computed anyway."""
     x = match.linears[0].x
     normed, products = past_reshapes(x), {linear.product for linear in match.linears}
     if {*readers(normed, *RESHAPES)} != products or not (found := find_norm(normed)):
         return None
-    (source, weight, eps), width = found, value(x).shape[1]
+    source, weight, width = found.source, found.weight, value(x).shape[1]
     fits = same(value(weight).shape, [width]) and value(source).dtype is value(x).dtype
     if not fits or not has_few_rows(x):
         return None
-    return replace(match, arguments=match.arguments | {"x": source, "norm": weight, "eps": eps})
+    arguments = {"x": source, "norm": weight, **found.options}
+    return replace(match, arguments=match.arguments | arguments)
 
 
-def find_norm(normed: Node) -> tuple[Node, Node, float] | None:
-    """The result is its input, its weight and its epsilon."""
-    for weight, scaled in factors(normed):
+def find_norm(normed: Node) -> Norm | None:
+    for factor, scaled in factors(normed):
+        weight = _less_one(factor) or factor
         for source, scale in factors(scaled):
             is_stored = weight.op in ("placeholder", "get_attr")
             fits = is_stored and same(value(weight).shape, value(source).shape[-1:])
             if fits and (eps := _epsilon(scale, source)) is not None:
-                return source, weight, eps
+                return Norm(source, weight, eps, adds_one=weight is not factor)
     return None
+
+
+def _less_one(node: Node) -> Node | None:
+    """Give `weight`, if `node` is `1 + weight`."""
+    if not is_call(node, aten.add.Tensor, aten.add.Scalar) or node.kwargs:
+        return None
+    weight, constant = node.args
+    is_one = isinstance(constant, int | float) and constant == 1
+    return unconverted(weight) if is_one and isinstance(weight, Node) else None
 
 
 def _epsilon(scale: Node, source: Node) -> float | None:

@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from tilewright._compiler.fusions.match import Linear, Match, factors, past_reshapes, readers
-from tilewright._compiler.fusions.norms import find_norm
+from tilewright._compiler.fusions.match import (
+    Linear,
+    Match,
+    factors,
+    past_reshapes,
+    readers,
+    unconverted,
+)
+from tilewright._compiler.fusions.norms import Norm, find_norm
 from tilewright._compiler.nodes import RESHAPES, aten, is_call, sole_user, value
 from tilewright._compiler.problems import has_few_rows
 from tilewright._torch.symbolic import same
@@ -22,8 +29,7 @@ class Rotation(NamedTuple):
     views: tuple[Node, ...]  # from the product's rows to the result's axes
     cos: Node
     sin: Node
-    head_norm: Node | None
-    eps: float | None
+    norm: Norm | None  # of each head
 
 
 def find_rotary(graph: Graph) -> Iterator[Match]:
@@ -36,7 +42,12 @@ def find_rotary(graph: Graph) -> Iterator[Match]:
     for node in (rotation.result for rotation in rotations):
         if not node.users or not (k := _rotation(node)):
             continue
-        key = (k.linear.input, _table(k.cos), _table(k.sin), k.eps)
+        key = (
+            k.linear.input,
+            _table(k.cos),
+            _table(k.sin),
+            k.norm and (k.norm.eps, k.norm.adds_one),
+        )
         if key not in waiting:
             waiting[key] = node
         elif (q := _rotation(waiting.pop(key))) and (match := _match(q, k, rotated)):
@@ -44,9 +55,9 @@ def find_rotary(graph: Graph) -> Iterator[Match]:
 
 
 def _match(q: Rotation, k: Rotation, rotated: set[Linear]) -> Match | None:
-    arguments = {"cos": _table(q.cos), "sin": _table(q.sin)}
-    if q.eps is not None:
-        arguments |= {"head_norm0": q.head_norm, "head_norm1": k.head_norm, "eps": q.eps}  # type: ignore[dict-item]
+    arguments: dict[str, Any] = {"cos": _table(q.cos), "sin": _table(q.sin)}
+    if q.norm and k.norm:
+        arguments |= {"head_norm0": q.norm.weight, "head_norm1": k.norm.weight, **q.norm.options}
     match = Match(ROTARY, (q.linear, k.linear), (q.result, k.result), arguments)
     match = replace(match, views={q.result: q.views, k.result: k.views})
     if found := _values(q.linear, k.linear, rotated):
@@ -92,17 +103,24 @@ def _rotation(node: Node) -> Rotation | None:
     for straight, crossed in (node.args, node.args[::-1]):
         for x, cos in factors(straight):
             for turned, sin in factors(crossed):
-                if _is_turned(turned, x) and _is_heads_first(x) and _are_tables(node, cos, sin):
+                if _is_turned(turned, x) and _are_tables(node, cos, sin):
                     return _traced_back(node, x, cos, sin)
     return None
 
 
 def _traced_back(result: Node, x: Node, cos: Node, sin: Node) -> Rotation | None:
-    heads, weight, eps = find_norm(x.all_input_nodes[0]) or (x.all_input_nodes[0], None, None)
+    """A norm may come before the heads are put first, as Qwen3's does, or after, as Gemma 3's."""
+    norm = find_norm(x)
+    heads_first = norm.source if norm else x
+    if not _is_heads_first(heads_first):
+        return None
+    heads = heads_first.all_input_nodes[0]
+    if not norm and (norm := find_norm(heads)):
+        heads = norm.source
     linear = is_call(heads, *RESHAPES) and Linear.columns_of(past_reshapes(heads))
     if not linear or not _is_heads(heads, linear):
         return None
-    return Rotation(linear, result, (heads, x), cos, sin, weight, eps)
+    return Rotation(linear, result, (heads, heads_first), cos, sin, norm)
 
 
 def _is_heads(node: Node, linear: Linear) -> bool:
@@ -123,7 +141,7 @@ def _is_turned(node: Any, x: Node) -> bool:
     *rest, size = value(x).shape
     return all(
         is_call(half, aten.slice.Tensor)
-        and half.args[0] is x
+        and unconverted(half.args[0]) is x
         and same((*value(half).shape, *half.args[2:3], *half.args[4:]), (*rest, size // 2, start))
         for half, start in ((pieces[0].args[0], size // 2), (pieces[1], 0))
     )

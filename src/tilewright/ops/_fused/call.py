@@ -43,7 +43,8 @@ class FusedCall(Call):
     scalars: ClassVar[Mapping[str, float]] = {"eps": 0.0}
     option_names: ClassVar[tuple[str, ...]] = ("kind", *Options._fields)
     parameters = "Tensor x, Tensor b0, " + "".join(f"Tensor? {name}=None, " for name in INPUTS[2:])
-    parameters += "*, str kind, str? activation=None, int? gate_half=None, float eps=0.0"
+    parameters += "*, str kind, str? activation=None, int? gate_half=None, "
+    parameters += "bool norm_adds_one=False, float? cap=None, float eps=0.0"
     returns_list = True
 
     @classmethod

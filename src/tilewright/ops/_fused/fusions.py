@@ -17,6 +17,8 @@ class Options(NamedTuple):
 
     activation: str | None = None
     gate_half: int | None = None  # the gate's place, if the last two values share one output
+    norm_adds_one: bool = False  # each norm multiplies by `1 + weight`, as Gemma's do
+    cap: float | None = None  # the statistics are those of `cap * tanh(logits / cap)`
 
 
 @dataclass(frozen=True, eq=False)

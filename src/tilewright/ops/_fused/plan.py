@@ -158,7 +158,7 @@ class FusedPlanner(Planner):
 
     def _norm(self) -> Norm:
         weight = self._vector("norm")
-        return Norm(weight.ptr, weight.col, Float(EPS))
+        return Norm(weight.ptr, weight.col, Float(EPS), adds_one=self.fused.norm_adds_one)
 
     def _epilogue(self) -> Epilogue:
         steps: list[Any] = [AddPartsBias(*biased) for biased in self._biases()]
@@ -197,13 +197,14 @@ class FusedPlanner(Planner):
         steps: list[Any] = [Rotate(k_part, self._head_size)]
         if self.fused.head_norm0:
             weights = tuple(map(self._vector, HEAD_NORMS))
-            steps.insert(0, HeadNorm(weights, k_part, Float(EPS), self._head_size))
+            norm = HeadNorm(weights, k_part, Float(EPS), self._head_size, self.fused.norm_adds_one)
+            steps.insert(0, norm)
         return steps
 
     def _statistics_steps(self) -> list[Any]:
         if not self.fused.fusion.has_statistics:
             return []
-        return [RowStatistics(*self._tiles_statistics, self.config.block_n)]
+        return [RowStatistics(*self._tiles_statistics, self.config.block_n, self.fused.cap)]
 
     def _store(self, tiling: Tiling) -> Any:
         outs = tuple(make_descriptor(*out, tiling.rows, tiling.chunk) for out in self._outs())
@@ -220,6 +221,7 @@ class FusedPlanner(Planner):
             "parts": self._parts(),
             "norms": tuple(map(self._vector, HEAD_NORMS)),
             "eps": Float(EPS),
+            "ADDS_ONE": self.fused.norm_adds_one,
             "HEAD_SIZE": size,
             "BLOCK_HEADS": min(max(PASS_ELEMENTS // power_of_two(size), 1), most_heads),
             "BLOCK_HALF": power_of_two(size // 2),
@@ -247,6 +249,7 @@ class FusedPlanner(Planner):
             "out_totals": self._matrix(FIRST_OUT + 2, column),
             "m": Int(m),
             "n": Int(n, self._multiple(n) if block_m == 1 else 1),
+            "CAP": None if totals.ptr else self.fused.cap,
             "BLOCK_M": block_m,
             "BLOCK_N": 2 * PASS_ELEMENTS // block_m,
         }

@@ -36,6 +36,8 @@ class Fused(TiledProblem):
     sin: Operand | None = None
     activation: str | None = None
     gate_half: int | None = None
+    norm_adds_one: bool = False
+    cap: float | None = None
     tf32: bool = False
     wide_index: bool = False  # kept from operands that reached past 2**31 before compacting
 
@@ -147,6 +149,7 @@ class Fused(TiledProblem):
     def __str__(self) -> str:
         has_bias = any(name in self.operands for name in BIASES)
         steps: list[Any] = [self.norm and "norm", self.kind, self.head_norm0 and "head_norm"]
+        steps.append(self.cap and "cap")
         steps += [has_bias and "bias", self.activation, self.batch_invariant and "invariant"]
         name = "+".join(filter(None, steps))
         widths = "+".join(map(str, self.widths[: 1 if self.fusion.is_paired else None]))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright.ops._fused import vendor
 from tilewright.ops._fused.plan import EPS
-from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, Fused
+from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, WEIGHTS, Fused
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.reference import LATTICE_STEP, SUM_TOLERANCE, compare, exact_product
 
@@ -26,11 +26,11 @@ def find_fault(problem: Fused, given: list[Any], results: tuple[Tensor, ...]) ->
         out = results[index].chunk(problem.outputs[index].shape[0], -1)[half]
         if fault := compare({"out": out[None]}, partial(_exact, problem, given, value), tolerance):
             return fault
-    return _check_statistics(*results) if problem.fusion.has_statistics else None
+    return _check_statistics(problem.cap, *results) if problem.fusion.has_statistics else None
 
 
 def _exact(problem: Fused, given: list[Any], value: int, _: slice, rows: slice, cols: slice) -> Any:
-    fusion, named = problem.fusion, dict(zip(INPUTS, given, strict=False))
+    fusion, named = problem.fusion, vendor.by_name(given, problem.options)
     x = given[0][rows]
     if problem.norm:
         x = vendor.normalised(x.double(), named["norm"], given[EPS])
@@ -53,11 +53,12 @@ def _exact(problem: Fused, given: list[Any], value: int, _: slice, rows: slice, 
     return vendor.values_of(fusion, problem.activation, sums, kept)[value]
 
 
-def _check_statistics(logits: Tensor, *found: Tensor) -> str | None:
+def _check_statistics(cap: float | None, logits: Tensor, *found: Tensor) -> str | None:
     """They are those of the logits as they were stored."""
     rows = torch.arange(len(logits) - 1, -1, -LATTICE_STEP, device=logits.device)
     is_right = torch.ones((), dtype=torch.bool, device=logits.device)
     for some in rows.split(max(STATISTICS_ELEMENTS // logits.shape[1], 1)):
-        for ours, exact in zip(found, vendor.statistics(logits[some].double()), strict=True):
-            is_right &= ours[some].double().isclose(exact, STATISTICS_TOLERANCE).all()
+        for ours, exact in zip(found, vendor.statistics(logits[some].double(), cap), strict=True):
+            margin = STATISTICS_TOLERANCE if cap else 0  # whose error does not shrink near zero
+            is_right &= ours[some].double().isclose(exact, STATISTICS_TOLERANCE, margin).all()
     return None if is_right else "the rows' statistics differ from the fp64 reference"

@@ -23,7 +23,7 @@ EAGER = Candidate("torch", "eager")
 
 
 def plain(fusion: Fusion, options: Options, *given: Any) -> Any:
-    named = dict(zip(INPUTS, given, strict=False))
+    named = by_name(given, options)
     x = given[0] if named["norm"] is None else normalised(given[0], named["norm"], given[EPS])
     pairs = ((named[weight], named[bias]) for weight, bias in zip(WEIGHTS, BIASES, strict=True))
     sums = [functional.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
@@ -33,8 +33,17 @@ def plain(fusion: Fusion, options: Options, *given: Any) -> Any:
     if options.gate_half is not None:
         values[-2:] = [torch.cat(values[:-3:-1] if options.gate_half else values[-2:], -1)]
     if fusion.has_statistics:
-        values += statistics(sums[0].float())
+        values += statistics(sums[0].float(), options.cap)
     return values[0] if len(values) == 1 else tuple(values)
+
+
+def by_name(given: Any, options: Options) -> dict[str, Any]:
+    """Name the inputs. A norm's weight becomes all that it multiplies by."""
+    named = dict(zip(INPUTS, given, strict=False))
+    for name in ("norm", *HEAD_NORMS) if options.norm_adds_one else ():
+        if named[name] is not None:
+            named[name] = named[name].to(torch.promote_types(named[name].dtype, torch.float32)) + 1
+    return named
 
 
 def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -57,7 +66,9 @@ def values_of(fusion: Fusion, activation: str | None, sums: list[Tensor], kept: 
     return [*derived, *(sums if fusion.keeps_sums else ())]
 
 
-def statistics(logits: Tensor) -> list[Tensor]:
+def statistics(logits: Tensor, cap: float | None) -> list[Tensor]:
+    if cap is not None:
+        logits = cap * torch.tanh(logits / cap)
     largest = logits.amax(-1, keepdim=True)
     return [largest, (logits - largest).exp().sum(-1, keepdim=True)]
 

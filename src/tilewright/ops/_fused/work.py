@@ -27,6 +27,7 @@ def describe(c: Config, problem: Fused, device: Device) -> Work:
     found = activation_named(problem.activation)
     share = (0.5 if fusion.is_paired else 1.0) * (SLOPE_COST if fusion.uses_slope else 1.0)
     share *= fusion.has_statistics or bool(found and found.is_smooth)
+    share += problem.cap is not None
     return work._replace(
         tile_bytes=work.tile_bytes * moved,
         tile_activations=share * np.asarray(c.block_m * c.block_n, dtype=float),

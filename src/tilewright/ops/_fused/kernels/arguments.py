@@ -20,3 +20,4 @@ class Norm(NamedTuple):
     stride: Any = None
     eps: Any = None
     partials: Any = None
+    adds_one: Any = False  # to the weight

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright._triton.gluon import as_matrix, tma_load, tma_store
+from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._fused.kernels.parts import has_tile, load_bias
 from tilewright.ops._fused.kernels.rotary import is_rotated
 from tilewright.ops._fused.kernels.steps import (
@@ -90,8 +91,9 @@ def normalise_heads(step: HeadNorm, held: gl.tensor, chunks: gl.tuple, tile: Til
         for index in gl.static_range(EACH):
             of_q = addresses(step.weights[0], 0, 0, index * WIDTH + cols)
             of_k = addresses(step.weights[1], 0, 0, index * WIDTH + cols)
-            weight = tl.load(tl.where(tile.left < step.k_part.start, of_q, of_k), has_norm, 1.0)
-            normed += ((chunks[first + index][0] * scale * weight.to(gl.float32),),)
+            places = tl.where(tile.left < step.k_part.start, of_q, of_k)
+            weight = tl.load(places, has_norm, 0.0 if step.adds_one else 1.0)
+            normed += ((chunks[first + index][0] * scale * norm_factor(weight, step.adds_one),),)
     return normed
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.arguments import Norm
+from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._gemm.kernels.arguments import Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish_values
 from tilewright.ops._gemm.kernels.steps import Epilogue, Tile
@@ -22,7 +23,7 @@ def fused_norm(a: Matrix, out: Matrix, norm: Norm, k: tl.tensor, BLOCK: tl.const
     for start in range(0, k, BLOCK):
         cols = start + ks
         x = tl.load(addresses(a, 0, row, cols), cols < k).to(tl.float32)
-        weight = tl.load(norm.weight + cols * norm.stride, cols < k).to(tl.float32)
+        weight = norm_factor(tl.load(norm.weight + cols * norm.stride, cols < k), norm.adds_one)
         tl.store(addresses(out, 0, row, cols), x * scale * weight, cols < k)
 
 

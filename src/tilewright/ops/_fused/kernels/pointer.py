@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.arguments import Norm
+from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._fused.kernels.parts import has_tile, own_columns
 from tilewright.ops._gemm.kernels.arguments import Divisor, Exchange, Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish_values
@@ -127,7 +128,7 @@ def _load_input(
             weight = tl.load(norm.weight + k * norm.stride, mask=has_k, other=0.0)
         # They are its diagonal. A tile that only feeds products stays swizzled in shared memory.
         squares = tl.dot(tile, tile.T, squares, input_precision="ieee")
-        tile = (tile.to(tl.float32) * weight.to(tl.float32)).to(tile.dtype)
+        tile = (tile.to(tl.float32) * norm_factor(weight, norm.adds_one)).to(tile.dtype)
     return tile, squares
 
 

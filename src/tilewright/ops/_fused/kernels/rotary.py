@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Part
+from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._fused.kernels.steps import Rotate
 from tilewright.ops._gemm.kernels.arguments import Matrix
 from tilewright.ops._gemm.kernels.steps import Chunk, Tile
@@ -22,6 +23,7 @@ def fused_rotary(
     parts: tl.tuple,
     norms: tl.tuple,
     eps: tl.tensor,
+    ADDS_ONE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -40,7 +42,8 @@ def fused_rotary(
                 squares = tl.sum(low * low + high * high, 1)[:, None]
                 scale = tl.rsqrt(squares / HEAD_SIZE + eps)
                 weight = _halves(norms[index], row, cols, cols < HALF, HALF)
-                low, high = low * scale * weight[0], high * scale * weight[1]
+                low = low * scale * norm_factor(weight[0], ADDS_ONE)
+                high = high * scale * norm_factor(weight[1], ADDS_ONE)
             places = addresses(outs[index], 0, row, heads + cols)
             tl.store(places, low * cos[0] - high * sin[0], inside)
             tl.store(places + HALF, high * cos[1] + low * sin[1], inside)

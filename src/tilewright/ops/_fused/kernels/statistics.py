@@ -18,7 +18,7 @@ def fold_statistics(
     step: RowStatistics, earlier: tl.tuple, values: tl.tuple, tile: Tile, chunk: Chunk
 ) -> tl.tuple:
     """They are those of the logits as they are stored."""
-    logits = values[0].to(chunk.dtype).to(tl.float32)
+    logits = _capped(values[0].to(chunk.dtype).to(tl.float32), step.cap)
     logits = tl.where(chunk.cols < tile.n, logits, -float("inf"))
     largest = tl.reduce(logits, 1, _larger)[:, None]
     found = largest, tl.sum(_exp_below(logits, largest), 1)[:, None]
@@ -37,6 +37,7 @@ def fused_statistics(
     out_totals: Matrix,
     m: tl.tensor,
     n: tl.tensor,
+    CAP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -48,12 +49,22 @@ def fused_statistics(
         cols = start + tl.arange(0, BLOCK_N)[None, :]
         inside = (rows < m) & (cols < n)
         values = tl.load(addresses(maxima, 0, rows, cols), inside, -float("inf")).to(tl.float32)
+        if CAP is not None:
+            values = tl.where(inside, _capped(values, CAP), -float("inf"))
         peak = tl.reduce(values, 1, _larger)[:, None]
         shares = _exp_below(values, peak)
         if totals.ptr is not None:
             shares *= tl.load(addresses(totals, 0, rows, cols), inside, 0.0)
         largest, total = _merged((largest, total), (peak, tl.sum(shares, 1)[:, None]))
     _store(out_maxima, out_totals, (largest, total), rows, 0, m)
+
+
+@triton.jit
+def _capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """Give `CAP * tanh(x / CAP)`, to within a few last places of CAP."""
+    if CAP is not None:
+        x = CAP - 2 * CAP / (1.0 + tl.exp2(x * (2 * LOG2_E / CAP)))
+    return x
 
 
 @triton.jit

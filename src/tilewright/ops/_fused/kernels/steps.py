@@ -78,6 +78,7 @@ class HeadNorm(NamedTuple):
     k_part: Any
     eps: Any
     head_size: int
+    adds_one: bool  # to the weights
     on_tile: Any = _hook("hopper_steps:normalise_heads")
 
 
@@ -96,6 +97,7 @@ class RowStatistics(NamedTuple):
     maxima: Any  # [M, tiles], as is `totals`
     totals: Any
     block_n: int
+    cap: float | None  # if given, they are those of `cap * tanh(logits / cap)`
     fold: Any = _hook("statistics:fold_statistics")
 
 
