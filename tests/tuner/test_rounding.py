@@ -58,6 +58,39 @@ def test_the_rounding_of_a_sum_that_cancels_is_no_dispute(front, caplog):
     torch.testing.assert_close(out.double(), x.double().sum(1), atol=1, rtol=0)
 
 
+@triton.jit
+def partial_sums(x, sums, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+    """Leaves a sum for each block of a row, for the caller to add up."""
+    row, block = tl.program_id(1), tl.program_id(0)
+    total = tl.sum(tl.load(x + row * n + block * BLOCK + tl.arange(0, BLOCK)))
+    tl.store(sums + row * (n // 8) + block, total * (FAULT if BLOCK == 32 else 1))
+
+
+@pytest.mark.parametrize("fault", [1, 1.1])
+def test_partial_sums_agree_if_their_totals_do(fault, caplog):
+    x, sums = torch.randn(4, WIDTH, device=WHERE), zeros(4, WIDTH // 8)
+    judge = Judge()
+    kernel = judge.tuned(partial_sums, blocks(8, 16, 32), reset_to_zero=["sums"])
+    kernel[lambda values: (*judge.grid(WIDTH)(values), 4)](x, sums, WIDTH, fault)
+    torch.testing.assert_close(sums.sum(1), x.sum(1))
+    assert winner(kernel) == (32 if fault == 1 else 16)
+    assert bool(warnings(caplog)) == (fault != 1)
+
+
+def test_other_differences_do_not_pass_for_partial_sums():
+    many, start = torch.rand(4, 8, device=WHERE) + 1, zeros(4, 8)
+    few = torch.cat([many[:, :4] + many[:, 4:], start[:, 4:]], 1)
+    assert closeness.are_partial_sums(few, many, start, 1e-3)
+    for wrong in (
+        many.flip(1),
+        many.T.reshape(4, 8),
+        few / 2,
+        few.where(few == 0, torch.nan),
+        start,
+    ):
+        assert not closeness.are_partial_sums(wrong, many, start, 1e-3)
+
+
 @pytest.mark.gpu
 def test_a_config_that_was_skipped_for_having_anothers_binary_can_still_be_compared(store):
     x, out = cancelling(), zeros(ROWS, dtype=torch.float16)

@@ -20,6 +20,8 @@ ATOMICS_FACTOR = 5  # a 16-bit atomic rounds after every term
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PIECE_ELEMENTS = 2**23
 PIECE_BYTES_PER_ELEMENT = 64  # all the temporaries of a comparison
+MAX_PARTIAL_SUMS = 2**22  # elements, which are compared in one piece
+GATHERED_SHARE = 2 / 3  # of the slots that are left when a tile is doubled, at most
 
 
 class Gap(NamedTuple):
@@ -59,6 +61,27 @@ def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relat
     if ours_stands_out:
         return Relation.DIFFERENT if theirs_stands_out else Relation.WHOLE
     return Relation.PART if theirs_stands_out else Relation.SAME
+
+
+def are_partial_sums(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> bool:
+    """Whether two tensors hold the same totals, which one has gathered into far fewer of the slots.
+
+    Programs often leave a sum each for the caller to add up, and a larger tile means fewer of them.
+    """
+    is_comparable = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    if not is_comparable or not ours.is_floating_point() or ours.numel() > MAX_PARTIAL_SUMS:
+        return False
+    before = _bits(start.to(theirs.device))
+    sides = [x.double().where(_bits(x) != before, 0) for x in (ours.to(theirs.device), theirs)]
+    few, many = sorted(sides, key=lambda x: int(x.count_nonzero()))
+    is_gathered = few.count_nonzero() <= GATHERED_SHARE * many.count_nonzero()
+    if not is_gathered or (many[few != 0] == 0).any() or not few.any():
+        return False
+    for axis in (*range(few.dim()), None):
+        a, b = few.sum(axis), many.sum(axis)
+        if (_close(a, b, (a != 0) | (b != 0), allowed) & a.isfinite()).all():
+            return True
+    return False
 
 
 def are_identical(ours: Tensor, theirs: Tensor) -> bool:

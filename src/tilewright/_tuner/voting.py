@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from tilewright._core.search.agreement import Finding, Relation, overall, vote
 from tilewright._core.trial import Candidate
+from tilewright._gpu import closeness
 from tilewright._gpu.closeness import Gap
 from tilewright._gpu.snapshot import digest
 from tilewright._tuner import rounding
@@ -104,6 +107,14 @@ class ByAgreement(Comparison):
         ):
             return Relation.SAME
         return overall(relations.values())
+
+    def _relate(self, kept: Tensor, live: Tensor) -> Relation:
+        relation = super()._relate(kept, live)
+        if relation is Relation.DIFFERENT and kept.shape == live.shape:
+            start = self._memory.start_of(live)
+            if closeness.are_partial_sums(kept, live, start, self._tolerance(live)):
+                return Relation.SAME
+        return relation
 
     def _is_rounding(self, gaps: dict[Place, Gap | None], candidate: Candidate) -> bool:
         """Whether a candidate's own rounding errors are as large as these differences."""
