@@ -2,9 +2,9 @@
 
 When `test_pinned.py` fails, one of those has changed:
 
-- If a kernel now computes or launches differently, give its op a new `version` (all the tiled ops
-  share `_gemm.VERSION`), which drops the stored results. Then run this file:
-  `PYTHONPATH=src:tests python tests/ops/pinned.py`.
+- If a kernel now computes or launches differently, give its op a new `version`, which drops that
+  op's stored results. Then run this file: `PYTHONPATH=src:tests python tests/ops/pinned.py`. If the
+  edit is in shared code, and the other ops' bits are as they were, add `--keep-results`.
 - If the code was only rearranged, run this file with `--same-code`. It checks the machine code.
 - If a kernel was only made faster, and each config gives the bits that it gave, run this file with
   `--keep-results`. Users' bundles then keep working. It checks that the pinned configs still exist.

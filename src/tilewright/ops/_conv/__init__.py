@@ -1,8 +1,7 @@
 """A convolution runs as an implicit product, or on a depthwise kernel."""
 
 from tilewright.ops._framework.registry import OpSpec
-from tilewright.ops._gemm import VERSION
 
 functions = ("best_conv_layout", "conv2d", "conv_transpose2d")
-version = f"{VERSION}+cf8c9317e279802d"
+version = "fac87d743b5f0ece+cf8c9317e279802d"
 SPEC = OpSpec("conv", __name__, version, functions, ".problem:Conv", ".task:ConvTask")

@@ -1,7 +1,7 @@
 """The dense products are `mm`, `bmm`, `addmm` and `linear`."""
 
 from tilewright.ops._framework.registry import OpSpec
-from tilewright.ops._gemm import VERSION
 
 functions = ("addmm", "bmm", "linear", "mm")
-SPEC = OpSpec("matmul", __name__, VERSION, functions, ".._gemm.problem:Matmul", ".task:MatmulTask")
+version = "fac87d743b5f0ece"
+SPEC = OpSpec("matmul", __name__, version, functions, ".._gemm.problem:Matmul", ".task:MatmulTask")
