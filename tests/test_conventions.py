@@ -43,7 +43,8 @@ def test_a_familys_name_is_written_only_where_the_family_is_defined():
         str(f) for f, node in nodes() if isinstance(node, ast.Constant) and node.value in names
     }
     # The others name a column's value in someone else's table, and a list of shapes.
-    defining = {"ops/_gemm/families.py", "ops/_conv/config.py"}
+    defining = {f"ops/_gemm/families/{name}.py" for name in ("pointer", "tma", "hopper")}
+    defining.add("ops/_conv/families.py")
     assert files == defining | {
         "_sweeps/plain_csv.py",
         "_bench/suites.py",

@@ -15,8 +15,8 @@ from tilewright._core.search.space import Table
 from tilewright._gpu.probe import find_card
 from tilewright._perf_model import gemm
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.outline import MIN_TILE, most_warps
 from tilewright.ops._gemm.space import plain_configs
-from tilewright.ops._gemm.tile_shapes import MIN_TILE, most_warps
 
 QUICK_COUNT = 8
 

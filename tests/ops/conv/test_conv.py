@@ -87,7 +87,9 @@ def test_sliding_strips_read_nothing_outside_the_image(seed):
     x, weight = tensors((2, 6, *sides), draw.choice([6, 12]), taps, LAST, DTYPES[seed % 3], 6)
     around = functional.pad(x, (9, 9, 1, 1), value=torch.nan).contiguous(memory_format=LAST)
     forced = Forced.of(ops.conv2d, around[:, :, 1:-1, 9:-9], weight, **knobs)
-    config = draw.choice([c for c in forced.configs if c.family.slides and c.block_k <= 7])
+    config = draw.choice(
+        [c for c in forced.configs if c.family.name == "sliding" and c.block_k <= 7]
+    )
     config = config._replace(split=1 + seed % 3)
     rounded_once(exact(x, weight, **knobs), x.dtype)(forced.run(config))
 

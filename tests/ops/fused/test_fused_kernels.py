@@ -145,7 +145,7 @@ def test_ragged_sizes_and_weights_that_lie_differently():
 def test_slices_of_k_share_the_norm(kind):
     given = case(kind, 3, (16, 16), 1100, norm=True)
     call = forced(given)
-    sliced = [c for c in call.configs if c.family.splits_k and not c.pack_a]
+    sliced = [c for c in call.configs if c.family.name == "split_k" and not c.pack_a]
     for config in (sliced[0], sliced[-1]):
         checker(given)(call.run(config))
 

@@ -13,9 +13,9 @@ from tilewright._core.device import DEVICES
 from tilewright._core.launch import Launch, Plan, Pointer
 from tilewright._core.search.space import Table
 from tilewright._gpu import program
+from tilewright.ops._gemm.families import STREAM_K
 from tilewright.ops._gemm.kernels.schedule import count_jobs, find_job
 from tilewright.ops._gemm.plan import make_divisor
-from tilewright.ops._gemm.space import stream_k
 from tilewright.ops._matmul.config import DenseConfig
 from tilewright.ops._matmul.plan import DensePlanner
 from tilewright.ops._matmul.space import space
@@ -59,7 +59,7 @@ def test_every_step_is_done_once_and_no_program_waits_for_a_later_one(seed):
     config = rng.choice([c for c in configs if bool(c.tail) == bool(seed % 2)])
     if seed % 3 == 0:
         paired = Table.of(DenseConfig, [config._replace(cluster=2, split=1, tail=0)])
-        config = (stream_k(paired, problem, H100) if seed % 4 else paired).rows()[-1]
+        config = (STREAM_K.sharing(paired, problem, H100, False) if seed % 4 else paired).rows()[-1]
     jobs = jobs_of(problem, config)
 
     done = Counter(((b, r, c), s) for _, b, r, c, lo, hi, _, _ in jobs for s in range(lo, hi))

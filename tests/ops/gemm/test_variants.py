@@ -14,7 +14,7 @@ from tilewright._core.search.space import Table
 from tilewright._gpu.program import start_compiling, wait_for_binaries
 from tilewright._triton import clusters, im2col
 from tilewright.ops._gemm import space as common
-from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, STREAM_K
 from tilewright.ops._matmul.config import DenseConfig
 from tilewright.ops._matmul.task import MatmulTask
 
@@ -104,7 +104,8 @@ def test_each_variant_on_ragged_shapes(kind):
         product = Product(a, b, out, **extras)
         usable = [c for c in VARIANTS if c.may_narrow(product.problem) or c.block_n % 64 == 0]
         whole = Table.of(DenseConfig, usable)
-        c = (streamed := common.stream_k(whole, product.problem, DEVICE)).columns
+        shared = whole.of_family(COOPERATIVE)
+        c = (streamed := STREAM_K.sharing(shared, product.problem, DEVICE, False)).columns
         configs = (whole + streamed.where(c.slice_steps(product.problem) > 0)).rows()
         product.start_compiling(configs)
         jobs += [(product, config) for config in configs]

@@ -65,7 +65,7 @@ def test_each_kind_of_scale(dtype, kind):
 def test_every_config_over_several_waves(dtype, kind):
     args, scales, expected = case(dtype, kind, [700, 0, 1, 129, 2100, 64], n=2824, k=656)
     forced = Forced.of(ops.grouped_mm, *args, **scales)
-    assert any(config.family.is_specialised for config in forced.configs)
+    assert any(config.family.kernel == "hopper" for config in forced.configs)
     check_configs([(forced, rounded_once(expected, BF16))], every=True)
 
 
@@ -84,7 +84,7 @@ def test_it_compiles_for_an_h100(dtype, kind):
     """The widest Hopper tile fills the registers with its two sums."""
     args, scales, _ = case(dtype, kind, n=256, k=256)
     forced = Forced.of(ops.grouped_mm, *args, **scales, device=DEVICES["h100"])
-    specialised = (config for config in forced.configs if config.family.is_specialised)
+    specialised = (config for config in forced.configs if config.family.kernel == "hopper")
     widest = max(specialised, key=lambda config: (config.block_n, config.block_m))
     for job in forced.start_compiling([*forced.leaders, widest]):
         assert not wait_for_binaries(job, DEVICES["h100"])[-1].resources.spill_bytes

@@ -159,7 +159,7 @@ def zero_point_case(m, n, k, weights, group, dtype, zero_dtype):
     of_zero, of_scale = (t.double().repeat_interleave(group, 0) for t in (zero, scale))
     product = a.double() @ ((b - of_zero) * of_scale).to(dtype).double()
     forced = Forced.of(ops.mixed_mm, a, ops.pack_int4(b) if bits == 4 else b, scale, zero=zero)
-    assert WHERE.type != "cuda" or any(c.family.is_specialised for c in forced.configs)
+    assert WHERE.type != "cuda" or any(c.family.kernel == "hopper" for c in forced.configs)
     return forced, rounded_once(product, dtype, 2e-4)
 
 

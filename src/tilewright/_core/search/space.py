@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,19 +14,60 @@ from tilewright._core.columns import Column
 T = TypeVar("T", bound=Any)
 
 
-class _Traits:
-    """In a column of families, each attribute is an array of that trait."""
+class _Families:
+    """A column of families. Each attribute or answer is a column of the families' own."""
 
     def __init__(self, families: tuple[Any, ...], numbers: NDArray[np.int64]) -> None:
         self._families, self._numbers = families, numbers
 
-    def __getattr__(self, trait: str) -> Column:
-        return _trait_by_number(self._families, trait).take(self._numbers)
+    def is_a(self, kind: type) -> Column:
+        return _kinship(self._families, kind).take(self._numbers)
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(getattr(self._families[0], name)):
+            return _values(self._families, name).take(self._numbers)
+        return partial(self._ask, name)
+
+    @cached_property
+    def _present(self) -> tuple[int, ...]:
+        return tuple(np.bincount(self._numbers).nonzero()[0].tolist()) or (0,)
+
+    def _ask(self, name: str, *args: Any) -> Any:
+        """Ask each family that is here, for all the configs, and keep its answers for its own."""
+        (first, _), *others = _answerers(self._families, self._present, name)
+        answer = first(*args)
+        for method, is_its in others:
+            answer = _merged(is_its.take(self._numbers), method(*args), answer)
+        return np.full(len(self._numbers), answer) if np.isscalar(answer) else answer
 
 
 @cache
-def _trait_by_number(families: tuple[Any, ...], trait: str) -> Column:
-    return np.array([getattr(family, trait) for family in families])
+def _values(families: tuple[Any, ...], name: str) -> Column:
+    return np.array([getattr(family, name) for family in families])
+
+
+@cache
+def _kinship(families: tuple[Any, ...], kind: type) -> Column:
+    return np.array([isinstance(family, kind) for family in families])
+
+
+@cache
+def _answerers(families: tuple[Any, ...], present: tuple[int, ...], name: str) -> list[Any]:
+    """List the distinct methods of a name, each with a mask of the families that have it."""
+    functions = [getattr(type(family), name) for family in families]
+    bound = {functions[number]: getattr(families[number], name) for number in present}
+    return [
+        (method, np.array([other is function for other in functions]))
+        for function, method in bound.items()
+    ]
+
+
+def _merged(is_ours: Column, ours: Any, others: Any) -> Any:
+    """Choose between two answers. In a dict of rules, one that a family lacks is obeyed."""
+    if not isinstance(ours, dict):
+        return np.where(is_ours, ours, others)
+    names = others | ours
+    return {name: np.where(is_ours, ours.get(name, True), others.get(name, True)) for name in names}
 
 
 @dataclass(frozen=True)
@@ -45,7 +86,7 @@ class Table(Generic[T]):
     @cached_property
     def columns(self) -> T:
         """Every field of this config is an array."""
-        columns: T = self.kind(_Traits(self.kind.families(), self.data[0]), *self.data[1:])
+        columns: T = self.kind(_Families(self.kind.families(), self.data[0]), *self.data[1:])
         return columns
 
     def __len__(self) -> int:
@@ -65,6 +106,9 @@ class Table(Generic[T]):
 
     def where(self, keep: Column) -> "Table[T]":
         return Table(self.kind, self.data.compress(keep, axis=1))
+
+    def of_family(self, family: object) -> "Table[T]":
+        return self.where(self.data[0] == self.kind.families().index(family))
 
     def matches(self, others: "Table[T]", ignoring: Sequence[str]) -> Column:
         """Say of each config whether one of the others equals it, but for some knobs."""

@@ -3,12 +3,10 @@
 from typing import Any
 
 from tilewright._core.columns import Column, cdiv, pick
+from tilewright.ops._conv.families import DEPTHWISE, SLIDING
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families import FAMILIES, Family
-
-DEPTHWISE = Family("depthwise", "depthwise", by_pointer=True)
-SLIDING = Family("sliding", "sliding", by_pointer=True, slides=True)
+from tilewright.ops._gemm.families import FAMILIES, Family, Pointer
 
 
 class ConvConfig(Config):
@@ -27,7 +25,7 @@ class ConvConfig(Config):
         packed = packing(problem.source).conv
         depth = pick(self.pack_a > 0, packed.taps * packed.channels, problem.k)
         by_tap = packed.taps * cdiv(packed.channels, self.block_k)
-        return pick(self.family.by_pointer, cdiv(depth, self.block_k), by_tap)
+        return pick(self.family.is_a(Pointer), cdiv(depth, self.block_k), by_tap)
 
     def lines(self, conv: Any) -> Column:
         """A depthwise strip's inputs span so many lines."""

@@ -29,7 +29,7 @@ class DepthwisePlanner(ConvPlanner):
         config = self.config
         return int(cdiv(self._strip_count(), config.block_m) * cdiv(self.problem.n, config.block_n))
 
-    def _depthwise_args(self) -> dict[str, Any]:
+    def depthwise_args(self) -> dict[str, Any]:
         conv, config = self.conv, self.config
         return {
             **self._inputs(),
@@ -63,7 +63,7 @@ class SlidingPlanner(DepthwisePlanner):
     def programs(self) -> int:
         return int(cdiv(self.config.strips(self.conv), self.config.block_n) * self.config.split)
 
-    def _sliding_args(self) -> dict[str, Any]:
+    def sliding_args(self) -> dict[str, Any]:
         conv, config, inputs = self.conv, self.config, self._inputs()
         # With the pixels a constant apart, a strip's loads and stores need only one address.
         inputs["x"] = inputs["x"]._replace(w=conv.x.strides[3])

@@ -43,7 +43,7 @@ class ConvPlanner(PlainPlanner):
                 self.x_slot = self._copy(A, source.x, copies.x, copies.margin)
         self.a, self.b = (self.x_slot, self.problem.a), (self.weight_slot, self.problem.b)
 
-    def _pointer_args(self) -> dict[str, Any]:
+    def pointer_args(self) -> dict[str, Any]:
         conv, run = self.conv, gcd(self.conv.channels, 8)
         return {
             **self._inputs(),
@@ -59,7 +59,7 @@ class ConvPlanner(PlainPlanner):
             "GATHER": self.config.partials_at_once(self.device),
         }
 
-    def _hopper_args(self) -> dict[str, Any]:
+    def hopper_args(self) -> dict[str, Any]:
         config, tiling = self.config, self._tiling()
         return {
             "a": Tiled(self._im2col(tiling.rows), True, True),

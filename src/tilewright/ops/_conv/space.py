@@ -8,11 +8,14 @@ from typing import Any
 from tilewright._core.columns import Column, cdiv
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
-from tilewright.ops._conv.config import DEPTHWISE, SLIDING, ConvConfig
+from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.families import DEPTHWISE, SLIDING, Sliding
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv
 from tilewright.ops._gemm import space as dense
-from tilewright.ops._gemm.tile_shapes import Outline, most_warps, persistent_tiles, shrunk
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, POINTER
+from tilewright.ops._gemm.families.pointer import MIN_FLOPS_TO_PACK
+from tilewright.ops._gemm.outline import Outline, most_warps, shrunk
 
 MAX_ROWS = 2**30 - 1024  # that a Divisor can divide
 MAX_STRIP_LINES = 64  # of the input; the loop over them is unrolled
@@ -38,7 +41,7 @@ def space(conv: Conv, device: Device, effort: str) -> Space[Any]:
         configs = _depthwise(conv, device, wide)
     elif conv.groups == 1:
         configs = _pointer(conv, device, wide)
-        if device.runs_hopper_kernel and problem.precision != "fp32" and _fits_im2col(conv):
+        if COOPERATIVE.runs_on(problem, device) and _fits_im2col(conv):
             configs += _hopper(conv, device, wide)
         configs = dense.tile_orders(configs, problem, device, wide)
     return Space(configs, rules(configs.columns, conv, device))
@@ -51,7 +54,7 @@ def rules(c: Any, conv: Conv, device: Device) -> dict[str, Column]:
         return dense.rules(c, conv.implicit, device)
     return {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "a strip reads few lines": c.family.slides | (c.lines(conv) <= MAX_STRIP_LINES),
+        "a strip reads few lines": c.family.is_a(Sliding) | (c.lines(conv) <= MAX_STRIP_LINES),
         "the grid fits 32 bits": c.tiles(conv.implicit) < dense.MAX_TILES,
     }
 
@@ -65,8 +68,8 @@ def _pointer(conv: Conv, device: Device, wide: bool) -> Table[Any]:
     whole = Table(ConvConfig, dense.plain_configs(problem, device, wide).data)
     if _needs_copies(conv):
         copying = whole.having(pack_a=1)
-        whole = whole + copying if problem.flops >= dense.MIN_FLOPS_TO_PACK else whole
-    return whole + dense.split_k(whole, problem, device, residents=4 if wide else 2)
+        whole = whole + copying if problem.flops >= MIN_FLOPS_TO_PACK else whole
+    return dense.with_sharing(POINTER, whole, problem, device, wide)
 
 
 def _fits_im2col(conv: Conv) -> bool:
@@ -81,12 +84,12 @@ def _fits_im2col(conv: Conv) -> bool:
 def _hopper(conv: Conv, device: Device, wide: bool) -> Table[Any]:
     problem, packed = conv.implicit, packing(conv).conv
     one_tap = replace(packed.implicit, a=replace(problem.a, shape=(1, problem.m, packed.channels)))
-    tiles = Table(ConvConfig, persistent_tiles(Outline.of(one_tap, device, wide), True).data)
-    c = (tiles := tiles.having(pack_a=int(_needs_copies(conv)))).columns
-    stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(problem), problem, device)
-    takes_turns = ~c.family.takes_turns | (c.tiles(problem) > device.sm_count)
-    whole = tiles.having(stages=stages).where(~c.family.is_plain_tma & (stages >= 3) & takes_turns)
-    return whole + dense.stream_k(whole, problem, device)
+    outline, configs = Outline.of(one_tap, device, wide), Table.of(ConvConfig, ())
+    for family in (COOPERATIVE, PING_PONG):
+        tiles = dense.tiles_of(family, outline, ConvConfig).having(pack_a=int(_needs_copies(conv)))
+        whole = family.with_stages(tiles, problem, device, wide)
+        configs += dense.with_sharing(family, whole, problem, device, wide)
+    return configs
 
 
 def _depthwise(conv: Conv, device: Device, wide: bool) -> Table[Any]:

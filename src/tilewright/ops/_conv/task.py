@@ -16,6 +16,7 @@ from tilewright._tuner.task import Route
 from tilewright.ops._conv import SPEC, reference, vendor
 from tilewright.ops._conv.config import ConvConfig
 from tilewright.ops._conv.depthwise_plan import DepthwisePlanner, SlidingPlanner
+from tilewright.ops._conv.families import Sliding
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.plan import ConvPlanner, PlainPlanner, SwappedPlanner
 from tilewright.ops._conv.problem import Conv, Images, dense_strides
@@ -39,7 +40,9 @@ TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that tra
 def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
     if conv.plain_product is None:
         kind = DepthwisePlanner if conv.is_depthwise else ConvPlanner
-        return (SlidingPlanner if config.family.slides else kind)(conv.implicit, config, device)
+        return (SlidingPlanner if config.family.is_a(Sliding) else kind)(
+            conv.implicit, config, device
+        )
     product, is_swapped = conv.plain_product
     return (SwappedPlanner if is_swapped else PlainPlanner)(product, config, device)
 

@@ -7,8 +7,10 @@ from tilewright._core.device import Device
 from tilewright._core.model.work import Engine, Work, resident_programs
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.families import Sliding
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv
+from tilewright.ops._gemm.families import Pointer
 from tilewright.ops._gemm.work import describe_work
 
 WINDOW_CLOCKS_PER_VECTOR = 0.1  # for a pointer kernel to place and mask 16 bytes of the input
@@ -26,9 +28,9 @@ def describe(c: ConvConfig, conv: Conv, device: Device, is_plain: bool = False) 
         return describe_work(c, conv.plain_product[0], device)
     if conv.is_depthwise:
         pairs = zip(_sliding(c, conv, device), _depthwise(c, conv, device), strict=True)
-        return Work(*(np.where(c.family.slides, *pair) for pair in pairs))
+        return Work(*(np.where(c.family.is_a(Sliding), *pair) for pair in pairs))
     work, copies = describe_work(c, conv.implicit, device, is_plain), packing(conv)
-    by_pointer, item_bytes = c.family.by_pointer, conv.x.item_bytes
+    by_pointer, item_bytes = c.family.is_a(Pointer), conv.x.item_bytes
     a_bytes = c.block_m * c.block_k * float(item_bytes)
     # How many loads stand in for one of 16 bytes.
     loads = np.where(c.pack_a, _loads_per_vector(copies.conv), _loads_per_vector(conv))

@@ -72,11 +72,11 @@ class FusedPlanner(Planner):
         merge = self._statistics_pass(*self._tiles_statistics, tiles, block_m=16)
         return replace(plan, launches=(*plan.launches, merge))
 
-    def _pointer_args(self) -> dict[str, Any]:
+    def pointer_args(self) -> dict[str, Any]:
         problem, config, norm = self.problem, self.config, Norm()
         if self.fused.norm and not config.pack_a:
             norm = self._norm()
-            if config.family.splits_k:
+            if config.family.shares_tiles:
                 slot = self._allocate("fp32", self.programs() * config.block_m)
                 norm = norm._replace(partials=Pointer(slot, "fp32"))
         return {
@@ -97,7 +97,7 @@ class FusedPlanner(Planner):
             "GATHER": config.partials_at_once(self.device),
         }
 
-    def _hopper_args(self) -> dict[str, Any]:
+    def hopper_args(self) -> dict[str, Any]:
         tiling, weights = self._tiling(), self._weights()
         widths = (tiling.block_n // 2,) if self.fused.fusion.is_paired else tiling.widths
         bs = [tuple(self._tiled(slot, b.transposed, n) for n in widths) for slot, b in weights]

@@ -6,12 +6,10 @@ from tilewright._core.columns import Column, cdiv, least, most, nearest_int, pic
 from tilewright._core.device import Device
 from tilewright._core.trial import Candidate
 from tilewright.ops._gemm.families import FAMILIES, Family
+from tilewright.ops._gemm.kernels.arguments import PARTIAL_BYTES
 from tilewright.ops._gemm.problem import Matmul
 
-PARTIAL_BYTES = 4
 HANDOVER_CLOCKS = 1200  # a fence and a flag, each a round trip to L2
-# Barriers, and the scratch that Triton uses to broadcast a scalar.
-SMEM_RESERVE_BYTES = 1024
 CHUNK_BYTES = 8192
 SWAPPED_CHUNK = 32  # a wider one would add more unused columns to stream-K's partial sums
 
@@ -66,7 +64,7 @@ class Config(NamedTuple):
 
     @property
     def group_rows(self) -> Column:
-        return pick(self.family.takes_turns, self.block_m, self.block_m // self.groups)
+        return self.block_m * self.family.turns // self.groups
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -82,9 +80,18 @@ class Config(NamedTuple):
         """It takes so many wgmmas to cover `block_n`."""
         return 1 + (self.block_n & (self.block_n - 1) > 0)
 
+    @property
+    def slabs(self) -> Column:
+        """Count the tile's runs of 64 rows, which one wgmma takes."""
+        return (self.block_m + 63) >> 6
+
+    def wgmma_rows(self, pieces: Column) -> Column:
+        """Count the rows of shared memory that a step reads. A wgmma reads a slab and a piece."""
+        return self.slabs * (64 * pieces + self.block_n)
+
     def sums_in_fixed_order(self, problem: Matmul, device: Device) -> Column:
         """Whether it adds up K in the one order that `batch_invariant` allows."""
-        return ~self.family.shares_tiles
+        return self.family.sums_in_order(problem)
 
     def grid(self, problem: Matmul) -> tuple[Column, Column]:
         """These are the rows and columns of tiles, made up to whole clusters."""
@@ -102,9 +109,7 @@ class Config(NamedTuple):
         return (self.block_m + self.block_n) * self.block_k * problem.a.item_bytes
 
     def programs(self, problem: Matmul, device: Device) -> Column:
-        slices = self.tiles(problem) * self.split
-        persistent = least(slices + self.helpers(problem, device), device.sm_count)
-        return pick(self.family.by_pointer, slices, persistent)
+        return self.family.programs(self, problem, device)
 
     def last_wave(self, problem: Matmul, device: Device) -> Column:
         """A persistent kernel's last wave has this many tiles."""
@@ -162,24 +167,11 @@ class Config(NamedTuple):
         return least(cdiv(self.block_n, chunk), pick(self.swap > 0, fitting, self.staging))
 
     def smem_bytes(self, problem: Matmul, device: Device) -> Column:
-        """This is an estimate; the compiler has the last word."""
-        for_pointers = self.pointer_smem_bytes(problem, device)
-        return pick(self.family.by_pointer, for_pointers, self.tma_smem_bytes(problem))
+        return self.family.smem_bytes(self, problem, device)
 
-    def pointer_smem_bytes(self, problem: Matmul, device: Device) -> Column:
-        # wgmma and its successor read shared memory while the next tile is being written.
-        is_blocking = (self.block_m < 64) | (self.warps < 4) | (device.capability not in (90, 100))
-        return self.stage_bytes(problem) * most(self.stages - is_blocking, 1)
-
-    def tma_smem_bytes(self, problem: Matmul) -> Column:
-        # The tma family passes a whole tile of an addend through shared memory too.
-        addend = any(o and o.strides[1] and o.strides[2] for o in (problem.bias, problem.residual))
-        chunk = self.chunk(problem)
-        columns = chunk * pick(self.stores_by_tma(problem), self.store_buffers(problem), 1)
-        columns = pick(self.family.takes_turns, 2 * columns, columns)  # it has two tiles under way
-        columns = pick(self.family.is_plain_tma, self.block_n // (1 if addend else 2), columns)
-        staging_bytes = self.block_m * columns * problem.out.item_bytes
-        return self.stages * self.stage_bytes(problem) + staging_bytes + SMEM_RESERVE_BYTES
+    def most_stages(self, spare_bytes: Column, problem: Matmul, device: Device) -> Column:
+        """Count the stages that fit, if so much shared memory is left beside the present ones."""
+        return least(self.stages + spare_bytes // self.stage_bytes(problem), device.max_stages)
 
 
 _STORED_NAMES = {"group_m": "band"}  # the store's format fixes these

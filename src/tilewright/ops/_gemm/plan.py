@@ -14,11 +14,11 @@ from tilewright._core.launch import (
     Plan,
     Pointer,
     Scratch,
-    descriptor_places,
 )
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import Family
 from tilewright.ops._gemm.kernels.arguments import (
     ABSENT,
     Divisor,
@@ -49,14 +49,13 @@ A, B, BIAS, RESIDUAL, OUT, ALPHA, BETA, FIRST_SCRATCH = range(8)
 
 KERNELS = f"{__package__}.kernels"
 CACHE_LINE_BYTES = 128
-LAUNCH_REGISTERS = {1: 168, 2: 168, 3: 128, 4: 96}  # a thread, by multiplying warpgroups
 
 
 class Planner:
     """It holds both inputs as [batch, M or N, K], so that one piece of code serves either.
 
-    A family's `kernel` names both a module in `kernels` and the method that gives its arguments.
-    Other ops change `kernels`, or some of those methods.
+    A family names its module in `kernels`, and asks for that kernel's arguments. Other ops change
+    `kernels`, or some of those methods.
     """
 
     kernels = KERNELS + ".{0}:matmul_{0}"
@@ -77,25 +76,18 @@ class Planner:
 
     def plan(self) -> Plan:
         config = self.config
-        options = {"num_warps": config.warps, "num_stages": config.stages}
-        if config.family.is_specialised:
-            # The first warpgroup starts the others, and they then trade registers.
-            options = {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS[config.groups]}
-        elif self.device.is_amd:
-            options |= {"matrix_instr_nonkdim": config.matrix_instr_nonkdim, "kpack": config.kpack}
+        options = config.family.options(config, self.device)
         if self.problem.batch_invariant:  # or each kernel's epilogue might fuse other multiply-adds
             options |= {"enable_fp_fusion": False}
         kernel = self.kernels.format(config.family.kernel)
-        args = getattr(self, f"_{config.family.kernel}_args")()
-        if "tiling" in args:
-            args["tiling"] = args["tiling"]._replace(descriptors=descriptor_places(args))
+        args = config.family.arguments(self)
         launches = (*self.launches, Launch(kernel, self.programs(), args, options))
         return Plan(launches, tuple(self.scratch), uses_counters=config.family.shares_tiles)
 
     def programs(self) -> int:
         return int(self.config.programs(self.problem, self.device))
 
-    def _pointer_args(self) -> dict[str, Any]:
+    def pointer_args(self) -> dict[str, Any]:
         problem, config = self.problem, self.config
         return {
             "a": self._matrix(*self.a),
@@ -113,7 +105,7 @@ class Planner:
             "IN_TURN": False,
         }
 
-    def _tma_args(self) -> dict[str, Any]:
+    def tma_args(self) -> dict[str, Any]:
         config = self.config
         out = self._out_descriptor(config.block_m, config.block_n // 2)
         return {
@@ -127,7 +119,7 @@ class Planner:
             **self._blocks(),
         }
 
-    def _hopper_args(self) -> dict[str, Any]:
+    def hopper_args(self) -> dict[str, Any]:
         tiling = self._tiling()
         return {
             "a": self._hopper_input(tiling),
@@ -176,7 +168,7 @@ class Planner:
         return ABSENT, ABSENT
 
     def _slices(self) -> Divisor:
-        return make_divisor(self.config.split if self.config.family.splits_k else None)
+        return make_divisor(self.config.split if self.config.family.shares_tiles else None)
 
     def _precision(self) -> str:
         if not self.problem.tf32:
@@ -212,15 +204,9 @@ class Planner:
     def _schedule(self) -> Schedule:
         problem, config, device = self.problem, self.config, self.device
         waves, rest = divmod(self._tile_count() - 1, device.sm_count)
-        schedule = Schedule(Int(waves), make_divisor(rest + 1))
-        if not config.family.streams_k:
-            return schedule
-        return schedule._replace(
-            slices=Int(config.split),
-            slice_steps=Int(config.slice_steps(problem)),
-            helpers=Int(config.helpers(problem, device)),
-            tail_start=Int(config.steps(problem) - config.tail),
-        )
+        whole = Schedule(Int(waves), make_divisor(rest + 1))
+        family: Family = config.family
+        return family.schedule(whole, config, problem, device)
 
     def _epilogue(self) -> Epilogue:
         """List the steps for a kernel that stores by itself."""

@@ -58,6 +58,11 @@ class Operand(View):
     def has_whole_vectors(self) -> bool:
         return self.vector * self.item_bytes == VECTOR_BYTES
 
+    @property
+    def loads_by_vector(self) -> bool:
+        """Whether a pointer kernel can read an [M or N, K] operand 16 bytes at a time."""
+        return self.has_aligned_rows or self.transposed.has_whole_vectors
+
     def compact(self) -> "Operand":
         """The gaps close up. The strides keep their order, and what each is a multiple of."""
         strides, covered = list(self.strides), 1
@@ -169,6 +174,10 @@ class Matmul(TiledProblem):
         if self.a.dtype == "fp32":
             return "tf32" if self.tf32 else "fp32"
         return f"{8 * self.a.item_bytes}-bit"
+
+    def multiplies_by_fma(self, device: Device) -> bool:
+        """Triton does not use Turing's tensor cores."""
+        return self.precision == "fp32" or device.capability == 75
 
     @property
     def a_reuse(self) -> float:

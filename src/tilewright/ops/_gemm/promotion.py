@@ -8,6 +8,7 @@ from tilewright._core.columns import Column, least, pick, power_of_two_in
 from tilewright._core.device import Device
 from tilewright._core.model.work import Work
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import Hopper
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 
 # For which a warpgroup leaves the tensor cores after a block: a wait, then an addition a register.
@@ -23,7 +24,7 @@ def promotion_rules(c: Config, problem: Any, device: Device) -> dict[str, Column
         return {}
     return {
         "two sums fit the registers": _holds_two_sums(c, device),
-        "the tensor cores have work during a promotion": ~c.family.takes_turns,
+        "the tensor cores have work during a promotion": c.family.turns == 1,
     }
 
 
@@ -36,7 +37,7 @@ def with_promotions(work: Work, c: Config, problem: Any, device: Device) -> Work
     shared = PROMOTION_COST * math + HANDOFF_CLOCKS / np.maximum(c.groups, 2)
     specialised = np.maximum(shared, math / c.groups + gaps)
     others = UNSPECIALISED_PROMOTION_COST * math + problem.by_block * SCALE_LOAD_CLOCKS
-    math = np.where(c.family.is_specialised, specialised, others)
+    math = np.where(c.family.is_a(Hopper), specialised, others)
     return work._replace(step_math_clocks=math)
 
 
@@ -45,4 +46,4 @@ def _holds_two_sums(c: Config, device: Device) -> Column:
     for_hopper = (c.block_n + least(power_of_two_in(c.block_n), SCALE_BLOCK)) // 2
     fits_hopper = (c.group_rows == 64) & (for_hopper <= pick(c.groups == 3, 128, 192))
     fits_others = c.block_m * c.block_n <= 64 * c.warps * device.target.warp_size
-    return pick(c.family.is_specialised, fits_hopper, fits_others)
+    return pick(c.family.is_a(Hopper), fits_hopper, fits_others)

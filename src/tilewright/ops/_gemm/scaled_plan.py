@@ -34,7 +34,7 @@ class ScaledPlanner(Planner):
             return tiling
         strips = tiling.block_n // gcd(tiling.block_n, SCALE_BLOCK)
         scale_bytes = tiling.stages * (tiling.block_m + strips) * SCALE_BYTES
-        spare_bytes = self.device.smem_bytes - self.config.tma_smem_bytes(problem)
+        spare_bytes = self.device.smem_bytes - self.config.smem_bytes(problem, self.device)
         if scale_bytes > spare_bytes:  # better than giving up a stage
             tiling = tiling._replace(chunk=tiling.chunk // 2, buffers=2)
         return tiling

@@ -16,6 +16,7 @@ from tilewright._core.search.space import Space, Table
 from tilewright._core.trial import Candidate
 from tilewright._tuner.task import P, Task
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import Pointer
 from tilewright.ops._gemm.plan import OUT, Planner
 
 SCHEDULE = ("group_m", "split", "tail")  # knobs that reach a kernel at run time
@@ -96,5 +97,5 @@ class TiledTask(Task[P]):
 
 def estimate_of(c: Config, time_us: float, handicap: float = 1.0) -> Estimate:
     binary = c._replace(**dict.fromkeys(SCHEDULE, 0))
-    tile = (c.family.by_pointer, c.block_m, c.block_n, c.swap)
+    tile = (c.family.is_a(Pointer), c.block_m, c.block_n, c.swap)
     return Estimate(c.candidate(), time_us, binary, tile, handicap)

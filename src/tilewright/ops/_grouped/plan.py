@@ -50,7 +50,7 @@ class GroupedPlanner(ScaledPlanner):
         resident = int(describe_work(columns, self.problem.typical, self.device).resident[0])
         return min(self._tile_count(), resident * self.device.sm_count)
 
-    def _pointer_args(self) -> dict[str, Any]:
+    def pointer_args(self) -> dict[str, Any]:
         return {
             "a": self._matrix(*self.a),
             "b": self._matrix(self.b[0], self.b[1].transposed),
@@ -63,7 +63,7 @@ class GroupedPlanner(ScaledPlanner):
             "PRECISION": self._precision(),
         }
 
-    def _hopper_args(self) -> dict[str, Any]:
+    def hopper_args(self) -> dict[str, Any]:
         tiling = self._tiling()
         return {
             "a": self._input(*self.a, tiling.rows),

@@ -9,10 +9,12 @@ from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, Pointer
+from tilewright.ops._gemm.families.pointer import MIN_FLOPS_TO_PACK
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
+from tilewright.ops._gemm.outline import MIN_TILE, Outline
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.promotion import promotion_rules
-from tilewright.ops._gemm.tile_shapes import MIN_TILE, Outline, persistent_tiles
 from tilewright.ops._grouped.problem import Grouped
 
 ROOM = 2  # tiles are offered for groups of up to this many times the mean size
@@ -36,7 +38,7 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     # Some group may be tall, whatever the mean is.
     rows = cdiv(problem.m, c.block_m)
     configs = configs.each(
-        "group_m", [least(8, rows), least(pick(c.family.by_pointer, 8, 16), rows)]
+        "group_m", [least(8, rows), least(pick(c.family.is_a(Pointer), 8, 16), rows)]
     )
     return Space(configs, rules(configs.columns, problem, device))
 
@@ -93,22 +95,22 @@ def _packing(problem: Grouped) -> dict[str, Any]:
 
 def _pointer(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Table[Config]:
     configs, packing = dense.plain_configs(roomy, device, wide), _packing(problem)
-    if not any(packing.values()) or problem.flops < dense.MIN_FLOPS_TO_PACK:
+    if not any(packing.values()) or problem.flops < MIN_FLOPS_TO_PACK:
         return configs
     # Along K, the copies are small beside the output.
     return configs.having(**packing) if problem.along_k else configs + configs.having(**packing)
 
 
 def _hopper(roomy: Matmul, problem: Grouped, device: Device, wide: bool) -> Table[Config]:
-    tiles = persistent_tiles(Outline.of(roomy, device, wide), True)
+    outline = Outline.of(roomy, device, wide)
+    tiles = dense.tiles_of(COOPERATIVE, outline) + dense.tiles_of(PING_PONG, outline)
     c = tiles.columns
     is_wide = (c.block_n >= min(MIN_WIDTH, roomy.n)) & (c.block_n % MIN_WIDTH == 0)
-    tiles = tiles.where(~c.family.is_plain_tma & (is_wide | (roomy.n <= MIN_WIDTH) | wide))
+    tiles = tiles.where(is_wide | (roomy.n <= MIN_WIDTH) | wide)
     if problem.along_k:  # a group's last step is filled up with zeros, which is slow
         depth = tiles.columns.block_k
         tiles = tiles.each("block_k", [least(depth, 64), least(depth, 2 * MIN_TILE)]).distinct()
     if problem.by_block:
         tiles = tiles.having(block_k=least(tiles.columns.block_k, SCALE_BLOCK))
-    c = tiles.columns
-    stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(roomy), roomy, device)
-    return tiles.having(stages=stages).where(stages >= 3)
+    # The count of tiles is not known, so ping-pong is offered wherever the other is.
+    return COOPERATIVE.with_stages(tiles, roomy, device, wide)

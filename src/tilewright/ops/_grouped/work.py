@@ -5,6 +5,7 @@ import numpy as np
 from tilewright._core.device import Device
 from tilewright._core.model.work import Work
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import Hopper
 from tilewright.ops._gemm.promotion import with_promotions
 from tilewright.ops._gemm.work import describe_work
 from tilewright.ops._grouped.problem import Grouped
@@ -13,11 +14,11 @@ UNEVEN_SHARE = 0.5  # of the groups; the others are taken to have exactly the me
 
 
 def describe(c: Config, problem: Grouped, device: Device) -> Work:
-    typical = problem.typical
+    typical, by_tma = problem.typical, c.family.is_a(Hopper)
     work = with_promotions(describe_work(c, typical, device), c, problem, device)
     if problem.along_k:
         steps = _pieces(typical.k, c.block_k)
-        zero_bytes = ~c.family.by_pointer * (1 - typical.k / (steps * c.block_k)) * work.stage_bytes
+        zero_bytes = by_tma * (1 - typical.k / (steps * c.block_k)) * work.stage_bytes
         return work._replace(
             steps=steps,
             last_steps=steps,
@@ -30,7 +31,7 @@ def describe(c: Config, problem: Grouped, device: Device) -> Work:
     # The rows past a group's end are the next group's, not zeros.
     return work._replace(
         items=work.items * expected / tiles,
-        step_load_bytes=np.where(c.family.by_pointer, work.step_load_bytes, work.stage_bytes),
+        step_load_bytes=np.where(by_tma, work.stage_bytes, work.step_load_bytes),
         peeled_steps=0.0,
         step_fill_bytes=0 * work.step_fill_bytes,
         step_usual_fill_bytes=0 * work.step_fill_bytes,

@@ -31,9 +31,9 @@ class DensePlanner(Planner):
             tiling = tiling._replace(widths=(power_of_two(config.block_n),), narrowed=True)
         return tiling._replace(column_major=bool(config.swap), cluster=config.cluster)
 
-    def _pointer_args(self) -> dict[str, Any]:
-        args, slices = super()._pointer_args(), fixed_slices(self.problem)
-        if slices > 1 and not self.config.family.splits_k:
+    def pointer_args(self) -> dict[str, Any]:
+        args, slices = super().pointer_args(), fixed_slices(self.problem)
+        if slices > 1 and self.config.split == 1:
             args |= {"slices": make_divisor(slices), "IN_TURN": True}
         return args
 

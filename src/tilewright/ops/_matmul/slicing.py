@@ -6,7 +6,6 @@ With many, one program sums its tile's slices in turn. Both add them up in the s
 
 from tilewright._core.device import Device
 from tilewright.ops._gemm.problem import Matmul
-from tilewright.ops._gemm.work import multiplies_by_fma
 
 LONG_K = 4096  # up to here, one program is as quick as a second round trip to L2
 # Slices rule out the TMA kernels, which a wider product with many rows needs more.
@@ -24,4 +23,4 @@ def fixed_slices(problem: Matmul) -> int:
 
 def fixed_block_k(problem: Matmul, device: Device) -> int:
     """Give the one depth of a step, as slices begin at whole steps."""
-    return 32 if multiplies_by_fma(problem, device) else 256 // problem.a.item_bytes
+    return 32 if problem.multiplies_by_fma(device) else 256 // problem.a.item_bytes

@@ -12,10 +12,12 @@ from tilewright._core.columns import cdiv, least
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as common
-from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, SPLIT_K
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, POINTER, SPLIT_K, TMA
+from tilewright.ops._gemm.families.base import Configs
+from tilewright.ops._gemm.families.pointer import SplitK
 from tilewright.ops._gemm.kernels.arguments import COLUMN_UNIT
+from tilewright.ops._gemm.outline import MIN_TILE, Outline
 from tilewright.ops._gemm.problem import Matmul
-from tilewright.ops._gemm.tile_shapes import MIN_TILE, Outline, persistent_tiles
 from tilewright.ops._matmul.config import NARROWED_ROW_BYTES, DenseConfig
 from tilewright.ops._matmul.power import is_bound_by_power
 from tilewright.ops._matmul.slicing import fixed_slices
@@ -45,9 +47,8 @@ def space(problem: Matmul, device: Device, effort: str) -> Space[DenseConfig]:
         configs = Table(DenseConfig, common.propose(problem, device, effort).data)
     slices = fixed_slices(problem)
     if slices > 1:
-        whole = configs.where(~configs.columns.family.shares_tiles)
-        by_pointer = whole.where(whole.columns.family.by_pointer)
-        configs = whole + by_pointer.having(SPLIT_K, split=slices)
+        unsliced = configs.where(~configs.columns.family.is_a(SplitK))
+        configs = unsliced + unsliced.of_family(POINTER).having(SPLIT_K, split=slices)
     return Space(configs, common.rules(configs.columns, problem, device))
 
 
@@ -57,16 +58,21 @@ def lies_as_a_layer(problem: Matmul) -> bool:
     return weights and problem.a.has_aligned_rows and problem.out.has_whole_vectors
 
 
-def _for_hopper(problem: Matmul, device: Device, wide: bool) -> common.Configs:
-    usual = persistent_tiles(Outline.of(problem, device, wide), with_hopper=True)
-    tiles = (_fitted_tiles(problem, device, wide) + usual).distinct()
+def _for_hopper(problem: Matmul, device: Device, wide: bool) -> Configs:
+    outline = Outline.of(problem, device, wide)
+    usual = [common.tiles_of(family, outline, DenseConfig) for family in (COOPERATIVE, PING_PONG)]
+    tiles = (_fitted_tiles(problem, device, wide) + usual[0] + usual[1]).distinct()
     tiles += _clustered(tiles, problem, device)
-    configs = common.persistent(tiles, problem, device, wide)
-    configs += _deeper(configs, problem, device) + common.pointer(problem, device, wide)
+    configs = Table.of(DenseConfig, ())
+    for family in (COOPERATIVE, PING_PONG):
+        whole = family.configs(tiles.of_family(family), problem, device, wide)
+        configs += common.with_sharing(family, whole, problem, device, wide)
+    configs += _deeper(configs, problem, device)
+    configs += common.offered(problem, device, wide, (TMA, POINTER))
     return common.tile_orders(configs, problem, device, wide)
 
 
-def _fitted_tiles(problem: Matmul, device: Device, wide: bool) -> common.Configs:
+def _fitted_tiles(problem: Matmul, device: Device, wide: bool) -> Configs:
     c = (tiles := _all_tiles(_may_swap(problem))).columns
     swaps, (m, n), count = c.swap > 0, c.sides(problem), c.tiles(problem)
     # A step of a tile under 128 x 128 takes as long as its loads.
@@ -89,7 +95,7 @@ def _may_swap(problem: Matmul) -> bool:
 
 
 @cache
-def _all_tiles(may_swap: bool) -> common.Configs:
+def _all_tiles(may_swap: bool) -> Configs:
     return Table.of(DenseConfig, (tile for tile in _each_tile() if may_swap or not tile.swap))
 
 
@@ -103,18 +109,18 @@ def _each_tile() -> Iterator[DenseConfig]:
                 yield tile._replace(swap=1)
 
 
-def _clustered(tiles: common.Configs, problem: Matmul, device: Device) -> common.Configs:
+def _clustered(tiles: Configs, problem: Matmul, device: Device) -> Configs:
     """L2 merges the requests of neighbouring programs by itself, so multicast saves only energy."""
     c, pays = tiles.columns, is_bound_by_power(problem) and device.sm_count % 2 == 0
     pays &= problem.b.transposed.has_aligned_rows  # other layouts are unchecked on a GPU
     is_large = (c.block_m * c.block_n >= CLUSTERED_AREA) & (c.block_m < problem.m) & (c.swap == 0)
-    return tiles.where(pays & is_large & c.family.is_specialised).having(cluster=2)
+    return tiles.where(pays & is_large).having(cluster=2)
 
 
-def _deeper(configs: common.Configs, problem: Matmul, device: Device) -> common.Configs:
+def _deeper(configs: Configs, problem: Matmul, device: Device) -> Configs:
     """Small stages can be many, and a large tile may trade half its store buffers for one more."""
-    stages = (configs := configs.where(configs.columns.family.is_specialised)).columns.stages
+    stages = configs.columns.stages
     c = (configs := configs.having(staging=np.where(stages <= FEW_STAGES, 1, 2))).columns
-    spare_bytes = device.smem_bytes - c.tma_smem_bytes(problem)
+    spare_bytes = device.smem_bytes - c.smem_bytes(problem, device)
     deepest = least(stages + spare_bytes // c.stage_bytes(problem), MAX_STAGES)
     return configs.having(stages=deepest).where((deepest > stages) & (stages < c.steps(problem)))

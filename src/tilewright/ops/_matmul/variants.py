@@ -6,6 +6,8 @@ from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as common
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import SPLIT_K, STREAM_K
+from tilewright.ops._gemm.families.base import Configs
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._matmul.config import DenseConfig
 
@@ -13,16 +15,14 @@ EXACT_ROWS = 128  # up to here, every row changes what a tile loads
 ROW_STEP = 64
 
 
-def variants(others: Sequence[Config], problem: Matmul, device: Device) -> common.Configs:
+def variants(others: Sequence[Config], problem: Matmul, device: Device) -> Configs:
     """The binaries of another size's configs can run this one, if it `lies_as_a_layer`."""
     whole = Table.of(DenseConfig, (c._replace(group_m=8, split=1, tail=0) for c in others))
     whole = whole.where((whole.columns.slide == 0) | (whole.columns.group_rows < problem.m))
-    c = whole.columns
-    configs = whole.where(~c.family.shares_tiles)
-    if c.family.splits_k.any():
-        configs += common.split_k(whole.where(c.family.splits_k), problem, device, residents=2)
-    if c.family.streams_k.any():
-        configs += common.stream_k(whole.where(c.family.streams_k), problem, device)
+    configs = whole.where(~whole.columns.family.shares_tiles)
+    for family in (SPLIT_K, STREAM_K):
+        if own := whole.of_family(family):
+            configs += family.sharing(own, problem, device, wide=False)
     configs = common.tile_orders(configs, problem, device, wide=False)
     return Space(configs, common.rules(configs.columns, problem, device)).table
 

@@ -6,7 +6,10 @@ import numpy as np
 
 from tilewright._core.columns import Column, least, most, nearest_int, pick
 from tilewright._core.device import Device
-from tilewright.ops._gemm.config import HANDOVER_CLOCKS, PARTIAL_BYTES, SMEM_RESERVE_BYTES, Config
+from tilewright.ops._gemm.config import HANDOVER_CLOCKS, Config
+from tilewright.ops._gemm.families import Hopper
+from tilewright.ops._gemm.families.persistent import SMEM_RESERVE_BYTES
+from tilewright.ops._gemm.kernels.arguments import PARTIAL_BYTES
 
 STREAMED_BYTES_PER_CLOCK = 24  # of weights, that an SM can fetch and widen
 
@@ -47,10 +50,9 @@ class MixedConfig(Config):
         is_widest = (self.block_n == 256) & (self.groups > 1)
         return least(pick(is_widest, 2048, 4096) // self.group_rows, self.block_n)
 
-    def pointer_smem_bytes(self, problem: Any, device: Device) -> Column:
-        """Triton passes the widened tile through shared memory too."""
-        return self.stages * self.stage_bytes(problem) + 2 * self.block_m * self.block_k
-
-    def tma_smem_bytes(self, problem: Any) -> Column:
-        staging_bytes = self.block_m * self.chunk(problem) * problem.out.item_bytes
-        return self.stages * self.stage_bytes(problem) + staging_bytes + SMEM_RESERVE_BYTES
+    def smem_bytes(self, problem: Any, device: Device) -> Column:
+        """Beside the stages, Triton's kernel holds the widened tile, and Hopper's a chunk."""
+        widened = 2 * self.block_m * self.block_k
+        staging = self.block_m * self.chunk(problem) * problem.out.item_bytes + SMEM_RESERVE_BYTES
+        beside = pick(self.family.is_a(Hopper), staging, widened)
+        return self.stages * self.stage_bytes(problem) + beside

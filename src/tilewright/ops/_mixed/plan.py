@@ -31,7 +31,7 @@ class MixedPlanner(Planner):
     def __init__(self, problem: Mixed, config: MixedConfig, device: Device) -> None:
         super().__init__(problem.swapped, config, device)
 
-    def _pointer_args(self) -> dict[str, Any]:
+    def pointer_args(self) -> dict[str, Any]:
         source = self.problem.source
         return {
             "weights": Weights(self._matrix(B, source.b.transposed), source.bits),
@@ -47,7 +47,7 @@ class MixedPlanner(Planner):
             "GATHER": self.config.partials_at_once(self.device),
         }
 
-    def _hopper_args(self) -> dict[str, Any]:
+    def hopper_args(self) -> dict[str, Any]:
         source, config = self.problem.source, self.config
         tiling = self._tiling()._replace(vector=source.out.vector, column_major=True)
         scale_tiles = zero_tiles = None

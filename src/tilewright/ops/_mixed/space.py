@@ -9,8 +9,8 @@ from tilewright._core.columns import Column, least
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
-from tilewright.ops._gemm.families import COOPERATIVE, POINTER
-from tilewright.ops._gemm.tile_shapes import most_warps, shrunk
+from tilewright.ops._gemm.families import COOPERATIVE, POINTER, Hopper
+from tilewright.ops._gemm.outline import most_warps, shrunk
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.kernels.arguments import RUN
 from tilewright.ops._mixed.problem import Mixed, Swapped
@@ -26,7 +26,11 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
     configs: Table[Any] = Table.of(MixedConfig, ())
     if dense.is_addressable(swapped):
         configs = _pointer(swapped, device, wide)
-        if device.runs_hopper_kernel and _hopper_widens(problem) and _tma_reads_weights(problem):
+        if (
+            COOPERATIVE.runs_on(swapped, device)
+            and _hopper_widens(problem)
+            and _tma_reads_weights(problem)
+        ):
             configs += _hopper(swapped, device)
     configs = dense.tile_orders(configs, swapped, device, wide)
     return Space(configs, rules(configs.columns, problem, device))
@@ -35,14 +39,14 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
 def rules(c: MixedConfig, problem: Mixed, device: Device) -> dict[str, Column]:
     swapped = problem.swapped
     found = dense.rules(c, swapped, device)
-    found["the tile feeds every warp"] |= ~c.family.by_pointer  # they have weights to widen
+    found["the tile feeds every warp"] |= c.family.is_a(Hopper)  # they have weights to widen
     if problem.is_fp8:
         found["the device has fp8"] = device.has_fp8
     if problem.group:
         span = c.span(swapped)
         is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)
         is_whole &= c.block_k <= MAX_SCALE_ROWS * span
-        found["a step has a few whole groups"] = is_whole | c.family.by_pointer
+        found["a step has a few whole groups"] = is_whole | ~c.family.is_a(Hopper)
     return found
 
 
@@ -83,15 +87,14 @@ def _pointer(swapped: Swapped, device: Device, wide: bool) -> Table[Any]:
     whole = whole.having(
         warps=least(c.warps, most_warps(c.block_m * c.block_n, device.target.warp_size))
     )
-    return whole + dense.split_k(whole, swapped, device, residents=4)
+    return dense.with_sharing(POINTER, whole, swapped, device, wide=True)
 
 
 def _hopper(swapped: Swapped, device: Device) -> Table[Any]:
     tiles = Table.of(MixedConfig, _hopper_tiles(swapped))
-    c = (tiles := tiles.having(pack_b=int(not swapped.source.a.has_aligned_rows))).columns
-    stages = dense.most_stages(c, device.smem_bytes - c.tma_smem_bytes(swapped), swapped, device)
-    whole = tiles.having(stages=stages).where(stages >= 3)
-    return whole + dense.stream_k(whole, swapped, device)
+    tiles = tiles.having(pack_b=int(not swapped.source.a.has_aligned_rows))
+    whole = COOPERATIVE.with_stages(tiles, swapped, device, wide=False)
+    return dense.with_sharing(COOPERATIVE, whole, swapped, device, wide=False)
 
 
 def _hopper_tiles(swapped: Swapped) -> Iterator[MixedConfig]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from tilewright._core.device import Device
 from tilewright._core.model.work import Work
+from tilewright.ops._gemm.families import Hopper
 from tilewright.ops._gemm.work import describe_work
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.problem import Mixed
@@ -24,8 +25,9 @@ def describe(c: MixedConfig, problem: Mixed, device: Device) -> Work:
     # The weights are nearly all that L2 loses, and are read again only if the inputs are many.
     read_share = 1 - saved_bytes / (swapped.dram_bytes - problem.out.distinct_bytes)
     rate = np.minimum(WIDENED_PER_CLOCK, WIDENED_PER_CLOCK_BY_GROUP * c.groups)
-    rate = np.where(c.family.by_pointer, WIDENED_PER_CLOCK_BY_TRITON, rate)
-    drain = c.family.is_specialised * DRAIN_CLOCKS / c.groups
+    on_hopper = c.family.is_a(Hopper)
+    rate = np.where(on_hopper, rate, WIDENED_PER_CLOCK_BY_TRITON)
+    drain = on_hopper * DRAIN_CLOCKS / c.groups
     is_k_major = problem.b.strides[1] == 1
     return work._replace(
         step_math_clocks=np.hypot(work.step_math_clocks, c.block_m * c.block_k / rate) + drain,

@@ -8,6 +8,7 @@ does not end with a constant.
 from typing import Any, NamedTuple
 
 SCALE_BLOCK = 128  # the side of a block of fp8 values that share a scale
+PARTIAL_BYTES = 4  # of a partial sum
 COLUMN_UNIT = 8  # wgmma's width is a multiple of this
 
 
