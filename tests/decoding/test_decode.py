@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 
 import tilewright
 from tilewright._core import ledger
+from tilewright._core.log import warn_once
 from tilewright._decoding import decode as entry, loop
 
 pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler")]
@@ -30,7 +31,7 @@ def _quick(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
     monkeypatch.setattr(loop, "MIN_CAPACITY", 16)
     monkeypatch.setattr(loop, "MIN_ROOM", 4)
-    entry._warn_once.cache_clear()
+    warn_once.cache_clear()
     with generating_no_code():
         yield
 

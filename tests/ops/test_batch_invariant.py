@@ -20,8 +20,8 @@ import tilewright
 from tilewright import NoKernelError, ops
 from tilewright._cases.cases import Case
 from tilewright._core.device import DEVICES
+from tilewright._core.log import warn_once
 from tilewright._gpu.program import start_compiling, wait_for_binaries
-from tilewright.ops._framework.dispatch import _warn_of_variance
 
 H100 = DEVICES["h100"]
 N, K = 1024, 4104  # a long K, which few rows would split, with a ragged end
@@ -133,7 +133,7 @@ def test_what_it_cannot_cover_is_refused_or_named(caplog):
         ops.mm(a.double(), b.double())
     with pytest.raises(NoKernelError, match="triton among"), tilewright.settings(backends="torch"):
         ops.mm(a, b)
-    _warn_of_variance.cache_clear()
+    warn_once.cache_clear()
     with tilewright.settings(mode="predict"):
         ops.int8_mm(a.to(torch.int8), b.to(torch.int8))
     assert ["does not cover this call of int8_mm" in text for text in warnings(caplog)] == [True]

@@ -1,8 +1,6 @@
 """One of our ops replaces each product in a graph, and as much of its epilogue as pays."""
 
-import logging
 from collections.abc import Iterable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +31,7 @@ from tilewright._compiler.undo import undone_on_error
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError
+from tilewright._core.log import warn_once
 from tilewright._gpu.probe import probe
 from tilewright._torch.kernels import GROUPED_MM
 from tilewright._torch.machinery import parameters_of
@@ -42,8 +41,6 @@ from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._conv import SPEC as CONVOLUTION
 from tilewright.ops._framework.operators import dtype_name
-
-logger = logging.getLogger("tilewright")
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
 INVARIANT_PRODUCTS = [aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype]
@@ -122,12 +119,8 @@ def _replace_all(nodes: list[Node]) -> Iterator[Task[Any]]:
                 break
         else:
             if is_invariant:
-                _warn_of_variance(str(node.target), node.meta[WHY_LEFT])
-
-
-@cache
-def _warn_of_variance(product: str, reason: str) -> None:
-    logger.warning("batch_invariant does not hold for a graph's %s, as %s", product, reason)
+                left = f"a graph's {node.target}, as {node.meta[WHY_LEFT]}"
+                warn_once(f"batch_invariant does not hold for {left}")
 
 
 def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) -> Task[Any] | None:

@@ -3,7 +3,6 @@
 import logging
 import threading
 from dataclasses import dataclass, field, fields
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +12,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from tilewright._core import ledger
 from tilewright._core.errors import NotTunedError
+from tilewright._core.log import warn_once
 from tilewright._core.patches import GENERATION
 from tilewright._decoding import internals
 from tilewright._decoding.loop import Loop
@@ -107,9 +107,4 @@ def _output(sequences: Tensor, request: Request) -> Any:
 def _say_why(reason: str) -> None:
     ledger.note(ledger.LEFT, f"a request of generate, as {reason}")
     if not GENERATION.fault:  # which has had its line
-        _warn_once(reason)
-
-
-@lru_cache(maxsize=256)
-def _warn_once(reason: str) -> None:
-    logger.warning("decode leaves this request to transformers' own loop, as %s", reason)
+        warn_once(f"decode leaves this request to transformers' own loop, as {reason}")

@@ -27,7 +27,7 @@ def base_of(name: str, hub_options: Mapping[str, Any]) -> Base | None:
     with naming(Path(file)):
         try:
             fields = json.loads(sheets.read_text(Path(file), MAX_BYTES))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ArgumentError(f"it is not JSON: {error}") from None
         base = fields.get("base_model_name_or_path") if isinstance(fields, dict) else None
         if not base or not isinstance(base, str):

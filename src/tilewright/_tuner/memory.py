@@ -4,17 +4,16 @@ Each candidate first runs under the guard, and reports each write before it make
 timed with no guard, as it writes the same places again.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewright._core.log import warn_once
 from tilewright._core.trial import CandidateError
 from tilewright._gpu.capacity import GIB, free_bytes
 from tilewright._gpu.pointer_tables import CannotRestoreError
@@ -24,7 +23,6 @@ from tilewright._torch.tensors import keeping_versions
 if TYPE_CHECKING:  # which imports Triton, and an op's search must not
     from tilewright._tuner.launch import KernelLaunch
 
-logger = logging.getLogger("tilewright")
 
 POISON = 0x7B  # large but finite in every float type
 LARGE_BYTES = 8 * GIB
@@ -248,7 +246,11 @@ class Memory:
 
     def _save(self, tensor: Tensor, whole_storage: bool = False) -> Region:
         if tensor.nbytes > LARGE_BYTES:
-            _warn_of_copy(self._subject)
+            warn_once(
+                f"tuning {self._subject} saves a copy of a tensor of over {LARGE_BYTES // GIB} GiB "
+                "that it writes to. To avoid that, call it first on a small tensor with the same "
+                "key, or set the mode to predict"
+            )
         return self._snapshot.watch(tensor, whole_storage)
 
     def _save_for(self, launch: "KernelLaunch") -> list[Region]:
@@ -336,13 +338,3 @@ def _place(tensor: Tensor) -> Hashable:
 def _poison_like(tensor: Tensor) -> Tensor:
     element = torch.full((16,), POISON, dtype=torch.uint8, device="cpu").view(tensor.dtype)[0]
     return element.to(tensor.device).expand(tensor.shape)
-
-
-@cache
-def _warn_of_copy(subject: str) -> None:
-    logger.warning(
-        "tuning %s saves a copy of a tensor of over %d GiB that it writes to. To avoid that, call "
-        "it first on a small tensor with the same key, or set the mode to predict",
-        subject,
-        LARGE_BYTES // GIB,
-    )

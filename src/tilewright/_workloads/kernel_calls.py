@@ -13,6 +13,7 @@ from tilewright._autotune.recorded_call import Reader
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError, NotTunedError
 from tilewright._core.store.entry import candidate_to_json
+from tilewright._core.trial import config_name
 from tilewright._gpu.capacity import check_memory
 from tilewright._gpu.scratch import allocate_scratch_on
 from tilewright._tuner.policy import resolve
@@ -49,7 +50,7 @@ def _tune(recorded: dict[str, Any], device: Device, where: torch.device) -> dict
     choice = resolve(tunable)
     return {
         "choice": candidate_to_json(choice.candidate),
-        "summary": str(choice.candidate).removeprefix("config "),
+        "summary": config_name(choice.candidate),
         "source": choice.source,
         "time_us": None if choice.source == "predicted" else choice.time_us,
         **({"note": ZEROS} if reader.has_zeroed_integers else {}),

@@ -1,7 +1,6 @@
 """A bundle is one file of JSON Lines, and is only ever data (see docs/store.md)."""
 
 import json
-import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tilewright._core.errors import ArgumentError
+from tilewright._core.log import warn_once
 from tilewright._core.settings import Settings
 from tilewright._core.store.entry import Entry
 from tilewright._core.store.folder import (
@@ -23,8 +23,6 @@ from tilewright._core.store.folder import (
     folder_of,
     key_in,
 )
-
-logger = logging.getLogger("tilewright")
 
 FORMAT = 1
 MAX_LINE_BYTES = MAX_ENTRY_BYTES
@@ -242,12 +240,7 @@ def _reading(survives_faults: bool) -> Iterator[None]:
     except ArgumentError as error:
         if not survives_faults:
             raise
-        _warn_once(str(error))
-
-
-@lru_cache(maxsize=64)
-def _warn_once(fault: str) -> None:
-    logger.warning("%s; serving without it", fault)
+        warn_once(f"{error}; serving without it")
 
 
 _plain, _bundled = lru_cache(None)(Store), lru_cache(None)(BundledStore)

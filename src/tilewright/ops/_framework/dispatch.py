@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings, workload_log
 from tilewright._core.errors import ArgumentError, NoKernelError
+from tilewright._core.log import warn_once
 from tilewright._core.settings import fingerprint
 from tilewright._gpu.cuda_driver import OtherSMsError
 from tilewright._gpu.probe import capturing, probe
@@ -182,7 +183,7 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
     if call.is_trivial:
         return call.trivial_route()
     if settings.current().batch_invariant and not call.can_be_invariant:
-        _warn_of_variance(call.op)
+        warn_once(f"batch_invariant does not cover this call of {call.op}, whose bits may vary")
     task = call.task(device)
     choice, route = _choose(call, task)
     if choice.source == "measured":
@@ -219,11 +220,6 @@ def _until(is_due: Callable[[], bool], key: Hashable, route: Route, again: Route
         return again(*values)
 
     return Indirect(meanwhile)
-
-
-@cache
-def _warn_of_variance(op: str) -> None:
-    logger.warning("batch_invariant does not cover this call of %s, whose bits may vary", op)
 
 
 def _fall_back(call: Call, subject: str) -> Route:

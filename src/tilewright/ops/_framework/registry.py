@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from tilewright._core.trial import config_name
+
 
 @dataclass(frozen=True)
 class OpSpec:
@@ -59,4 +61,4 @@ def summary_of(key: Mapping[str, Any], candidate: Any) -> str:
     """The summary is short enough for a table."""
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         return str(OPS[key["op"]].load(OPS[key["op"]].problem).summary(candidate))
-    return str(candidate).removeprefix("config ")
+    return config_name(candidate)
