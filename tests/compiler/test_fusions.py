@@ -59,7 +59,8 @@ def fusions(graphs):
     for node in (node for graph in graphs for node in graph.nodes):
         if node.target is torch.ops.tilewright._fused.default:
             given = dict(zip(INPUTS, node.args, strict=False)) | node.kwargs
-            extras = [n for n in ("b2", "bias0", "norm", "head_norm0") if given.get(n)]
+            names = ("b2", "bias0", "norm", "head_norm0", "unrotated", "interleaved")
+            extras = [name for name in names if given.get(name)]
             found.append("+".join(filter(None, [given["kind"], given.get("activation"), *extras])))
     return found
 
@@ -195,6 +196,51 @@ def test_only_a_plain_rotation_is_folded(sign, also, kind):
     assert fused_in(layer, *args) == [kind]
 
 
+def by_halves(h):
+    return torch.cat([-h[..., 2:], h[..., :2]], -1)
+
+
+def by_neighbours(h, first=0, axis=-1):
+    return torch.stack([-h[..., 1 - first :: 2], h[..., first::2]], axis).flatten(-2)
+
+
+@pytest.mark.parametrize(
+    ("crossed", "start", "rest", "expected"),
+    [
+        (by_halves, 0, slice(4, None), "rotary+b2+unrotated"),
+        (by_neighbours, 0, slice(4, None), "rotary+b2+unrotated+interleaved"),
+        # Each of these is nearly one.
+        (lambda h: by_neighbours(h, first=1), 0, slice(4, None), "linears+b2"),
+        (lambda h: by_neighbours(h, axis=-2), 0, slice(4, None), "linears+b2"),
+        (by_halves, 4, slice(4), "linears+b2"),
+        (by_halves, 0, slice(4), "linears+b2"),
+    ],
+)
+def test_a_rotation_of_each_heads_first_columns(crossed, start, rest, expected):
+    def rotated(heads, cos, sin):
+        own = heads[..., start : start + 4]
+        return torch.cat([own * cos[:, None] + crossed(own) * sin[:, None], heads[..., rest]], -1)
+
+    def layer(x, cos, sin, *weights):
+        q, k, v = (f.linear(x, w).view(2, 40, -1, 8).transpose(1, 2) for w in weights)
+        q, k = rotated(q, cos, sin), rotated(k, cos, sin)
+        attended = f.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return attended, k.as_strided((50,), (7,))  # which shows how K lies
+
+    args = tensors((2, 40, 16), (2, 40, 4), (2, 40, 4), *[(16, 16)] * 3)
+    assert fused_in(layer, *args) == [expected]
+
+
+def test_a_partial_rotation_stays_if_its_queries_would_be_copied():
+    def layer(x, cos, sin, *weights):
+        heads = [f.linear(x, w).view(2, 40, -1, 8).transpose(1, 2) for w in weights]
+        turned = [h[..., :4] * cos[:, None] + by_halves(h[..., :4]) * sin[:, None] for h in heads]
+        return tuple(torch.cat([t, h[..., 4:]], -1) for t, h in zip(turned, heads, strict=True))
+
+    args = tensors((2, 40, 16), (2, 40, 4), (2, 40, 4), *[(16, 16)] * 2)
+    assert fused_in(layer, *args) == ["linears"]
+
+
 def test_two_rotated_pairs_of_one_input():
     def layer(x, cos, sin, *weights):
         heads = [f.linear(x, w).view(2, 40, -1, 8).transpose(1, 2) for w in weights]
@@ -277,7 +323,13 @@ def disturbed(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "rotary"), [("Qwen2", "rotary+b2+bias0"), ("Qwen3", "rotary+b2+head_norm0")]
+    ("name", "rotary"),
+    [
+        ("Qwen2", "rotary+b2+bias0"),
+        ("Qwen3", "rotary+b2+head_norm0"),
+        ("Cohere", "rotary+b2+interleaved"),
+        ("Glm", "rotary+b2+bias0+unrotated+interleaved"),
+    ],
 )
 @torch.no_grad()
 def test_prefill_of_any_length_with_weights_that_change(name, rotary):
@@ -287,7 +339,8 @@ def test_prefill_of_any_length_with_weights_that_change(name, rotary):
         words = torch.randint(96, (2, length), device=WHERE)
         torch._dynamo.mark_dynamic(words, 1)
         torch.testing.assert_close(ours(words), model(words).logits, rtol=1e-3, atol=1e-3)
-        model.model.layers[0].mlp.up_proj.weight.neg_()
+        model.model.layers[0].self_attn.q_proj.weight.neg_()
+        next(model.model.layers[0].mlp.parameters()).neg_()
     assert fusions(graphs) == [rotary, "gate+silu"]
 
 

@@ -48,6 +48,16 @@ def rotated(x, cos, sin, *weights):
     return *(h * cos[:, None] + c * sin[:, None] for h, c in zip((q, k), crossed, strict=True)), v
 
 
+def partly_rotated(x, cos, sin, *weights):
+    def turned(heads):
+        own = heads[..., :4]
+        crossed = torch.stack([-own[..., 1::2], own[..., ::2]], -1).flatten(-2)
+        return torch.cat([own * cos[:, None] + crossed * sin[:, None], heads[..., 4:]], -1)
+
+    q, k, v = (f.linear(x, w).view(2, 40, -1, 8).transpose(1, 2) for w in weights)
+    return f.scaled_dot_product_attention(turned(q), turned(k), v).transpose(1, 2).flatten(2)
+
+
 def causal(q, k, v):
     positions = torch.arange(8, device=WHERE)
     return attend(q, k, v, attn_mask=positions <= positions[:, None])
@@ -132,6 +142,11 @@ REWRITES = {
     "rotary": (
         rotated,
         lambda: floats((2, 40, 16), (2, 40, 8), (2, 40, 8), (16, 16), (16, 16), (16, 16)),
+        "'rotary'",
+    ),
+    "partial rotary": (
+        partly_rotated,
+        lambda: floats((2, 40, 16), (2, 40, 4), (2, 40, 4), (16, 16), (16, 16), (16, 16)),
         "'rotary'",
     ),
     "logits": (

@@ -57,6 +57,11 @@ def is_reduction(node: Node) -> bool:
     return torch.Tag.reduction in getattr(node.target, "tags", ())
 
 
+def is_attention(node: Node) -> bool:
+    """Tell whether it is one of the kernels behind `scaled_dot_product_attention`."""
+    return str(node.target).startswith("aten._scaled_dot_product")
+
+
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

@@ -14,6 +14,7 @@ from tilewright._compiler.nodes import (
     CONVERT,
     Builder,
     aten,
+    is_attention,
     is_call,
     is_pointwise,
     sole_user,
@@ -64,12 +65,8 @@ def share_masks(graph: Graph) -> None:
         return node.target, repr(map_arg((node.args, node.kwargs), lambda n: recipe(n)))
 
     for node in graph.find_nodes(op="call_function", target=aten.where.self):
-        takers = (str(user.target) for user in readers(node, aten.expand.default))
-        if (
-            node.users
-            and all("scaled_dot_product" in taker for taker in takers)
-            and probe(value(node).device)
-        ):
+        takers = readers(node, aten.expand.default)
+        if node.users and all(map(is_attention, takers)) and probe(value(node).device):
             node.replace_all_uses_with(first.setdefault(recipe(node), node))
 
 

@@ -30,7 +30,9 @@ def case(kind, m, widths, k, dtype=BF16, layouts="ttt", biases="", norm=False, *
         given["gate"], given["up"] = randn(m, 2 * widths[0], dtype=dtype).chunk(2, 1)
     if kind == "rotary":
         size = given.pop("head_size")
-        given["cos"], given["sin"] = randn(2, m, size, dtype=dtype).cos()
+        given["cos"], given["sin"] = randn(
+            2, m, size - given.get("unrotated", 0), dtype=dtype
+        ).cos()
         if given.pop("head_norms", False):
             given["head_norm0"], given["head_norm1"] = randn(2, size, dtype=dtype)
     return given | {"norm": randn(k, dtype=dtype) if norm else None, "eps": EPS}
@@ -40,12 +42,15 @@ def normalised(x, weight):
     return x / (x.square().mean(-1, keepdim=True) + EPS).sqrt() * weight
 
 
-def turned(sums, cos, sin, weight):
-    heads = sums.view(len(sums), -1, cos.shape[1])
-    heads = heads if weight is None else normalised(heads, weight)
-    signs = torch.ones_like(cos[0])
-    signs[: len(signs) // 2] = -1
-    return (heads * cos[:, None] + heads.roll(len(signs) // 2, 2) * signs * sin[:, None]).flatten(1)
+def turned(sums, given, weight):
+    cos, sin = given["cos"][:, None], given["sin"][:, None]
+    size = cos.shape[2]
+    heads = sums.view(len(sums), -1, size + given.get("unrotated", 0))
+    heads = heads.clone() if weight is None else normalised(heads, weight)
+    own = torch.arange(size, device=WHERE)
+    partners = own ^ 1 if given.get("interleaved") else (own + size // 2) % size
+    heads[..., own] = heads[..., own] * cos + heads[..., partners] * (own - partners).sign() * sin
+    return heads.flatten(1)
 
 
 def exact(given):
@@ -65,7 +70,7 @@ def exact(given):
     ]
     for index in range(2 * (kind == "rotary")):
         weight = given.get(f"head_norm{index}")
-        sums[index] = turned(sums[index], given["cos"], given["sin"], weight)
+        sums[index] = turned(sums[index], given, weight)
     if kind in ("linears", "rotary", "logits"):
         return sums
     gate, up = (given["gate"], given["up"]) if kind == "gate_gradient" else sums
@@ -117,6 +122,11 @@ def cases(m, n, k):
     yield case("rotary", m, (2 * n, n, n), k, biases="012", head_size=min(n, 64))
     yield case("rotary", m, (n, n), k, norm=True, head_size=min(n, 128), head_norms=True)
     yield case("rotary", m, (3 * n, 3 * n, n), k, head_size=min(3 * n // 4, 96))
+    head = min(n, 128)
+    partial = {"head_size": head, "unrotated": head // 4}
+    yield case("rotary", m, (2 * n, n, n), k, head_norms=True, **partial)
+    yield case("rotary", m, (2 * n, n), k, biases="01", interleaved=True, **partial)
+    yield case("rotary", m, (n, n, n), k, head_size=head, interleaved=True, head_norms=True)
     yield case("logits", m, (3 * n + 8,), k, biases="0")
     yield case("logits", m, (n + 8,), k, cap=1.5)
     gemma = {"norm": True, "head_norms": True, "norm_adds_one": True}
@@ -210,6 +220,15 @@ LARGE = {
     "gate_with_sums": {"x": X, "b0": WEIGHT, "b1": WEIGHT, "activation": "silu"},
     "gate_gradient": {"x": X, "b0": WEIGHT, "gate": KEPT, "up": KEPT, "activation": "silu"},
     "logits": {"x": X, "b0": WEIGHT},
+    "rotary": {
+        "x": X,
+        "b0": WEIGHT,
+        "b1": WEIGHT[:512],
+        "cos": meta(4096, 64),
+        "sin": meta(4096, 64),
+        "unrotated": 64,
+        "interleaved": True,
+    },
     "linears": {"x": X, "b0": WEIGHT, "b1": WEIGHT[:512], "b2": WEIGHT[:512]},
     "gate": {"x": X[:4], "b0": WEIGHT, "b1": WEIGHT, "norm": meta(2048), "activation": "silu"},
 }

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from tilewright._compiler.fusions.gates import find_gate, find_gate_gradient
@@ -14,6 +12,7 @@ from tilewright._compiler.fusions.logits import find_logits
 from tilewright._compiler.fusions.match import Linear, Match, readers
 from tilewright._compiler.fusions.norms import with_norm
 from tilewright._compiler.fusions.rotary import find_rotary
+from tilewright._compiler.fusions.strides import can_stand_for, needs_copy, stand_in
 from tilewright._compiler.nodes import (
     RESHAPES,
     Builder,
@@ -22,7 +21,6 @@ from tilewright._compiler.nodes import (
     hoist,
     is_call,
     is_tensor,
-    same_strides,
     value,
 )
 from tilewright._compiler.problems import outlook_of, pays, task_for
@@ -103,7 +101,9 @@ def _row_for_each_token(build: Builder, table: Node, heads: Any) -> Node:
     for rows in readers(table, aten.expand.default, *RESHAPES):
         if rows.meta.get(BATCH) == batch:
             return rows
-    rows = build.rows_of(build(aten.expand.default, table, [batch, -1, -1]))
+    rows = build.rows_of(
+        build(aten.expand.default, table, [batch] + [-1] * (value(table).dim() - 1))
+    )
     rows = build(MATERIALISE, rows, [value(rows).shape[1], 1])
     rows.meta[BATCH] = batch
     return rows
@@ -115,7 +115,7 @@ def _own_rows(build: Builder, node: Node, linear: Linear) -> Node:
 
 
 def _put_in_place(outputs: list[Node], match: Match) -> bool:
-    """Each output is given the axes of its result, and must then lie in the same order."""
+    """Give each output the axes of its result. To copy the first would cost what fusing saves."""
     builders, shaped = [Builder(result) for result in match.results], []
     for build, output, result in zip(builders, outputs, match.results, strict=True):
         for view in match.views.get(result, ()):
@@ -123,22 +123,16 @@ def _put_in_place(outputs: list[Node], match: Match) -> bool:
         if value(output).dim() != value(result).dim() and (shape := _leading_shape(result)):
             output = build.reshaped(output, *shape, value(output).shape[-1])
         shaped.append(output)
-    if not all(map(_can_stand_for, map(value, shaped), map(value, match.results))):
+    if not all(map(can_stand_for, shaped, match.results)) or needs_copy(
+        shaped[0], match.results[0]
+    ):
         for build in builders:
             build.take_back()
         return False
     for output, result in zip(shaped, match.results, strict=True):
-        result.replace_all_uses_with(output)
+        stand_in(output, result)
     erase_with_inputs(match.results)
     return True
-
-
-def _can_stand_for(ours: Tensor, theirs: Tensor) -> bool:
-    """Some columns of a wider product have gaps between their rows, which nothing relies on."""
-    if ours.dtype is not theirs.dtype or not same(ours.shape, theirs.shape):
-        return False
-    with theirs.fake_mode:  # type: ignore[attr-defined]
-        return same_strides(ours, torch.empty_like(theirs))
 
 
 def _leading_shape(node: Node) -> Any:

@@ -44,7 +44,8 @@ class FusedCall(Call):
     option_names: ClassVar[tuple[str, ...]] = ("kind", *Options._fields)
     parameters = "Tensor x, Tensor b0, " + "".join(f"Tensor? {name}=None, " for name in INPUTS[2:])
     parameters += "*, str kind, str? activation=None, int? gate_half=None, "
-    parameters += "bool norm_adds_one=False, float? cap=None, float eps=0.0"
+    parameters += "bool norm_adds_one=False, float? cap=None, int unrotated=0, "
+    parameters += "bool interleaved=False, float eps=0.0"
     returns_list = True
 
     @classmethod
@@ -125,11 +126,12 @@ class FusedCall(Call):
         if self.fusion.rotates:
             self._check_heads(self.tensors["cos"].shape[-1])
 
-    def _check_heads(self, size: int) -> None:
-        if size % 2 or any(weight.shape[0] % size for weight in self.weights[: len(HEAD_NORMS)]):
-            self.refuse("cos", f"has {size} columns, which are not those of a head")
+    def _check_heads(self, rotated: int) -> None:
+        size = rotated + self.variant.unrotated
+        if rotated % 2 or any(weight.shape[0] % size for weight in self.weights[: len(HEAD_NORMS)]):
+            self.refuse("cos", f"has {rotated} columns, which are not those of a head")
         for name in ("cos", "sin"):
-            self.check_shape(name, (*self.values[0].shape[:-1], size))
+            self.check_shape(name, (*self.values[0].shape[:-1], rotated))
         for name in HEAD_NORMS:
             self.check_shape(name, (size,))
 

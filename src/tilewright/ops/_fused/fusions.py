@@ -19,6 +19,8 @@ class Options(NamedTuple):
     gate_half: int | None = None  # the gate's place, if the last two values share one output
     norm_adds_one: bool = False  # each norm multiplies by `1 + weight`, as Gemma's do
     cap: float | None = None  # the statistics are those of `cap * tanh(logits / cap)`
+    unrotated: int = 0  # columns at the end of each head, which the rotary embedding leaves alone
+    interleaved: bool = False  # it turns each column with its neighbour, not with the other half
 
 
 @dataclass(frozen=True, eq=False)

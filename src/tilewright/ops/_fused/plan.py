@@ -9,13 +9,14 @@ from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.launch import Float, Int, Launch, Plan, Pointer
 from tilewright._core.search.buckets import power_of_two
-from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Norm, Part
+from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Norm, Pairs, Part
 from tilewright.ops._fused.kernels.steps import (
     AddPartsBias,
     HeadNorm,
     LoadTiles,
     Pair,
     Rotate,
+    RotateNeighbours,
     RowStatistics,
     StartFromPartsBias,
     TmaLoadTiles,
@@ -114,8 +115,8 @@ class FusedPlanner(Planner):
 
     def _tiling(self) -> Tiling:
         tiling = super()._tiling()
-        if half_head := self._head_size // 2:
-            return tiling._replace(chunk=gcd(tiling.chunk, half_head))
+        if self._head_size:
+            return tiling._replace(chunk=gcd(tiling.chunk, self.fused.rotary_run))
         if not self.fused.fusion.is_paired:
             return tiling
         # Deeper tiles lie in shared memory by slabs of K, so two of them do not make one.
@@ -194,7 +195,8 @@ class FusedPlanner(Planner):
         if not self._head_size:
             return []
         k_part = self._parts()[ROTATED_WEIGHTS - 1]
-        steps: list[Any] = [Rotate(k_part, self._head_size)]
+        kind = RotateNeighbours if self.fused.interleaved else Rotate
+        steps: list[Any] = [kind(k_part, self._head_size, self.fused.rotary_size)]
         if self.fused.head_norm0:
             weights = tuple(map(self._vector, HEAD_NORMS))
             norm = HeadNorm(weights, k_part, Float(EPS), self._head_size, self.fused.norm_adds_one)
@@ -213,7 +215,7 @@ class FusedPlanner(Planner):
         return TmaStoreParts(outs, self._parts())
 
     def _rotary_pass(self) -> Launch:
-        size = self.fused.head_size
+        size, rotated = self.fused.head_size, self.fused.rotary_size
         most_heads = power_of_two(max(self.fused.widths[:ROTATED_WEIGHTS]) // size)
         args = {
             "outs": tuple(self._matrix(*out) for out in self._outs()),
@@ -221,10 +223,11 @@ class FusedPlanner(Planner):
             "parts": self._parts(),
             "norms": tuple(map(self._vector, HEAD_NORMS)),
             "eps": Float(EPS),
+            "pairs": Pairs(rotated // 2, power_of_two(rotated // 2), self.fused.interleaved),
             "ADDS_ONE": self.fused.norm_adds_one,
             "HEAD_SIZE": size,
             "BLOCK_HEADS": min(max(PASS_ELEMENTS // power_of_two(size), 1), most_heads),
-            "BLOCK_HALF": power_of_two(size // 2),
+            "BLOCK_REST": power_of_two(size - rotated) if size > rotated else 0,
         }
         return Launch(f"{KERNELS}.rotary:fused_rotary", self.problem.m, args, {"num_warps": 4})
 

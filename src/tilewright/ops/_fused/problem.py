@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import gcd
 from typing import Any
 
 from tilewright._core.search import buckets
@@ -38,6 +39,8 @@ class Fused(TiledProblem):
     gate_half: int | None = None
     norm_adds_one: bool = False
     cap: float | None = None
+    unrotated: int = 0
+    interleaved: bool = False
     tf32: bool = False
     wide_index: bool = False  # kept from operands that reached past 2**31 before compacting
 
@@ -61,7 +64,7 @@ class Fused(TiledProblem):
         if fusion.reads_kept:
             needed |= dict.fromkeys(("gate", "up"), (m, widths[0]))
         if fusion.rotates:
-            needed |= dict.fromkeys(("cos", "sin"), (m, self.head_size))
+            needed |= dict.fromkeys(("cos", "sin"), (m, self.rotary_size))
             optional |= dict.fromkeys(HEAD_NORMS, (1, self.head_size))
         shapes = {name: operand.shape[1:] for name, operand in self.operands.items()}
         fits = needed.items() <= shapes.items() <= (needed | optional).items()
@@ -93,8 +96,17 @@ class Fused(TiledProblem):
         return self.a.shape[1]
 
     @property
-    def head_size(self) -> int:
+    def rotary_size(self) -> int:
         return self.cos.shape[2] if self.cos else 0
+
+    @property
+    def head_size(self) -> int:
+        return self.rotary_size + self.unrotated
+
+    @property
+    def rotary_run(self) -> int:
+        """The rotary embedding treats a head's columns alike in runs of this many."""
+        return gcd(self.rotary_size // (1 if self.interleaved else 2), self.head_size)
 
     @cached_property
     def widths(self) -> list[int]:
@@ -149,6 +161,7 @@ class Fused(TiledProblem):
     def __str__(self) -> str:
         has_bias = any(name in self.operands for name in BIASES)
         steps: list[Any] = [self.norm and "norm", self.kind, self.head_norm0 and "head_norm"]
+        steps += [self.unrotated and "partial", self.interleaved and "interleaved"]
         steps.append(self.cap and "cap")
         steps += [has_bias and "bias", self.activation, self.batch_invariant and "invariant"]
         name = "+".join(filter(None, steps))

@@ -42,7 +42,8 @@ def _exact(problem: Fused, given: list[Any], value: int, _: slice, rows: slice, 
 
     if fusion.rotates and value < len(HEAD_NORMS):
         tables, norm = (named["cos"][rows], named["sin"][rows]), named[HEAD_NORMS[value]]
-        return vendor.rotated(summed(value, slice(None)), *tables, norm, given[EPS])[..., cols]
+        whole = summed(value, slice(None))
+        return vendor.rotated(whole, *tables, norm, given[EPS], problem.options)[..., cols]
     if not fusion.derived:
         return summed(value, cols)
     sums = [summed(index, cols) for index in range(len(problem.weights))]

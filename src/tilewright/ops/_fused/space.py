@@ -44,8 +44,8 @@ def _with_room_for_inbox(configs: Configs, problem: Fused, device: Device) -> Co
 
 
 def _rotation_suits_epilogue(c: Config, problem: Fused) -> Column:
-    """A tile must hold whole heads, and each half of a head whole chunks."""
-    has_heads = (c.block_n % problem.head_size == 0) & (problem.head_size % (2 * MIN_CHUNK) == 0)
+    """A tile must hold whole heads, and a chunk only columns that are turned alike."""
+    has_heads = (c.block_n % problem.head_size == 0) & (problem.rotary_run % MIN_CHUNK == 0)
     norms = {norm and norm.dtype for norm in (problem.head_norm0, problem.head_norm1)}
     return c.family.is_a(Hopper) & has_heads & (len(norms) == 1)
 

@@ -28,7 +28,8 @@ def plain(fusion: Fusion, options: Options, *given: Any) -> Any:
     pairs = ((named[weight], named[bias]) for weight, bias in zip(WEIGHTS, BIASES, strict=True))
     sums = [functional.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
     for index, name in enumerate(HEAD_NORMS if fusion.rotates else ()):
-        sums[index] = rotated(sums[index], named["cos"], named["sin"], named[name], given[EPS])
+        tables = named["cos"], named["sin"]
+        sums[index] = rotated(sums[index], *tables, named[name], given[EPS], options)
     values = values_of(fusion, options.activation, sums, (named["gate"], named["up"]))
     if options.gate_half is not None:
         values[-2:] = [torch.cat(values[:-3:-1] if options.gate_half else values[-2:], -1)]
@@ -51,11 +52,19 @@ def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(wide, x.shape[-1:], weight.to(wide.dtype), eps).to(x.dtype)
 
 
-def rotated(sums: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float) -> Tensor:
-    heads = sums.unflatten(-1, (-1, cos.shape[-1]))
-    heads = heads if norm is None else normalised(heads, norm, eps)
-    low, high = heads.chunk(2, -1)
-    return (heads * cos[..., None, :] + torch.cat([-high, low], -1) * sin[..., None, :]).flatten(-2)
+def rotated(
+    sums: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, options: Options
+) -> Tensor:
+    sizes = [cos.shape[-1], options.unrotated]
+    heads = sums.unflatten(-1, (-1, sum(sizes)))
+    own, rest = (heads if norm is None else normalised(heads, norm, eps)).split(sizes, -1)
+    if options.interleaved:
+        crossed = torch.stack([-own[..., 1::2], own[..., ::2]], -1).flatten(-2)
+    else:
+        low, high = own.chunk(2, -1)
+        crossed = torch.cat([-high, low], -1)
+    turned = own * cos[..., None, :] + crossed * sin[..., None, :]
+    return (torch.cat([turned, rest], -1) if options.unrotated else turned).flatten(-2)
 
 
 def values_of(fusion: Fusion, activation: str | None, sums: list[Tensor], kept: Any) -> list[Any]:

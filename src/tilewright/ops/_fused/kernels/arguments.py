@@ -21,3 +21,11 @@ class Norm(NamedTuple):
     eps: Any = None
     partials: Any = None
     adds_one: Any = False  # to the weight
+
+
+class Pairs(NamedTuple):
+    """The columns at the start of a head that a rotary embedding turns."""
+
+    number: int
+    block: int  # that, rounded up to a power of two
+    interleaved: bool  # a pair's columns are neighbours, and else `number` apart

@@ -12,6 +12,7 @@ from tilewright.ops._fused.kernels.parts import has_tile, load_bias
 from tilewright.ops._fused.kernels.rotary import is_rotated
 from tilewright.ops._fused.kernels.steps import (
     HeadNorm,
+    RotateNeighbours,
     StartFromPartsBias,
     TmaLoadTiles,
     TmaStoreParts,
@@ -95,6 +96,20 @@ def normalise_heads(step: HeadNorm, held: gl.tensor, chunks: gl.tuple, tile: Til
             weight = tl.load(places, has_norm, 0.0 if step.adds_one else 1.0)
             normed += ((chunks[first + index][0] * scale * norm_factor(weight, step.adds_one),),)
     return normed
+
+
+@gluon.jit
+def rotate_neighbours(
+    step: RotateNeighbours, held: gl.tensor, values: gl.tuple, tile: Tile, chunk: Chunk
+) -> gl.tuple:
+    """A thread holds both columns of a pair, so nothing moves between threads."""
+    own, cos, sin = values
+    if chunk.place * own.shape[1] % step.head_size < step.rotary_size:
+        even, odd = gl.split(own.reshape([own.shape[0], own.shape[1] // 2, 2]))
+        crossed = gl.join(-odd, even).reshape(own.shape)
+        crossed = gl.convert_layout(crossed, own.type.layout, assert_trivial=True)
+        own = tl.where(is_rotated(step.k_part, tile), own * cos + crossed * sin, own)
+    return (own,)
 
 
 @gluon.jit

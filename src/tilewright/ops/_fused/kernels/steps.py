@@ -87,8 +87,18 @@ class Rotate(NamedTuple):
 
     k_part: Any
     head_size: int
+    rotary_size: int  # the columns at a head's start, whose two halves turn with each other
     on_tile: Any = _hook("rotary:find_partners")
     on_chunk: Any = _hook("rotary:rotate")
+
+
+class RotateNeighbours(NamedTuple):
+    """Does that for an interleaved embedding, which turns each even column with the next."""
+
+    k_part: Any
+    head_size: int
+    rotary_size: int
+    on_chunk: Any = _hook("hopper_steps:rotate_neighbours")
 
 
 class RowStatistics(NamedTuple):
