@@ -67,7 +67,7 @@ def partial_sums(x, sums, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @pytest.mark.parametrize("fault", [1, 1.1])
-def test_partial_sums_agree_if_their_totals_do(fault, caplog):
+def test_partial_sums_agree_with_their_sums(fault, caplog):
     x, sums = torch.randn(4, WIDTH, device=WHERE), zeros(4, WIDTH // 8)
     judge = Judge()
     kernel = judge.tuned(partial_sums, blocks(8, 16, 32), reset_to_zero=["sums"])
@@ -78,17 +78,51 @@ def test_partial_sums_agree_if_their_totals_do(fault, caplog):
 
 
 def test_other_differences_do_not_pass_for_partial_sums():
-    many, start = torch.rand(4, 8, device=WHERE) + 1, zeros(4, 8)
-    few = torch.cat([many[:, :4] + many[:, 4:], start[:, 4:]], 1)
+    many, start = torch.randn(4, 7, device=WHERE), zeros(4, 7)
+    few = torch.cat([many[:, :4].sum(1, True), many[:, 4:].sum(1, True), start[:, 2:]], 1)
     assert closeness.are_partial_sums(few, many, start, 1e-3)
+    assert closeness.are_partial_sums(many, few, start, 1e-3)
+    assert not closeness.are_partial_sums(few, many, start + 1, 1e-3)
     for wrong in (
         many.flip(1),
-        many.T.reshape(4, 8),
+        few.flip(0),
+        few[:, [1, 0, 2, 3, 4, 5, 6]],
         few / 2,
         few.where(few == 0, torch.nan),
+        few.where(few != 0, 1),
         start,
     ):
         assert not closeness.are_partial_sums(wrong, many, start, 1e-3)
+
+
+@triton.jit
+def softmax_in_one_block(x, out, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    values = tl.load(x + tl.program_id(0) * n + at, at < n, -float("inf"))
+    weights = tl.exp(values - tl.max(values))
+    tl.store(out + tl.program_id(0) * n + at, weights / tl.sum(weights), at < n)
+
+
+ROW_OF = {
+    "random": lambda n: torch.randn(n, device=WHERE),
+    "constant": lambda n: zeros(n) + 0.5,
+    "nearly constant": lambda n: 1e-4 * torch.randn(n, device=WHERE),
+    "ramp": lambda n: torch.arange(n, device=WHERE) / n,
+    "periodic": lambda n: torch.arange(n, device=WHERE) % 4.0,
+}
+
+
+@pytest.mark.parametrize("row", ROW_OF)
+@pytest.mark.parametrize("n", [25, 32])
+@pytest.mark.parametrize("output", ["in place", "zeros", "reset"])
+def test_a_softmax_of_too_few_columns_is_rejected_though_its_total_is_right(row, n, output, caplog):
+    x = ROW_OF[row](n).repeat(2, 1)
+    expected, out = x.softmax(1), x if output == "in place" else zeros(2, n)
+    judge, reset = Judge(score=float), ["out"] * (output == "reset")
+    kernel = judge.tuned(softmax_in_one_block, blocks(16, 32, 64), reset_to_zero=reset)
+    kernel[judge.grid(programs=2)](x, out, n)
+    torch.testing.assert_close(out, expected)
+    assert winner(kernel) == 32 and len(warnings(caplog)) == 1
 
 
 @pytest.mark.gpu

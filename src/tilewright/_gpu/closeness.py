@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tilewright._core.search.agreement import Relation
 from tilewright._gpu.capacity import free_bytes
@@ -21,7 +22,6 @@ BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PIECE_ELEMENTS = 2**23
 PIECE_BYTES_PER_ELEMENT = 64  # all the temporaries of a comparison
 MAX_PARTIAL_SUMS = 2**22  # elements, which are compared in one piece
-GATHERED_SHARE = 2 / 3  # of the slots that are left when a tile is doubled, at most
 
 
 class Gap(NamedTuple):
@@ -64,23 +64,26 @@ def relate(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> Relat
 
 
 def are_partial_sums(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float) -> bool:
-    """Whether two tensors hold the same totals, which one has gathered into far fewer of the slots.
+    """Whether both began as zeros, and each slot of one sums a run of the other's slots.
 
     Programs often leave a sum each for the caller to add up, and a larger tile means fewer of them.
+    Equal totals would not show that: a softmax of too few columns sums to 1 as well.
     """
-    is_comparable = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    is_comparable = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and ours.dim()
     if not is_comparable or not ours.is_floating_point() or ours.numel() > MAX_PARTIAL_SUMS:
         return False
-    before = _bits(start.to(theirs.device))
-    sides = [x.double().where(_bits(x) != before, 0) for x in (ours.to(theirs.device), theirs)]
-    few, many = sorted(sides, key=lambda x: int(x.count_nonzero()))
-    is_gathered = few.count_nonzero() <= GATHERED_SHARE * many.count_nonzero()
-    if not is_gathered or (many[few != 0] == 0).any() or not few.any():
+    if start.any():
         return False
-    for axis in (*range(few.dim()), None):
-        a, b = few.sum(axis), many.sum(axis)
-        if (_close(a, b, (a != 0) | (b != 0), allowed) & a.isfinite()).all():
-            return True
+    few, many = sorted((ours.to(theirs.device), theirs), key=lambda x: int(x.count_nonzero()))
+    slots = many.shape[-1]
+    for length in (2 << power for power in range((slots - 1).bit_length())):
+        runs = functional.pad(many.double(), (0, -slots % length)).unflatten(-1, (-1, length))
+        sums = functional.pad(runs.sum(-1), (0, slots - runs.shape[-2]))
+        # Runs of equal values cannot tell their sums from values that are merely scaled up.
+        is_telling = (runs[..., 0] - runs[..., 1]).abs() > runs[..., :2].abs().sum(-1) / 2
+        is_telling &= (runs[..., :2] != 0).all(-1)
+        if is_telling.any() and _close(few, sums, sums != 0, allowed).all():
+            return bool(sums.isfinite().all())
     return False
 
 
