@@ -20,12 +20,12 @@ _failed: set[str] = set()
 @contextmanager
 def undone_on_error(name: str, *graphs: Graph) -> Iterator[None]:
     """If the block raises, the graphs are put back, with one warning for each `name`."""
-    saved = [[(n, n.target, n.args, n.kwargs) for n in graph.nodes] for graph in graphs]
+    saved = [snapshot(graph) for graph in graphs]
     try:
         yield
     except Exception as error:
         for graph, nodes in zip(graphs, saved, strict=True):
-            _restore(graph, nodes)
+            restore(graph, nodes)
         ledger.note(ledger.LEFT, f"a graph without the rewrite {name}, as that has failed")
         if name not in _failed:
             _failed.add(name)
@@ -34,8 +34,12 @@ def undone_on_error(name: str, *graphs: Graph) -> Iterator[None]:
         logger.debug("the rewrite %s failed", name, exc_info=True)
 
 
-def _restore(graph: Graph, saved: Saved) -> None:
-    """An erased node cannot come back, so every node between the inputs and the output is new."""
+def snapshot(graph: Graph) -> Saved:
+    return [(node, node.target, node.args, node.kwargs) for node in graph.nodes]
+
+
+def restore(graph: Graph, saved: Saved) -> None:
+    """Put a graph back. An erased node cannot return, so all but its inputs and output are new."""
     output = graph.output_node()
     stale = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     for node in (*stale, output):

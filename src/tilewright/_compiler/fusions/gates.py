@@ -1,8 +1,9 @@
 """These find a gate, `activation(x @ gate) * (x @ up)`, and its derivative in a backward pass."""
 
+from collections.abc import Callable
 from functools import cache
 from itertools import permutations, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -16,21 +17,36 @@ from tilewright.ops._fused.vendor import values_of
 from tilewright.ops._gemm.activation import activations, early_activations
 
 
+class Gate(NamedTuple):
+    gate: Node
+    up: Node
+    activation: str | None
+    result: Node
+
+    @classmethod
+    def ending_at(cls, last: Node, fit: Callable[[list[Node]], bool]) -> "Gate | None":
+        """Read the gate whose multiplication is `last`, if its two inputs `fit`."""
+        if not is_call(last, aten.mul.Tensor) or len((found := Expression([last])).leaves) != 2:
+            return None
+        if not fit(found.leaves):
+            return None
+        for (gate, up), name in product(permutations(found.leaves), (*early_activations(), None)):
+            if found.computes((gate, up), _gate(name)):
+                user = sole_user(last)
+                is_rounded = value(last).dtype is not value(gate).dtype and is_call(user, CONVERT)
+                return cls(gate, up, name, user if user and is_rounded else last)
+        return None
+
+
 def find_gate(last: Node) -> Match | None:
     """`last` is the multiplication by the gate."""
-    if not is_call(last, aten.mul.Tensor) or len((found := Expression([last])).leaves) != 2:
-        return None
-    linears = {leaf: linear for leaf in found.leaves if (linear := Linear.columns_of(leaf))}
-    if len({*linears.values()}) != 2 or len({linear.input for linear in linears.values()}) != 1:
-        return None
-    for leaves, name in product(permutations(linears), (*early_activations(), None)):
-        if found.computes(leaves, _gate(name)):
-            gate, up = linears[leaves[0]], linears[leaves[1]]
-            dtype = value(gate.product).dtype
-            if value(last).dtype is not dtype and is_call(user := sole_user(last), CONVERT):
-                found = Expression([user])  # type: ignore[list-item]
-            return _gate_match(found, gate, up, name)
-    return None
+    found = Gate.ending_at(last, _are_linears_of_one_input)
+    return found and _gate_match(found)
+
+
+def _are_linears_of_one_input(leaves: list[Node]) -> bool:
+    first, second = map(Linear.columns_of, leaves)
+    return bool(first and second and first != second and first.input == second.input)
 
 
 def find_gate_gradient(node: Node) -> Match | None:
@@ -62,10 +78,12 @@ def _gate_gradient(name: str | None) -> list[Formula] | None:
     return formulas_of(lambda gate, up, grad: values_of(GATE_GRADIENT, name, [grad], (gate, up)), 3)
 
 
-def _gate_match(found: Expression, gate: Linear, up: Linear, name: str | None) -> Match | None:
+def _gate_match(found: Gate) -> Match | None:
     """The sums are stored too if anything else reads them, as a backward pass does."""
-    arguments: dict[str, Any] = {"activation": name}
-    if (match := Match(GATE, (gate, up), found.results, arguments)).is_closed:
+    gate, up = Linear.columns_of(found.gate), Linear.columns_of(found.up)
+    assert gate and up
+    arguments: dict[str, Any] = {"activation": found.activation}
+    if (match := Match(GATE, (gate, up), (found.result,), arguments)).is_closed:
         return match
     sums = tuple(dict.fromkeys((gate.product, up.product)))
     starts = [0, 0] if sums[1:] else [0, gate.width]
@@ -74,7 +92,7 @@ def _gate_match(found: Expression, gate: Linear, up: Linear, name: str | None) -
         return None
     if len(sums) == 1:
         arguments["gate_half"] = int(gate.start > 0)
-    return Match(GATE_WITH_SUMS, (gate, up), (*found.results, *sums), arguments)
+    return Match(GATE_WITH_SUMS, (gate, up), (found.result, *sums), arguments)
 
 
 def _ends_of_steps_from(source: Node) -> list[Node]:

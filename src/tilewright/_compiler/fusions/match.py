@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -12,6 +12,31 @@ from tilewright._torch.symbolic import same
 from tilewright.ops._fused.fusions import Fusion
 
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+
+
+class Columns(NamedTuple):
+    """A run of a matrix's columns."""
+
+    product: Node
+    start: int
+    width: int
+
+    @classmethod
+    def of(cls, node: Node) -> "Columns | None":
+        arguments: Any = node.args
+        if is_call(node, operator.getitem) and is_call(arguments[0], *SPLITS):
+            source = arguments[0].args[0]
+        elif is_call(node, aten.slice.Tensor):
+            source = arguments[0]
+        else:
+            return None
+        product, part, whole = past_reshapes(source), value(node), value(source)
+        start, width = part.storage_offset() - whole.storage_offset(), part.shape[-1]
+        if value(product).dim() != 2 or not isinstance(start, int) or not isinstance(width, int):
+            return None
+        rows = (*part.shape[:-1], value(product).shape[1])
+        is_run = same((*whole.shape, part.stride(-1)), (*rows, 1))
+        return cls(product, start, width) if is_run else None
 
 
 @dataclass(frozen=True)
@@ -49,19 +74,10 @@ class Linear:
     @classmethod
     def columns_of(cls, node: Node) -> "Linear | None":
         """`node` is a product, or a run of its columns."""
-        arguments: Any = node.args
-        if is_call(node, operator.getitem) and is_call(arguments[0], *SPLITS):
-            source = arguments[0].args[0]
-        elif is_call(node, aten.slice.Tensor):
-            source = arguments[0]
-        else:
+        if (run := Columns.of(node)) is None:
             return cls.of(node)
-        linear, part, whole = cls.of(past_reshapes(source)), value(node), value(source)
-        start, width = part.storage_offset() - whole.storage_offset(), part.shape[-1]
-        if not linear or not isinstance(start, int) or not isinstance(width, int):
-            return None
-        is_run = same((*whole.shape, part.stride(-1)), (*part.shape[:-1], linear.width, 1))
-        return replace(linear, start=start, width=width) if is_run else None
+        linear = cls.of(run.product)
+        return linear and replace(linear, start=run.start, width=run.width)
 
     @property
     def input(self) -> Hashable:
@@ -82,14 +98,18 @@ class Match:
 
     @property
     def is_closed(self) -> bool:
-        """Whatever is made of the products reaches the rest of the graph only by the results."""
-        last, inside = max(self.results), [linear.product for linear in self.linears]
-        for node in inside:
-            if node not in self.results:
-                if any(user > last for user in node.users):
-                    return False
-                inside += [user for user in node.users if user not in inside]
-        return not any(node.is_impure() for node in inside)
+        return lead_only_to([linear.product for linear in self.linears], self.results)
+
+
+def lead_only_to(products: list[Node], results: tuple[Node, ...]) -> bool:
+    """Whether all that is made of the products reaches the rest of the graph by the results."""
+    last, inside = max(results), list(products)
+    for node in inside:
+        if node not in results:
+            if any(user > last for user in node.users):
+                return False
+            inside += [user for user in node.users if user not in inside]
+    return not any(node.is_impure() for node in inside)
 
 
 def past_reshapes(node: Node) -> Node:

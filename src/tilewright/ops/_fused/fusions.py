@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilewright._core.launch import Function
-from tilewright.ops._fused.kernels.steps import Gate, GateGradient, GateWithSlopes
+from tilewright.ops._fused.kernels.steps import GateGradient, GateWithSlopes
 from tilewright.ops._gemm.activation import activation_named
+from tilewright.ops._gemm.kernels.steps import IDENTITY, Gate
+
+IDENTITY_WITH_SLOPE = Function(f"{__package__}.kernels.gates:identity_with_slope")
 
 # It takes the activation, a function that multiplies by its slope, the sums and what was kept.
 TorchForm = Callable[..., tuple[Any, ...]]
@@ -40,13 +43,13 @@ class Fusion:
 
     def steps(self, activation: str | None, keeps_sums: bool) -> list[Any]:
         """List the steps that derive its values."""
-        found, identity = activation_named(activation), f"{__package__}.kernels.gates:identity"
+        found = activation_named(activation)
         if self.step is None:
             return []
         if not self.uses_slope:
-            return [self.step(found.kernel if found else Function(identity), keeps_sums)]
+            return [self.step(found.kernel if found else IDENTITY, keeps_sums)]
         slope = found and found.slope
-        return [self.step(slope.kernel if slope else Function(f"{identity}_with_slope"))]
+        return [self.step(slope.kernel if slope else IDENTITY_WITH_SLOPE)]
 
 
 # Each weight has an output of its own, as Q, K and V do.

@@ -14,7 +14,6 @@ from tilewright.ops._fused.kernels.steps import (
     AddPartsBias,
     HeadNorm,
     LoadTiles,
-    Pair,
     Rotate,
     RotateNeighbours,
     RowStatistics,
@@ -27,7 +26,7 @@ from tilewright.ops._fused.problem import BIASES, HEAD_NORMS, INPUTS, WEIGHTS, F
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import POINTER
 from tilewright.ops._gemm.kernels.arguments import ABSENT, Matrix, Tiling
-from tilewright.ops._gemm.kernels.steps import Cut, Epilogue
+from tilewright.ops._gemm.kernels.steps import Cut, Epilogue, Pair
 from tilewright.ops._gemm.plan import Planner, make_descriptor
 from tilewright.ops._gemm.problem import Operand
 

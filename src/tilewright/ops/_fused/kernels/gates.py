@@ -4,27 +4,12 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.steps import (
-    Gate,
     GateGradient,
     GateWithSlopes,
     LoadTiles,
-    Pair,
 )
 from tilewright.ops._gemm.kernels.steps import Chunk, Tile
 from tilewright.ops._gemm.kernels.tiles import load_addend
-
-
-@triton.jit
-def pair(step: Pair, held: tl.tensor, chunks: tl.tuple, tile: Tile) -> tl.tuple:
-    if len(chunks) == 1:
-        acc = chunks[0][0]
-        gate, up = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
-        return ((gate, up),)
-    else:
-        pairs = ()
-        for index in tl.static_range(len(chunks) // 2):
-            pairs += (chunks[index] + chunks[len(chunks) // 2 + index],)
-        return pairs
 
 
 @triton.jit
@@ -33,14 +18,6 @@ def load_tiles(
 ) -> tl.tuple:
     for index in tl.static_range(2):
         values += (load_addend(step.sources[index], tile, 0, chunk.rows, chunk.cols),)
-    return values
-
-
-@triton.jit
-def gate(step: Gate, held: tl.tensor, sums: tl.tuple, tile: Tile, chunk: Chunk) -> tl.tuple:
-    values = (step.activation(sums[0], chunk.dtype) * sums[1],)
-    if step.keeps_sums:
-        values += sums
     return values
 
 
@@ -59,11 +36,6 @@ def gate_gradient(
     gradient, gate, up = values
     opening, slope = step.with_slope(gate)
     return gradient * up * slope, gradient * opening
-
-
-@triton.jit
-def identity(x: tl.tensor, OUT_TYPE: tl.constexpr) -> tl.tensor:
-    return x
 
 
 @triton.jit

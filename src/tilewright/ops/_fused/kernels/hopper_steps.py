@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright._triton.gluon import as_matrix, tma_load, tma_store
-from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._fused.kernels.parts import has_tile, load_bias
 from tilewright.ops._fused.kernels.rotary import is_rotated
 from tilewright.ops._fused.kernels.steps import (
@@ -22,6 +21,7 @@ from tilewright.ops._gemm.kernels.arguments import Tiling
 from tilewright.ops._gemm.kernels.hopper_accumulators import indices
 from tilewright.ops._gemm.kernels.hopper_ring import allocate_barriers, allocate_tiles
 from tilewright.ops._gemm.kernels.hopper_steps import staged
+from tilewright.ops._gemm.kernels.norm import norm_factor
 from tilewright.ops._gemm.kernels.steps import Chunk, Tile
 from tilewright.ops._gemm.kernels.tiles import addresses
 

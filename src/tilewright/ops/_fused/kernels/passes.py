@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.arguments import Norm
-from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._gemm.kernels.arguments import Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish_values
+from tilewright.ops._gemm.kernels.norm import norm_factor
 from tilewright.ops._gemm.kernels.steps import Epilogue, Tile
 from tilewright.ops._gemm.kernels.tiles import addresses
 

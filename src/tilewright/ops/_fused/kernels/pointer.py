@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.arguments import Norm
-from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._fused.kernels.parts import has_tile, own_columns
 from tilewright.ops._gemm.kernels.arguments import Divisor, Exchange, Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish_values
+from tilewright.ops._gemm.kernels.norm import norm_factor
 from tilewright.ops._gemm.kernels.scaling import multiply_tiles
 from tilewright.ops._gemm.kernels.slices import add_up, find_slice, hand_in
 from tilewright.ops._gemm.kernels.steps import Epilogue, Tile

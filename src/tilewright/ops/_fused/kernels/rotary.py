@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS, Pairs, Part
-from tilewright.ops._fused.kernels.norm import norm_factor
 from tilewright.ops._fused.kernels.steps import Rotate
 from tilewright.ops._gemm.kernels.arguments import Matrix
+from tilewright.ops._gemm.kernels.norm import norm_factor
 from tilewright.ops._gemm.kernels.steps import Chunk, Tile
 from tilewright.ops._gemm.kernels.tiles import addresses
 

@@ -26,12 +26,6 @@ class StartFromPartsBias(NamedTuple):
     initialise: Any = _hook("hopper_steps:start_from_bias")
 
 
-class Pair(NamedTuple):
-    """Takes a tile whose halves are two weights' sums, and gives each chunk both as its values."""
-
-    on_tile: Any = _hook("gates:pair")
-
-
 class LoadTiles(NamedTuple):
     """Appends the same places of two other matrices to the values."""
 
@@ -49,16 +43,8 @@ class TmaLoadTiles(NamedTuple):
     on_chunk: Any = _hook("hopper_steps:receive")
 
 
-class Gate(NamedTuple):
-    """Takes the gate's sums and the up projection's to `activation(gate) * up`."""
-
-    activation: Any
-    keeps_sums: bool  # as two more values
-    on_chunk: Any = _hook("gates:gate")
-
-
 class GateWithSlopes(NamedTuple):
-    """Gives the same, and its derivatives by the two sums."""
+    """Gives what `Gate` does, and its derivatives by the two sums."""
 
     with_slope: Any
     on_chunk: Any = _hook("gates:gate_with_slopes")

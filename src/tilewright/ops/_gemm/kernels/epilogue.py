@@ -8,7 +8,9 @@ from tilewright.ops._gemm.kernels.steps import (
     Activate,
     Chunk,
     Epilogue,
+    Gate,
     LinearCombination,
+    Pair,
     Scale,
     Tile,
 )
@@ -81,20 +83,27 @@ def run_on_chunk(
 def linear_combination(
     step: LinearCombination, held: tl.tensor, values: tl.tuple, tile: Tile, chunk: Chunk
 ) -> tl.tuple:
-    acc = values[0]
-    if step.alpha is not None:
-        acc *= step.alpha
-    if step.addend.ptr is not None:
-        addend = load_addend(step.addend, tile, tile.batch, chunk.rows, chunk.cols)
-        if step.beta is not None:
-            addend *= step.beta
-        acc += addend
-    return (acc,)
+    results = ()
+    for index in tl.static_range(len(values)):
+        acc = values[index]
+        if step.alpha is not None:
+            acc *= step.alpha
+        if step.addend.ptr is not None:
+            addend = load_addend(step.addend, tile, tile.batch + index, chunk.rows, chunk.cols)
+            if step.beta is not None:
+                addend *= step.beta
+            acc += addend
+        results += (acc,)
+    return results
 
 
 @triton.jit
 def scale(step: Scale, held: tl.tensor, values: tl.tuple, tile: Tile, chunk: Chunk) -> tl.tuple:
-    return (values[0] * load_addend(step.factor, tile, tile.batch, chunk.rows, chunk.cols),)
+    results = ()
+    for index in tl.static_range(len(values)):
+        factor = load_addend(step.factor, tile, tile.batch + index, chunk.rows, chunk.cols)
+        results += (values[index] * factor,)
+    return results
 
 
 @triton.jit
@@ -102,3 +111,29 @@ def activate(
     step: Activate, held: tl.tensor, values: tl.tuple, tile: Tile, chunk: Chunk
 ) -> tl.tuple:
     return (step.function(values[0], chunk.dtype),)
+
+
+@triton.jit
+def pair(step: Pair, held: tl.tensor, chunks: tl.tuple, tile: Tile) -> tl.tuple:
+    if len(chunks) == 1:
+        acc = chunks[0][0]
+        gate, up = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+        return ((gate, up),)
+    else:
+        pairs = ()
+        for index in tl.static_range(len(chunks) // 2):
+            pairs += (chunks[index] + chunks[len(chunks) // 2 + index],)
+        return pairs
+
+
+@triton.jit
+def gate(step: Gate, held: tl.tensor, sums: tl.tuple, tile: Tile, chunk: Chunk) -> tl.tuple:
+    values = (step.activation(sums[0], chunk.dtype) * sums[1],)
+    if step.keeps_sums:
+        values += sums
+    return values
+
+
+@triton.jit
+def identity(x: tl.tensor, OUT_TYPE: tl.constexpr) -> tl.tensor:
+    return x

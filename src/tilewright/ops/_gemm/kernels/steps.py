@@ -12,6 +12,7 @@ kernel calls, each with the step as its first argument. It has only those that i
     close(step)                                 once: waits for what is still under way
 
 `values` is a tuple of fp32 or int32 tensors over the same places, which starts as the sums alone.
+Where it holds several sums, `LinearCombination` and `Scale` have a batch entry for each.
 `chunks` has such a tuple for each run of columns. Every `on_tile` runs before any `on_chunk`.
 
 Only the Hopper kernel calls the first three hooks and the last, and only it has steps that store.
@@ -75,6 +76,7 @@ def _hopper(name: str) -> Function:
     return Function(f"{__package__}.hopper_steps:{name}")
 
 
+IDENTITY = _portable("identity")  # the activation of a gate that has none
 # The hooks of any step that stores by TMA to its `outs`.
 ALLOCATE_STAGING, WAIT_FOR_STORES = _hopper("allocate_staging"), _hopper("wait_for_stores")
 
@@ -98,6 +100,20 @@ class Scale(NamedTuple):
 class Activate(NamedTuple):
     function: Any  # one of `activations.py`
     on_chunk: Any = _portable("activate")
+
+
+class Pair(NamedTuple):
+    """Takes a tile whose halves are two weights' sums, and gives each chunk both as its values."""
+
+    on_tile: Any = _portable("pair")
+
+
+class Gate(NamedTuple):
+    """Takes the gate's sums and the up projection's to `activation(gate) * up`."""
+
+    activation: Any
+    keeps_sums: bool  # as two more values
+    on_chunk: Any = _portable("gate")
 
 
 class StartFromBias(NamedTuple):
