@@ -45,8 +45,11 @@ class Forced:
             if values[place] is None:
                 out = program.allocator(shape, dtype, WHERE, strides)()
                 values[place] = out.fill_(math.nan if out.is_floating_point() else -12345)
-        program.load(self.plan(config), DEVICE, WHERE)(values)
+        self.launch(self.plan(config), values)
         return [values[place] for place in places] if call.returns_list else values[places[0]]
+
+    def launch(self, plan, values):
+        program.load(plan, DEVICE, WHERE)(values)
 
 
 def check_configs(cases, every=False):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from every_config import Forced, check_configs, within
 from helpers import ACTIVATIONS, DEVICE, WHERE, randn
+from hopper_simulator import check_sample, simulated
 
 from tilewright._core.device import DEVICES
 from tilewright._gpu.program import wait_for_binaries
@@ -138,6 +139,13 @@ def cases(m, n, k):
 
 def test_the_leader_of_each_family():
     check_configs([(forced(given), checker(given)) for given in cases(37, 32, 136)])
+
+
+def test_the_hopper_kernels_rotary_embeddings_and_gates():
+    for given in cases(70, 128, 136):
+        given = {name: t.half() if torch.is_tensor(t) else t for name, t in given.items()}
+        if given["kind"] in ("rotary", "gate_with_sums") and given["norm"] is None:
+            assert check_sample(simulated(FusedCall.of("_fused", given)), checker(given), each=1)
 
 
 def test_ragged_sizes_and_weights_that_lie_differently():
