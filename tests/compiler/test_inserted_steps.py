@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from tilewright import ops
 
 FP32 = torch.float32
+BOUNDS = {torch.half: 1e-2, torch.bfloat16: 4e-2}
 STEPS_A_KIND = int(os.environ.get("INSERTED_STEPS", 1))
 pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_compiler")]
 
@@ -81,6 +82,16 @@ def adjoining(x, b, scale):
     return [ops.mixed_mm(x, b[:, cut], scale[:, cut]) for cut in (slice(16), slice(16, 48))]
 
 
+def quantised_gate(x, b, scale):
+    gate, up = (ops.mixed_mm(x, b[:, cut], scale[:, cut]) for cut in (slice(16), slice(16, 32)))
+    return f.silu(gate) * up
+
+
+def quantised_norm(x, residual, gain, b, scale):
+    total = residual + ops.mixed_mm(x, b, scale)
+    return ops.mixed_mm(rms(total, gain), b, scale), total
+
+
 def residuals(x, y, weight, angles):
     return rms(total := x + y, weight) * angles.cos()[None], total + x
 
@@ -118,6 +129,20 @@ REWRITES = {
         adjoining,
         lambda: [randn(3, 256, scale=0.2), integers(256, 48), randn(2, 48, scale=0.02)],
         "clone",
+    ),
+    "quantised gate": (
+        quantised_gate,
+        lambda: [randn(3, 64, scale=0.2), integers(64, 32), randn(2, 32, scale=0.05)],
+        "is_gated = True",
+    ),
+    "quantised norm": (
+        quantised_norm,
+        lambda: [
+            *(t.bfloat16() for t in floats((3, 32), (3, 32), (32,))),
+            integers(32, 32),
+            randn(32, scale=0.03),
+        ],
+        "squares = getitem",
     ),
     "convolution": (
         normed_block,
@@ -304,7 +329,7 @@ def outcome(function, args):
 def assert_like_eager(function, args, expected, description):
     torch.compiler.reset()
     ours, graphs = compiled(lambda *args: function(*args), dynamic=False)
-    bound = 1e-2 if any(arg.dtype is torch.half for arg in args) else 1e-3
+    bound = max(BOUNDS.get(arg.dtype, 1e-3) for arg in args)
     found = outcome(ours, args)
     torch.testing.assert_close(
         found, expected, rtol=bound, atol=bound, equal_nan=True, msg=lambda m: f"{description}: {m}"

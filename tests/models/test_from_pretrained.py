@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 import torch
+from backend_passes import compiled
 from checkpoints import (
     FOLDER,
     NAMES,
@@ -65,6 +66,22 @@ def test_layers_that_share_an_input_become_one_launch(ours, name, new_compiler):
     assert [task.problem.n for task in tasks if task.op == "mixed"] == [128, 64, 256, 64]
     attention = copy.deepcopy(model).to("meta").model.layers[0].self_attn
     assert len({id(layer.joined.values) for layer in (attention.q_proj, attention.v_proj)}) == 1
+
+
+def test_a_decoding_step_has_its_gate_and_its_norm_folded_in(new_compiler):
+    """The store that it leaves must serve the same graph."""
+    model = tilewright.from_pretrained(FOLDER / "awq", dtype=torch.bfloat16).to(WHERE)
+    ids = torch.tensor([[5], [9]], device=WHERE)
+    with torch.no_grad(), tilewright.settings(backends="triton", effort="quick"):
+        with tilewright.settings(mode="predict"):
+            expected = model(input_ids=ids, use_cache=False).logits
+        for mode in ("tune", "frozen"):
+            torch.compiler.reset()
+            ours, graphs = compiled(model)
+            with tilewright.settings(mode=mode):
+                logits = ours(input_ids=ids, use_cache=False).logits
+            assert "is_gated = True" in graphs[0] and "squares = getitem" in graphs[0]
+            assert (logits - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["awq", "w8a8-int8-experts"])

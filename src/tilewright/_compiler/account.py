@@ -22,7 +22,10 @@ from tilewright._gpu.probe import probe
 from tilewright._torch.wrapper_code import NOTES
 
 WHY_LEFT = "tilewright_why_left"  # in the meta of a product that no op has replaced
-FOLDED = ("norm", "bias", "activation", "residual")  # as the operators name them
+# By the operators' names for them.
+FOLDED = {"norm": "norm", "squares": "norm", "bias": "bias", "is_gated": "gate"}
+FOLDED |= {"activation": "", "residual": "residual"}
+NAMES = {"_mixed": "mixed_mm"}  # for the private operators
 LINEAR = ("mm", "linear", "addmm", "_fused")
 MAX_STEPS = 12  # between a product and the step that nearly folded into it
 
@@ -56,8 +59,8 @@ def _op_of(node: Node) -> str:
 
 def _describe(call: Node) -> str:
     given, op = arguments_of(call), _op_of(call)
-    name = f"fused products ({given['kind']})" if op == "_fused" else op
-    folded = [given[step] if step == "activation" else step for step in FOLDED if given.get(step)]
+    name = f"fused products ({given['kind']})" if op == "_fused" else NAMES.get(op, op)
+    folded = [word or given[step] for step, word in FOLDED.items() if given.get(step)]
     return f"{name}, with {', '.join(folded)} folded in" if folded else name
 
 

@@ -33,8 +33,8 @@ BY_COLUMN = ("b", "scale", "zero")
 REPEATED = (*VIEWS, CONVERT, aten.index.Tensor, aten.index_select.default)
 
 
-def join_adjoining(graph: Graph) -> Iterator[Task[Any]]:
-    """It yields what will be tuned."""
+def join_adjoining(graph: Graph, may_miss: bool = False) -> Iterator[Task[Any]]:
+    """Join them, and yield what will be tuned."""
     groups: dict[Hashable, list[tuple[int, Node]]] = {}
     for node in graph.find_nodes(op="call_function", target=operator_for(OP).default):
         if found := _whole_and_start(node):
@@ -43,7 +43,7 @@ def join_adjoining(graph: Graph) -> Iterator[Task[Any]]:
         starts, calls = zip(*sorted(group, key=operator.itemgetter(0)), strict=True)
         edges = [0, *accumulate(value(call).shape[-1] for call in calls)]
         width = value(calls[0].args[1].args[0]).shape[1]
-        if calls[1:] and edges == [*starts, width] and (task := _replace(calls, edges)):
+        if calls[1:] and edges == [*starts, width] and (task := _replace(calls, edges, may_miss)):
             yield task
 
 
@@ -69,7 +69,7 @@ def _meaning(given: Any) -> Hashable:
     return tuple(map(_meaning, given)) if isinstance(given, list | tuple) else given
 
 
-def _replace(calls: tuple[Node, ...], edges: list[int]) -> Task[Any] | None:
+def _replace(calls: tuple[Node, ...], edges: list[int], may_miss: bool) -> Task[Any] | None:
     """The result is None if the graph is as it was."""
     arguments, device = arguments_of(min(calls)), probe(value(calls[0]).device)
     biases = [arguments_of(call)["bias"] for call in calls]
@@ -83,7 +83,7 @@ def _replace(calls: tuple[Node, ...], edges: list[int]) -> Task[Any] | None:
         task, varying = task_for(OP, arguments, device)
     except ArgumentError:
         task = None
-    if task is None or outlook_of(task, varying) is Outlook.NOTHING:
+    if task is None or (not may_miss and outlook_of(task, varying) is Outlook.NOTHING):
         build.take_back()
         return None
     tensors = [arguments.pop(name) for name in ("a", "b", "scale")]

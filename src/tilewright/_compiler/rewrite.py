@@ -8,13 +8,13 @@ from torch.fx import Graph, Node
 
 from tilewright._compiler import products
 from tilewright._compiler.account import WHY_LEFT, leave_notes
-from tilewright._compiler.adjoining import join_adjoining
 from tilewright._compiler.convolutions import convolution
 from tilewright._compiler.counters import step_counters_together
 from tilewright._compiler.elementwise import becomes_elementwise
 from tilewright._compiler.embedding import sum_by_token
 from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
+from tilewright._compiler.fusions.quantised import fuse_quantised
 from tilewright._compiler.group_norm import reduce_by_channel
 from tilewright._compiler.nodes import (
     RESHAPES,
@@ -59,7 +59,7 @@ SIMPLIFICATIONS = (
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
     # What is fused depends on the rows and on the store, and changes where a result is rounded.
-    fusing = () if settings.current().batch_invariant else (join_adjoining, fuse)
+    fusing = () if settings.current().batch_invariant else (fuse_quantised, fuse)
     for replace in (*fusing, replace_products):
         with undone_on_error(replace.__name__, graph):
             _start_all(replace(graph))

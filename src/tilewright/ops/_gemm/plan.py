@@ -210,8 +210,11 @@ class Planner:
 
     def _epilogue(self) -> Epilogue:
         """List the steps for a kernel that stores by itself."""
-        scales = [Scale(factor) for factor in self._factors() if factor.ptr]
-        return Epilogue.of(scales + self._elementwise_steps(self._bias()), self.problem.out.dtype)
+        steps = self._scaling_steps() + self._elementwise_steps(self._bias())
+        return Epilogue.of(steps, self.problem.out.dtype)
+
+    def _scaling_steps(self) -> list[Any]:
+        return [Scale(factor) for factor in self._factors() if factor.ptr]
 
     def _hopper_epilogue(self, tiling: Tiling) -> Epilogue:
         bias, steps = self._bias(), self._factor_steps()

@@ -12,7 +12,7 @@ from tilewright._core.search import buckets
 from tilewright._core.trial import Candidate
 from tilewright.ops._gemm.activation import activation_named
 
-AXES = {"a": "bmk", "b": "bkn", "scale_a": ".m."} | dict.fromkeys(
+AXES = {"a": "bmk", "b": "bkn", "scale_a": ".m.", "squares": ".m."} | dict.fromkeys(
     ("out", "bias", "residual"), "bmn"
 )
 

@@ -24,9 +24,13 @@ class MixedConfig(Config):
         """This many weights along K share a scale, wherever a step starts."""
         return np.gcd(self.block_k, problem.source.group)
 
+    def weight_rows(self, problem: Any) -> Column:
+        """Count a warpgroup's rows of one weight. For a gate, it has as many of a second."""
+        return self.group_rows // (1 + problem.source.is_gated)
+
     def zero_rows(self, problem: Any) -> Column:
         """A warpgroup's tile of zero points has a step's groups, and at least TMA's 128 bytes."""
-        row_bytes = self.group_rows * problem.source.zero.item_bytes
+        row_bytes = self.weight_rows(problem) * problem.source.zero.item_bytes
         return most(self.block_k // self.span(problem), 128 // row_bytes)
 
     def stage_bytes(self, problem: Any) -> Column:

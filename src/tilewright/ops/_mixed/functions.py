@@ -1,5 +1,7 @@
 """These are the public functions for quantised weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,10 @@ from tilewright._torch.machinery import is_watched
 from tilewright.ops._framework.dispatch import define, run
 from tilewright.ops._framework.operators import Arguments, are_traceable, define_operator
 from tilewright.ops._mixed import packing
-from tilewright.ops._mixed.call import MixedCall
+from tilewright.ops._mixed.call import FusedMixedCall, MixedCall
+from tilewright.ops._mixed.vendor import Folded
+
+FUSED = "_mixed"
 
 
 def mixed_mm(
@@ -49,10 +54,18 @@ def pack_int4(b: Tensor) -> Tensor:
     return packing.pack(b)
 
 
+def _mixed(a: Tensor, b: Tensor, scale: Tensor | None = None, **others: Any) -> list[Tensor]:
+    """Run `mixed_mm` with a gate, a residual or parts of norms folded in, for the backend."""
+    call = FusedMixedCall.of(FUSED, Folded()._asdict() | others | {"a": a, "b": b, "scale": scale})
+    results = run(FusedMixedCall, FUSED, (*call.options.values(),), *call.values)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
 def _empty_packing(arguments: Arguments) -> Tensor:
     b: Tensor = arguments["b"]
     return b.new_empty((packing.packed_rows(b.shape[0]), b.shape[1]), dtype=packing.PACKED)
 
 
 define(MixedCall, mixed_mm)
+define(FusedMixedCall, _mixed)
 define_operator("pack_int4(Tensor b) -> Tensor", pack_int4, _empty_packing)

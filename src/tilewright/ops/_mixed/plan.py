@@ -4,37 +4,55 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright._core.device import Device
-from tilewright.ops._gemm.kernels.arguments import ABSENT, Matrix, Tiled, Tiling
-from tilewright.ops._gemm.kernels.steps import Cut, PointerStore, RowVector
-from tilewright.ops._gemm.plan import OUT, RESIDUAL, A, B, Planner, make_descriptor
+from tilewright._core.launch import Float, Int
+from tilewright.ops._gemm.activation import activation_named
+from tilewright.ops._gemm.kernels.arguments import ABSENT, Matrix, Sizes, Tiled, Tiling
+from tilewright.ops._gemm.kernels.steps import (
+    IDENTITY,
+    Cut,
+    Epilogue,
+    Gate,
+    LinearCombination,
+    Pair,
+    PointerStore,
+    RowVector,
+)
+from tilewright.ops._gemm.plan import BIAS, A, B, Planner, make_descriptor
 from tilewright.ops._gemm.problem import Operand
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.kernels.arguments import (
     INTERLEAVED_ROW,
     PLANES,
+    FinishNorm,
+    FinishNormEarly,
     GroupScales,
     InterleaveRows,
+    PrepareNorm,
     Weights,
 )
 from tilewright.ops._mixed.problem import Mixed, Swapped
 
-SCALE, ZERO = OUT + 1, RESIDUAL  # which no such product has
+SLOTS = ("a", "b", "bias", "zero", "out", "scale")
+# Those that only a fused call has. The norm's epsilon follows them.
+FUSED_SLOTS = (*SLOTS, "residual", "squares", "next_norm", "weighted", "next_squares")
+ZERO, SCALE = SLOTS.index("zero"), SLOTS.index("scale")
+RESIDUAL, SQUARES, NEXT_NORM, WEIGHTED, NEXT_SQUARES, EPS = range(len(SLOTS), len(FUSED_SLOTS) + 1)
 
 
 class MixedPlanner(Planner):
     problem: Swapped
     config: MixedConfig
     kernels = f"{__package__}.kernels" + ".{0}:mixed_{0}"
-    first_scratch = SCALE + 1
     input_slots = (B, A)
 
     def __init__(self, problem: Mixed, config: MixedConfig, device: Device) -> None:
+        self.first_scratch = EPS + 1 if problem.is_fused else len(SLOTS)
         super().__init__(problem.swapped, config, device)
 
     def pointer_args(self) -> dict[str, Any]:
         source = self.problem.source
         return {
-            "weights": Weights(self._matrix(B, source.b.transposed), source.bits),
+            "weights": self._weights(self._matrix(B, source.b.transposed)),
             "inputs": self._matrix(A, self.problem.b),
             "groups": self._groups(source.scale and self._matrix(SCALE, source.scale.transposed)),
             "zeros": self._zeros(),
@@ -49,16 +67,16 @@ class MixedPlanner(Planner):
 
     def hopper_args(self) -> dict[str, Any]:
         source, config = self.problem.source, self.config
-        tiling = self._tiling()._replace(vector=source.out.vector, column_major=True)
+        tiling = self._tiling()
         scale_tiles = zero_tiles = None
         if source.scale and source.group:
             rows = config.block_k // int(config.span(self.problem))
-            scale_tiles = make_descriptor(SCALE, source.scale, rows, config.group_rows)
+            scale_tiles = make_descriptor(SCALE, source.scale, rows, tiling.rows)
         if source.zero:
             rows = int(config.zero_rows(self.problem))
-            zero_tiles = make_descriptor(ZERO, source.zero, rows, config.group_rows)
+            zero_tiles = make_descriptor(ZERO, source.zero, rows, tiling.rows)
         return {
-            "weights": Weights(self._words(), source.bits),
+            "weights": self._weights(self._words()),
             "inputs": self._tiled(*self.b, config.block_n),
             "groups": self._groups(scale_tiles),
             "zeros": zero_tiles,
@@ -69,9 +87,26 @@ class MixedPlanner(Planner):
             "tiling": tiling,
         }
 
+    def _tiling(self) -> Tiling:
+        source, tiling = self.problem.source, super()._tiling()
+        tiling = tiling._replace(vector=source.out.vector, column_major=True)
+        if not source.is_gated:
+            return tiling
+        # A config's rows are those of both weights, whose sums lie side by side.
+        tiling = tiling._replace(block_m=tiling.block_m // 2, rows=tiling.rows // 2)
+        return tiling._replace(block_n=2 * tiling.block_n, widths=2 * tiling.widths)
+
+    def _sizes(self) -> Sizes:
+        outputs = self.problem.source.out.shape[2]
+        return super()._sizes()._replace(m=Int(outputs, self._multiple(outputs)))
+
+    def _weights(self, source: Matrix | Tiled) -> Weights:
+        mixed = self.problem.source
+        return Weights(source, self._sizes().m if mixed.is_gated else None, mixed.bits)
+
     def _words(self) -> Tiled:
         """TMA reads the weights as 16-bit words."""
-        b, rows, depth = self.problem.source.b, self.config.group_rows, self.config.block_k
+        b, rows, depth = self.problem.source.b, self._tiling().rows, self.config.block_k
         if self.problem.source.bits == 4:
             return Tiled(make_descriptor(B, b, depth // PLANES, rows), False, False)
         if b.transposed.has_aligned_rows:
@@ -94,16 +129,56 @@ class MixedPlanner(Planner):
         source = self.problem.source
         if source.scale is None or source.group:
             return ABSENT, ABSENT
-        return self._addend(SCALE, source.scale.transposed), ABSENT
+        return self._by_half(SCALE, source.scale.transposed), ABSENT
+
+    def _bias(self) -> Matrix:
+        return self._by_half(BIAS, self.problem.bias)
+
+    def _by_half(self, slot: int, vector: Operand | None) -> Matrix:
+        """See a vector of a gate's two weights as a batch of two."""
+        matrix, source = self._addend(slot, vector), self.problem.source
+        if not (source.is_gated and vector and vector.strides[1]):
+            return matrix
+        return matrix._replace(batch=self._stride(vector.strides[1] * source.n // 2))
+
+    def _epilogue(self) -> Epilogue:
+        steps = self._scaling_steps() + self._norm_steps(FinishNorm)
+        return Epilogue.of(steps + self._elementwise_steps(self._bias()), self.problem.out.dtype)
 
     def _factor_steps(self) -> list[Any]:
-        return [step._replace(row_of=self._row_of()) for step in super()._factor_steps()]
+        early = [] if self.problem.source.is_gated else super()._factor_steps()
+        steps = [step._replace(row_of=self._row_of()) for step in early]
+        return steps + self._norm_steps(FinishNormEarly)
 
-    def _early_bias(self, bias: Matrix) -> RowVector:
+    def _norm_steps(self, kind: Any) -> list[Any]:
+        squares = self.problem.source.squares
+        if squares is None:
+            return []
+        return [kind(self._matrix(SQUARES, squares.transposed), Float(EPS), self.problem.k)]
+
+    def _early_bias(self, bias: Matrix) -> RowVector | None:
+        if self.problem.source.is_gated:
+            return None
         return RowVector(bias, adds=True, row_of=self._row_of())
 
     def _cutting_steps(self) -> list[Any]:
-        return [Cut(), InterleaveRows()] if self._row_of() else [Cut()]
+        steps = [Cut(), InterleaveRows()] if self._row_of() else [Cut()]
+        return [*steps, Pair(), *self._scaling_steps()] if self.problem.source.is_gated else steps
+
+    def _elementwise_steps(self, addend: Matrix) -> list[Any]:
+        source = self.problem.source
+        steps: list[Any] = [LinearCombination(addend)] if addend.ptr else []
+        if source.is_gated:
+            found = activation_named(source.activation)
+            steps.append(Gate(found.kernel if found else IDENTITY, keeps_sums=False))
+        if source.residual:
+            steps.append(LinearCombination(self._addend(RESIDUAL, self.problem.residual)))
+        if source.next_norm:
+            weighted, squares = (out.transposed for out in source.norm_outputs)
+            outs = self._matrix(WEIGHTED, weighted), self._matrix(NEXT_SQUARES, squares)
+            weight = self._addend(NEXT_NORM, source.next_norm.transposed)
+            steps.append(PrepareNorm(weight, *outs, source.norm_adds_one))
+        return steps
 
     def _store(self, tiling: Tiling) -> PointerStore:
         return PointerStore(self._out())

@@ -1,20 +1,46 @@
 """A `Mixed` is a product with quantised weights as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from tilewright._core.columns import cdiv
 from tilewright.ops._gemm.problem import Matmul, Operand
+from tilewright.ops._mixed.kernels.arguments import SQUARES_RUN
 
 
 @dataclass(frozen=True)
 class Mixed(Matmul):
-    """It computes `out = a @ ((b - zero) * scale) + bias`, where `b` is as it is stored."""
+    """It computes `out = a @ ((b - zero) * scale) + bias`, where `b` is as it is stored.
+
+    The backend may fold in more. A norm ahead scales the product's rows, a gate then joins the
+    halves of its columns, the residual is added, and the result is prepared for the next norm.
+    """
 
     scale: Operand | None = None  # [1, groups, N or 1]
     group_size: int | None = None  # if the last is short
     zero: Operand | None = None  # of the shape of `scale`
+    is_gated: bool = False  # `out` is `activation(first half) * second half`
+    squares: Operand | None = None  # [1, M, runs of K], which the product before has summed
+    next_norm: Operand | None = None  # [1, 1, N], that norm's weight
+    norm_adds_one: bool = False  # to that weight
 
     always_keyed = ("scale",)
+
+    @cached_property
+    def n(self) -> int:
+        """Count the weights' columns."""
+        return self.b.shape[2]
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.is_gated or self.squares or self.residual or self.next_norm)
+
+    @property
+    def norm_outputs(self) -> tuple[Operand, Operand]:
+        """Give what the next norm needs: the weighted result, and partial sums of squares."""
+        _, m, n = self.out.shape
+        return self.out, Operand.dense("fp32", (1, m, cdiv(n, SQUARES_RUN)))
 
     @property
     def bits(self) -> int:
@@ -36,8 +62,9 @@ class Mixed(Matmul):
         return Swapped(
             Operand.dense(self.a.dtype, (1, self.n, self.k)),
             self.a.transposed,
-            self.out.transposed,
+            replace(self.out, shape=(1, self.m, self.n)).transposed,
             self.bias and self.bias.transposed,
+            self.residual and self.residual.transposed,
             wide_index=self.needs_wide_index,
             source=self,
         )
@@ -46,7 +73,10 @@ class Mixed(Matmul):
         weights = "fp8" if self.is_fp8 else f"int{self.bits}"
         weights += f" in groups of {self.group}" * (self.group is not None)
         weights += " with zero points" * (self.zero is not None)
-        name = "mixed_mm" + "+bias" * (self.bias is not None)
+        steps: list[Any] = [self.squares and "norm", "mixed_mm", self.bias and "bias"]
+        steps += [self.is_gated and "gate", self.activation, self.residual and "residual"]
+        steps.append(self.next_norm and "next norm")
+        name = "+".join(filter(None, steps))
         return f"{name} {self.m}x{self.n}x{self.k} {self.a.dtype} by {weights}"
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from tilewright._core.columns import Column, least
 from tilewright._core.device import Device
+from tilewright._core.problem import VECTOR_BYTES
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.families import COOPERATIVE, POINTER, Hopper
-from tilewright.ops._gemm.outline import most_warps, shrunk
+from tilewright.ops._gemm.outline import MIN_TILE, most_warps, shrunk
 from tilewright.ops._mixed.config import MixedConfig
 from tilewright.ops._mixed.kernels.arguments import RUN
 from tilewright.ops._mixed.problem import Mixed, Swapped
@@ -63,6 +64,8 @@ def _tma_reads_weights(problem: Mixed) -> bool:
     b, scale = problem.b, problem.scale
     if scale and problem.group and not scale.has_aligned_rows:
         return False
+    if problem.is_gated and problem.n // 2 % VECTOR_BYTES:  # the second half starts unaligned
+        return False
     if problem.bits == 4:
         return b.has_aligned_rows
     if b.transposed.has_aligned_rows:
@@ -71,7 +74,8 @@ def _tma_reads_weights(problem: Mixed) -> bool:
 
 
 def _pointer(swapped: Swapped, device: Device, wide: bool) -> Table[Any]:
-    heights = shrunk((32, 64, 128) if wide else (64, 128), swapped.m)
+    smallest = MIN_TILE * (1 + swapped.source.is_gated)
+    heights = shrunk((32, 64, 128) if wide else (64, 128), swapped.m, smallest)
     widths = shrunk((32, 64, 128) if wide else (64, 128), swapped.n)
     tiles = (
         MixedConfig(POINTER, height, width, depth, 8 if height * width > 8192 else 4, stages)
@@ -99,12 +103,14 @@ def _hopper(swapped: Swapped, device: Device) -> Table[Any]:
 
 def _hopper_tiles(swapped: Swapped) -> Iterator[MixedConfig]:
     widths = shrunk((64, 128, 256), swapped.n, smallest=8)
-    for (groups, limit), rows, width in product(REGISTERS.items(), (64, 128), widths):
-        if rows * (width + RUN) // 128 > limit or rows * (groups - 1) >= swapped.m:
+    halves = 1 + swapped.source.is_gated  # which are widened one after the other
+    heights = (128,) if swapped.source.is_gated else (64, 128)
+    for (groups, limit), rows, width in product(REGISTERS.items(), heights, widths):
+        if rows * (width + RUN // halves) // 128 > limit or rows * (groups - 1) >= swapped.m:
             continue
         # A step has at least two runs, so that one can be widened while the other is in use.
         for depth in shrunk((128, 256, 512) if width <= 64 else (128,), swapped.k, 2 * RUN):
             config = MixedConfig(COOPERATIVE, groups * rows, width, depth, 4 * groups, 2)
             is_ample = config.weight_bytes(swapped) >= 8192 or width > 64 or 2 * depth > swapped.k
-            if (rows == 64 or groups == 2) and (is_ample or depth == 2 * RUN):
+            if (rows == 64 * halves or groups == 2) and (is_ample or depth == 2 * RUN):
                 yield config

@@ -110,12 +110,12 @@ def multiply(
             b_tile = as_matrix(_b_tile(ring.b[piece], stage, tiling), bs[piece].k_major)
             issued += (hopper.warpgroup_mma(a_tile, b_tile, accs[piece], is_async=True),)
         # This step stays in flight; the one before it is done, so its stage can be refilled.
-        accs = _wait(issued, len(bs))
+        accs = wait_for_sums(issued, len(bs))
         _release(ring.empty.index(previous), step > 0, tiling)
         previous = stage
         stage, phase = advance(stage, phase, tiling.stages)
     pass_turn(GROUP, ring, tiling)
-    accs = _wait(accs, 0)
+    accs = wait_for_sums(accs, 0)
     _release(ring.empty.index(previous), True, tiling)
     return accs
 
@@ -149,7 +149,7 @@ def _release(empty: gl.shared_memory_descriptor, pred: gl.tensor, tiling: Tiling
 
 
 @gluon.jit
-def _wait(accs: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
+def wait_for_sums(accs: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
     if len(accs) == 1:
         return (hopper.warpgroup_mma_wait(IN_FLIGHT, deps=accs),)
     else:
