@@ -1,9 +1,9 @@
 """Checks a pretrained language model's logits through the backend's fused graph, against fp32,
-and its answer to a question through `tilewright.decode`.
+its answer to a question through `tilewright.decode`, and Whisper's logits through our convolutions.
 
-    check_pretrained.py [MODEL]
+    check_pretrained.py [LANGUAGE_MODEL]
 
-It downloads the model. With no GPU, set TRITON_INTERPRET=1, and expect a quarter of an hour.
+It downloads the models. With no GPU, set TRITON_INTERPRET=1, and expect a quarter of an hour.
 """
 
 import re
@@ -12,11 +12,17 @@ from collections import Counter
 
 import torch
 from torch._inductor.utils import run_and_get_code
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModelForCausalLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoTokenizer,
+)
 
 import tilewright
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPEECH_MODEL = "openai/whisper-tiny"
 SENTENCE = "A kernel that is fast and wrong is of no use, so every candidate is checked first. "
 QUESTION = "What is a GPU?"
 # Few tokens get their norms folded in, and many their rotary embedding.
@@ -65,11 +71,33 @@ def check_answer(name=MODEL):
         sys.exit("decode did not run, or its answer is not the plain model's")
 
 
+@torch.no_grad()
+def check_speech():
+    """Run a rising tone in fp32, with only the convolutions converted."""
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
+    model = AutoModelForSpeechSeq2Seq.from_pretrained(SPEECH_MODEL, dtype=torch.float32).to(where)
+    seconds = torch.arange(30 * 16_000) / 16_000
+    inputs = AutoFeatureExtractor.from_pretrained(SPEECH_MODEL)(
+        torch.sin(700 * seconds**2).numpy(), sampling_rate=16_000, return_tensors="pt"
+    ).to(where)
+    inputs["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id]]).to(where)
+    truth, encoder = model(**inputs).logits, model.model.encoder
+    tilewright.convert(torch.nn.ModuleList([encoder.conv1, encoder.conv2]))
+    with tilewright.settings(mode="predict", backends="triton"):
+        ours = model(**inputs).logits
+    error = median_error(ours, truth)
+    print(f"Whisper: our logits differ from eager's by {error:.1e} of their norm", flush=True)
+    if type(encoder.conv2) is torch.nn.Conv1d or not error < 1e-4:
+        sys.exit("the convolutions were not converted, or their result is not eager's")
+
+
 def median_error(logits, truth):
     """The first token's is ten times the others' in any bf16 run, and would hide theirs."""
     return ((logits - truth).norm(dim=-1) / truth.norm(dim=-1)).median()
 
 
 if __name__ == "__main__":
+    check_speech()
     check_answer(*sys.argv[1:])
     check_logits(*sys.argv[1:])

@@ -56,6 +56,14 @@ CALLS = {
         (images(2, 8, m, 4), images(4, 8, 3, 1), floats(4), 1, [1, 0]),
         {"activation": "add_relu", "residual": images(2, 4, m, 4)},
     ),
+    "conv1d": lambda m: (
+        (floats(2, 8, m), floats(4, 4, 3), floats(4), 1, 2, 2, 2),
+        {"activation": "add_relu", "residual": floats(4, m)},
+    ),
+    "conv3d": lambda m: (
+        (floats(2, 8, m, 2, 3), floats(4, 8, 3, 1, 2), None, [1, 1, 2], [1, 0, 0]),
+        {"activation": "add_relu", "residual": floats(2, 4, m, 2, 1)},
+    ),
     "conv_transpose2d": lambda m: ((images(2, 8, m, 4), floats(8, 4, 2, 2), None, 2), {}),
 }
 
@@ -75,9 +83,9 @@ def _gated(x, gate_weight, up_weight, gate_bias, up_bias, activation):
     return gate * functional.linear(x, up_weight, up_bias)
 
 
-def _conv2d(*args, activation, residual):
+def _conv(convolve, *args, activation, residual):
     assert activation == "add_relu"
-    return (functional.conv2d(*args) + residual).relu()
+    return (convolve(*args) + residual).relu()
 
 
 def _scaled(a, b, scale_a, scale_b=1, *, out_dtype):
@@ -148,7 +156,9 @@ OPS = dict(
         _op("mixed_mm", lambda a, b, scale: a @ (b * scale), 2 * 5 * 16 * 32),
         _op("pack_int4", _packed, 0, is_differentiable=False),
         _op("grouped_mm", _grouped, 2 * 5 * 8 * 16),
-        _op("conv2d", _conv2d, 2 * (2 * 4 * 5 * 4) * (8 * 3)),
+        _op("conv1d", partial(_conv, functional.conv1d), 2 * (2 * 4 * 5) * (4 * 3)),
+        _op("conv2d", partial(_conv, functional.conv2d), 2 * (2 * 4 * 5 * 4) * (8 * 3)),
+        _op("conv3d", partial(_conv, functional.conv3d), 2 * (2 * 4 * 5 * 2) * (8 * 3 * 2)),
         _op("conv_transpose2d", functional.conv_transpose2d, 2 * (2 * 8 * 5 * 4) * (4 * 2 * 2)),
         *(_contiguous(name) for name in grouped.__all__ if name.endswith("_tl")),
     ]

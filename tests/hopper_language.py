@@ -162,13 +162,13 @@ def run_ptx(text, registers):
 
     instructions = {
         "mov.b32": lambda a: a,
+        "mov.b16": lambda a: a,
         "cvt.u16.u32": lambda a: a & 0xFFFF,
         "and.b32": operator.and_,
         "and.b16": operator.and_,
         "shr.u32": operator.rshift,
         "shr.u16": operator.rshift,
         "shr.s32": lambda a, n: (a.view(np.int32) >> int(n)).view(np.uint32),
-        "bfe.u32": lambda a, first, n: a >> first & (1 << n) - 1,
         "bfe.s32": lambda a, first, n: (a << 32 - first - n).view(np.int32) >> int(32 - n),
         "lop3.b32": lambda a, b, c, table: {0x6A: a & b ^ c}[int(table)],
         "prmt.b32": lambda a, _, order: {0x1100: (a & 0xFF | (a & 0xFF00) << 8) * 0x101}[order],

@@ -19,6 +19,8 @@ def test_without_a_gpu_the_main_job_compiles_for_an_h100(store):
         "bmm 4x64x64x64",
         "linear 8x512x512 --activation gelu",
         "conv2d 8x64x56x56,128x3x3,s2,p1,bias --activation relu --layout nchw",
+        "conv1d 4x64x300,64x3,s2,g2,input_grad",
+        "conv3d 1x16x4x6x6,16x1x3x3,weight_grad",
     ],
 )
 def test_tune_one_problem_as_json(command, problem):
@@ -27,6 +29,23 @@ def test_tune_one_problem_as_json(command, problem):
     (row,) = report["problems"]
     assert (status, report["device"], row["source"]) == (0, "A100", "predicted")
     assert row["resources"]["registers"] > 0 and 0 < row["roofline_share"] < 1
+
+
+@pytest.mark.parametrize(
+    ("problem", "title", "rule"),
+    [
+        ("conv_transpose2d 8x64x16x16,32x4x4,s2,p1", "conv_transpose2d 8x64x16x16 to 32", "phases"),
+        (
+            "conv2d 64x64x28x28,64x3x3,p1,weight_grad",
+            "weight gradient of conv2d 64x64x28x28",
+            "a tap",
+        ),
+        ("conv1d 8x96x900,96x3,g2,input_grad", "conv_transpose1d 8x96x898 to 96 k3 g2", "a group"),
+    ],
+)
+def test_explain_knows_every_form_of_convolution(command, problem, title, rule):
+    status, out, _ = command(f"explain {problem} --device h100 --backends triton")
+    assert status == 0 and out.startswith(title) and rule in out.partition("Rejected")[2]
 
 
 @pytest.mark.parametrize("problem", ["mm 512x4096x4096", "conv2d 64x64x28x28,64x3x3,p1,g64"])
@@ -58,6 +77,10 @@ def test_tune_measures_once(command, problem):
         ("tune mm", "needs sizes"),
         ("tune conv2d", "64x64x56x56,128x3x3"),
         ("tune conv2d 8x8x8", "NxCxHxW"),
+        ("tune conv3d 1x8x8x8,8x3x3", "NxCxDxHxW"),
+        ("tune conv1d", "16x80x3000"),
+        ("tune conv1d 1x8x8,8x3,input_grad,weight_grad", "twice"),
+        ("tune conv1d 1x8x8,8x3,bias,weight_grad", "neither"),
         ("tune conv2d 1x8x8x8,8x3x3,q2", "NxCxHxW"),
         ("tune conv2d 1x8x8x8,8x3x3,s1,s2", "twice"),
         ("tune conv2d 1x8x8x8,8x3x3,g3", "groups"),

@@ -176,11 +176,7 @@ def test_a_residual_block_becomes_its_convolutions(layout):
 
 def test_convolutions_without_a_kernel_of_ours_are_left_alone():
     def others(x, w):
-        return (
-            f.conv2d(x, w[:, :4], groups=2),
-            f.conv_transpose2d(x, w),
-            f.conv1d(x[0, None, :, 0], w[..., 0]),
-        )
+        return f.conv_transpose2d(x, w, stride=17)
 
     assert rewritten(others, randn(2, 8, 6, 6), randn(8, 8, 3, 3)) == []
 

@@ -57,7 +57,7 @@ def test_a_graph_tells_of_itself_even_from_inductors_cache(ours):
         first, second, third = weights
         hidden = functional.linear(x, first, first[0]).relu()
         gated = (hidden @ second).clamp(max=1) * (hidden @ third)
-        return gated, functional.conv1d(signal, taps)
+        return gated, functional.conv_transpose1d(signal, taps, stride=17)
 
     given = randn(4, 16, dtype=FP32), [randn(16, 16, dtype=FP32) for _ in range(3)]
     given += randn(1, 2, 9, dtype=FP32), randn(2, 2, 3, dtype=FP32)
@@ -67,7 +67,7 @@ def test_a_graph_tells_of_itself_even_from_inductors_cache(ours):
         with generating_triton():
             torch.compile(block, backend="tilewright")(*given)
         assert tilewright.summary().replaced["linear, with bias, relu folded in"] == times
-        assert left("a gate") == left("convolution", "no op of ours") == times
+        assert left("a gate") == left("convolution", "no kernel of ours") == times
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ When `test_pinned.py` fails, one of those has changed:
 
 import ast
 import hashlib
+import inspect
 import json
 import subprocess
 import sys
@@ -31,6 +32,7 @@ from tilewright._core.store.entry import candidate_to_json
 from tilewright._core.trial import Candidate
 from tilewright._gpu.program import start_compiling, wait_for_binaries
 from tilewright._triton.source import _without_comments
+from tilewright.ops._conv.functions import WEIGHT_GRADIENT, weight_gradient
 from tilewright.ops._framework.inspection import task_of
 from tilewright.ops._framework.registry import OPS
 from tilewright.ops._grouped import contiguous
@@ -93,6 +95,12 @@ SAMPLES = {
     "conv": (ops.conv2d, (last(8, 64, 28, 28), last(64, 64, 3, 3), meta(64)), RESNET),
     "stem": (ops.conv2d, (meta(8, 3, 64, 64), meta(64, 3, 7, 7), None, 2, 3), {}),
     "depthwise": (ops.conv2d, (meta(8, 64, 28, 28), meta(64, 1, 3, 3), None, 1, 1, 1, 64), {}),
+    "transposed": (ops.conv_transpose2d, (last(8, 128, 28, 28), last(128, 64, 4, 4), None, 2), {}),
+    "weights' gradient": (
+        weight_gradient,
+        (last(8, 64, 28, 28), last(8, 128, 28, 28), (3, 3), (1, 1), (1, 1), (1, 1), 1),
+        {"channels_last": True},
+    ),
     "gate": (
         ops.gated_linear,
         (meta(200, 4096), meta(2048, 4096), meta(2048, 4096), meta(2048)),
@@ -108,12 +116,11 @@ def task_for(sample):
         tensors = (meta(700, 512), meta(8, 1024, 512), meta(2048, 1024))
         kind, name, options, *values = contiguous.by_rows(name, 128, *tensors, tables)
         return Forced(kind(name, options, values), H100).task
-    import inspect
-
     function, args, kwargs = SAMPLES[sample]
     given = inspect.signature(function).bind(*args, **kwargs)
     given.apply_defaults()
-    return task_of(function.__name__, given.arguments, H100)[0]
+    name = WEIGHT_GRADIENT if function is weight_gradient else function.__name__
+    return task_of(name, given.arguments, H100)[0]
 
 
 def digest(value):
@@ -190,7 +197,8 @@ def edited(before, now):
 
 def lacks_a_new_version(edit, before):
     """Code outside an op's own folder may be that of any op."""
-    owners = [name for name in before if edit.startswith(f"ops/_{name}/")] or before
+    folders = {name: f"ops/_{name.removesuffix('_weight')}/" for name in before}
+    owners = [name for name in before if edit.startswith(folders[name])] or before
     return any(name in OPS and OPS[name].version == before[name] for name in owners)
 
 

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from conv_layers import Layer
 from every_config import Forced, check_configs, within
 from helpers import DEVICE, WHERE, exact, operands, randn
 from torch.nn import functional
 
 from tilewright import ops
 from tilewright.ops._conv.config import ConvConfig
+from tilewright.ops._conv.weight_gradient.config import WeightConfig
 
 pytestmark = [pytest.mark.gpu, pytest.mark.smoke]
 
@@ -73,15 +75,21 @@ def convolution():
         yield forced, close_to(functional.conv2d(x.double(), weight.double(), *options))
 
 
+def convolutions_gradients():
+    for groups in (1, 128):
+        _, *gradients = Layer((8, 128, 27, 29), 128, (3, 3), 2, 1, groups=groups).calls()
+        yield from ((Forced(call), check) for call, check in gradients)
+
+
 def test_every_family_of_every_op():
-    cases = [
-        case for op in (dense, gated, eight_bit, weight_only, grouped, convolution) for case in op()
-    ]
+    kinds = (dense, gated, eight_bit, weight_only, grouped, convolution, convolutions_gradients)
+    cases = [case for kind in kinds for case in kind()]
     for place, (forced, check) in enumerate(cases):
         if forced.call.returns_list:
             cases[place] = (forced, lambda results, check=check: check(results[0]))
     check_configs(cases)
     if DEVICE.runs_hopper_kernel:
         ran = {(forced.task.op, c.family.name) for forced, _ in cases for c in forced.leaders}
-        assert {family for _, family in ran} == {family.name for family in ConvConfig.families()}
+        families = {*ConvConfig.families(), *WeightConfig.families()}
+        assert {family for _, family in ran} == {family.name for family in families}
         assert ran >= {(op, family) for op, _ in ran for family in ("pointer", "cooperative")}

@@ -7,17 +7,29 @@ from typing import Any
 
 import torch
 
-from tilewright._bench.kernels import Row, compare, shapes, task_here
+from tilewright._bench.kernels import Row, cells, compare, shapes, task_here
 from tilewright._cases.conv_cases import ConvCase
 from tilewright._gpu.race import race
 from tilewright._tuner.buckets import start_early
 
 
 def layers(suite: str, **others: Any) -> Iterator[ConvCase]:
+    if suite == "conv_other":
+        yield from _other_layers(**others)
+        return
     for n, c, size, *filters, taps, stride, padding in shapes(suite):
         sizes = (n, c, size, size, filters[0] if filters else c, taps, taps)
         groups = c if suite.startswith("depthwise") else 1
         yield ConvCase(sizes, stride, padding, groups=groups, **others)
+
+
+def _other_layers(**others: Any) -> Iterator[ConvCase]:
+    """One size stands for every side."""
+    for op, n, c, size, filters, taps, stride, padding, groups in cells("conv_other"):
+        count, sides = int(op[-2]), size.split("x")
+        images = "x".join([n, c, *sides * (count // len(sides))])
+        words = [images, "x".join([filters, *[taps] * count]), f"s{stride},p{padding},g{groups}"]
+        yield ConvCase.parse(op, ",".join(words), **others)
 
 
 def convolutions(

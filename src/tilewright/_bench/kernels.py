@@ -27,8 +27,12 @@ LARGE_FLOPS, TURN_S = 3e10, 1.0
 
 
 def shapes(suite: str) -> list[tuple[int, ...]]:
+    return [tuple(map(int, row)) for row in cells(suite)]
+
+
+def cells(suite: str) -> list[list[str]]:
     lines = (files(__package__) / "shapes" / f"{suite}.csv").read_text().splitlines()
-    return [tuple(map(int, row)) for row in csv.reader(lines[1:])]
+    return list(csv.reader(lines[1:]))
 
 
 def against_torch(theirs: Run, ours: Run, where: torch.device, **others: Run) -> dict[str, float]:

@@ -31,15 +31,26 @@ def convnext() -> Network:
     return _from_torchvision("convnext_tiny", 64)
 
 
-def _from_torchvision(name: str, batch: int) -> tuple[torch.nn.Module, Any, Arguments]:
+def _from_torchvision(
+    name: str, batch: int, **options: Any
+) -> tuple[torch.nn.Module, Any, Arguments]:
     from torchvision import models
 
-    model = models.get_model(name).to(memory_format=torch.channels_last).eval()
+    model = models.get_model(name, **options).to(memory_format=torch.channels_last).eval()
     return model, model, (torch.randn(batch, 3, 224, 224).to(memory_format=torch.channels_last),)
 
 
 def resnet50_training() -> Network:
-    model, _, (images,) = _from_torchvision("resnet50", 64)
+    return _classifier_training("resnet50")
+
+
+def convnext_training() -> Network:
+    """Build it with no stochastic depth, so that the gradients can be compared."""
+    return _classifier_training("convnext_tiny", stochastic_depth_prob=0.0)
+
+
+def _classifier_training(name: str, **options: Any) -> Network:
+    model, _, (images,) = _from_torchvision(name, 64, **options)
     labels = torch.randint(1000, (len(images),))
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
@@ -60,6 +71,36 @@ def sdxl_vae() -> Network:
     )
     model = model.to(memory_format=torch.channels_last).eval()
     return model, lambda latents: model.decode(latents).sample, (torch.randn(1, 4, 128, 128),)
+
+
+def unet_training() -> Network:
+    """Build Stable Diffusion 1.5's U-Net, with four latents of 64 by 64."""
+    from diffusers import UNet2DConditionModel
+
+    model = UNet2DConditionModel(cross_attention_dim=768).train()
+
+    def loss(latents: Tensor, steps: Tensor, text: Tensor, noise: Tensor) -> Tensor:
+        predicted = model(latents, steps, text).sample
+        return torch.nn.functional.mse_loss(predicted.float(), noise.float())
+
+    latents, noise = torch.randn(2, 4, 4, 64, 64)
+    return model, loss, (latents, torch.randint(1000, (4,)), torch.randn(4, 77, 768), noise)
+
+
+def wan_vae() -> Network:
+    """Build Wan's VAE, whose decoder makes one frame of 480 by 832 pixels."""
+    from diffusers import AutoencoderKLWan
+
+    model = AutoencoderKLWan().decoder.eval()
+    return model, model, (torch.randn(1, 16, 1, 60, 104),)
+
+
+def wav2vec2() -> Network:
+    """Build wav2vec2-base, with eight clips of ten seconds."""
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    model = Wav2Vec2Model(Wav2Vec2Config(**unmasked())).eval()
+    return model, lambda sound: model(sound).last_hidden_state, (torch.randn(8, 160_000),)
 
 
 def vit(batch: str = "64") -> Network:

@@ -24,7 +24,9 @@ from tilewright._bench.whole_models import (
     inductors_kernels,
     language_models,
     plain_calls,
+    with_convolutions,
 )
+from tilewright._cases.conv_cases import GRADIENTS
 from tilewright._engines.experts import ENGINES
 
 Tables = dict[str, Callable[..., Iterator[kernels.Row]]]
@@ -73,6 +75,18 @@ def tables_of(suite: str) -> Tables:
             "MobileNetV2's depthwise layers bf16": partial(conv, suite="depthwise"),
         },
         "depthwise_wide": {"5x5 and 7x7 depthwise bf16": partial(conv, suite="depthwise_wide")},
+        "conv_gradients": {
+            f"{name} of {title} bf16": partial(conv, suite=suite, gradient=name)
+            for suite, title in (("conv", "conv2d"), ("depthwise_wide", "wide depthwise layers"))
+            for name in GRADIENTS
+        },
+        "conv_other": {"1-D, 3-D, grouped and transposed bf16": partial(conv, suite="conv_other")},
+        "conv_models": {
+            "a training step with convolutions bf16, compiled": partial(
+                with_convolutions, trains=True
+            ),
+            "video and speech bf16, compiled": partial(with_convolutions, trains=False),
+        },
         "conv_inductor": {
             "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
         },

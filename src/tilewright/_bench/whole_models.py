@@ -19,7 +19,8 @@ from tilewright._bench.model_runner import answer
 
 ROUNDS, PLAIN_ROUNDS = 8, 5
 PACKAGES = dict.fromkeys(("resnet50", "resnet50_training", "convnext", "mobilenet"), "torchvision")
-PACKAGES["sdxl_vae"] = "diffusers"
+PACKAGES |= dict.fromkeys(("sdxl_vae", "unet_training", "wan_vae"), "diffusers")
+PACKAGES["convnext_training"] = "torchvision"
 OUR_ENVIRONMENTS: dict[str, dict[str, str]] = {
     "tilewright": {},
     "unexplored": {"TILEWRIGHT_EXPLORE": "0"},
@@ -145,6 +146,19 @@ def awq_decode(where: torch.device) -> Iterator[Row]:
         ):
             row = _race(False, ours, theirs)
         yield {"model": f"Llama-3-8B, {part}"} | row
+
+
+def with_convolutions(where: torch.device, trains: bool) -> Iterator[Row]:
+    trained = ("resnet50_training", "convnext_training", "unet_training")
+    for name in trained if trains else ("wan_vae", "wav2vec2"):
+        _require_for(name)
+        with (
+            TemporaryDirectory() as empty,
+            _runner(name, "tilewright", Path(empty, "ours")) as ours,
+            _runner(name, "default", Path(empty, "theirs")) as theirs,
+        ):
+            row = _race(trains, ours, theirs)
+        yield {"model": name} | row
 
 
 def _race(trains: bool, ours: Ask, theirs: Ask, *unmasked: Ask) -> Row:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright import ops
-from tilewright._cases.conv_cases import EXAMPLE, ConvCase
+from tilewright._cases.conv_cases import CONVOLUTIONS, ConvCase
 from tilewright._cases.names import check_choices, parse_dtype, parse_sizes
 from tilewright._core import settings
 from tilewright._core.device import Device
@@ -21,7 +21,7 @@ from tilewright.ops._gemm.tensors import sample_input
 from tilewright.ops._gemm.vendor import apply_epilogue
 from tilewright.ops._matmul.task import MatmulTask
 
-OPS = ("mm", "bmm", "addmm", "linear", "conv2d")
+OPS = ("mm", "bmm", "addmm", "linear", *CONVOLUTIONS)
 LAYOUTS = ("nt", "nn", "tn", "tt")  # of a, then b: n is row-major and t transposed
 
 LLAMA = "llama-3-8b"
@@ -104,7 +104,11 @@ def parse_workload(
     workload = workload.lower()
     if workload in OPS:
         if not sizes:
-            example = f"conv2d {EXAMPLE}" if workload == "conv2d" else "mm 512x4096x4096"
+            example = (
+                f"{workload} {CONVOLUTIONS[workload][1]}"
+                if workload in CONVOLUTIONS
+                else "mm 512x4096x4096"
+            )
             raise ArgumentError(f"{workload} needs sizes, as in `{example}`")
         return [parse_case(workload, text, dtype, layout, activation) for text in sizes]
     if workload != LLAMA:
@@ -120,8 +124,8 @@ def parse_case(
 ) -> AnyCase:
     others: dict[str, Any] = {"dtype": parse_dtype(dtype), "activation": activation}
     others |= {"layout": layout.lower()} if layout is not None else {}
-    if op.lower() == "conv2d":
-        return ConvCase.parse(sizes, **others)
+    if op.lower() in CONVOLUTIONS:
+        return ConvCase.parse(op.lower(), sizes, **others)
     return Case(op.lower(), parse_sizes(sizes), **others)
 
 

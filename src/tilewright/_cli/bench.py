@@ -24,12 +24,21 @@ from tilewright._core.settings import settings
 MODELS = ("resnet50", "convnext", "vit", "bert", "llama_prefill", "llama_decode", "gpt2_training")
 PRODUCTS = ("dense", "mid", "sustained", "unaligned", "layouts", "dtypes", "bmm")
 FUSED = ("fused", "gated", "inductor")
-OTHER_OPS = ("eight_bit", "weight_only", "grouped", "conv", "conv_inductor", "depthwise_wide")
+OTHER_OPS = (
+    "eight_bit",
+    "weight_only",
+    "grouped",
+    "conv",
+    "conv_inductor",
+    "depthwise_wide",
+    "conv_gradients",
+    "conv_other",
+)
 LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "generate", "serving")
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries", "export", "bitwise")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
-# Each of these needs an engine, DeepGEMM or Humming.
-WITH_PEERS = (*ENGINES, "explore", "block_fp8", "block_fp8_experts", "zero_points")
+# Each of these needs an engine, diffusers, DeepGEMM or Humming.
+WITH_PEERS = (*ENGINES, "explore", "conv_models", "block_fp8", "block_fp8_experts", "zero_points")
 SUITES = (*PRODUCTS, *FUSED, *OTHER_OPS, *TUNING, *WITH_PEERS, *LANGUAGE_MODELS, *MODELS, "plain")
 
 
@@ -38,7 +47,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help=f"Any of {', '.join(SUITES)}. Default: dense. all leaves out those that need an "
-            "engine, DeepGEMM or Humming, as explore does."
+            "engine, diffusers, DeepGEMM or Humming, as explore does."
         ),
     ] = None,
     effort: Effort = None,

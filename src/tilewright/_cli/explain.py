@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tilewright._cli.options import (
+    OP_NAMES,
     SIZES,
     Activation,
     AsJson,
@@ -21,7 +22,7 @@ from tilewright._core.settings import settings
 
 
 def explain(
-    op: Annotated[str, typer.Argument(help="mm, bmm, addmm, linear or conv2d.")],
+    op: Annotated[str, typer.Argument(help=f"{OP_NAMES}.")],
     sizes: Annotated[str, typer.Argument(help=SIZES)],
     dtype: Dtype = "bf16",
     layout: Layout = None,

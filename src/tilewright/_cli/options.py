@@ -6,22 +6,22 @@ from typing import Annotated
 import typer
 
 DEFAULT_WORKLOAD = "llama-3-8b"
-SIZES = "MxNxK; BxMxNxK for bmm; for conv2d, as in 64x64x56x56,128x3x3,s2,p1,bias."
+OP_NAMES = "mm, bmm, addmm, linear, conv1d, conv2d, conv3d or conv_transpose2d"
+SIZES = "MxNxK; BxMxNxK for bmm; for a convolution, as in 64x64x56x56,128x3x3,s2,p1,bias."
 
-Workload = Annotated[
-    str, typer.Argument(help=f"{DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d.")
-]
+Workload = Annotated[str, typer.Argument(help=f"{DEFAULT_WORKLOAD}, or an op: {OP_NAMES}.")]
 Sizes = Annotated[list[str] | None, typer.Argument(help=f"For an op, one or more: {SIZES}")]
 Dtype = Annotated[str, typer.Option(help="bf16, fp16, fp32 or tf32.")]
 Layout = Annotated[
     str | None,
     typer.Option(
-        help="Of a and b, where n is row-major and t transposed: nt by default. For conv2d, nhwc "
+        help="Of a and b, where n is row-major and t transposed: nt by default. For a convolution, "
+        "nhwc "
         "(the default) or nchw."
     ),
 ]
 Activation = Annotated[
-    str | None, typer.Option(help="For linear and conv2d: relu, gelu, gelu_tanh or silu.")
+    str | None, typer.Option(help="For linear and convolutions: relu, gelu, gelu_tanh or silu.")
 ]
 Card = Annotated[str | None, typer.Option(help="A built-in card, such as h100 or mi300x.")]
 Backends = Annotated[str | None, typer.Option(help="triton, torch or triton,torch.")]

@@ -11,6 +11,7 @@ import typer
 from tilewright._cases.options import Options
 from tilewright._cli.options import (
     DEFAULT_WORKLOAD,
+    OP_NAMES,
     Activation,
     AsJson,
     Backends,
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 WORKLOADS = (
     "A workload from `run --record`, a list of shapes, or a Hugging Face model: its config.json, "
     "its folder or its name on the Hub. "
-    f"Or {DEFAULT_WORKLOAD}, or an op: mm, bmm, addmm, linear or conv2d."
+    f"Or {DEFAULT_WORKLOAD}, or an op: {OP_NAMES}."
 )
 FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 LOOK_AHEAD = 64  # problems that are compiling while one is tuned

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
+from tilewright._compiler.convolutions import is_gradient
 from tilewright._compiler.fusions.norms import find_norm
 from tilewright._compiler.nodes import (
     VIEWS,
@@ -18,14 +19,14 @@ from tilewright._compiler.nodes import (
 )
 from tilewright._compiler.problems import has_few_rows
 from tilewright._core.ledger import LEFT, REWRITTEN, Note
-from tilewright._gpu.probe import probe
 from tilewright._torch.wrapper_code import NOTES
 
 WHY_LEFT = "tilewright_why_left"  # in the meta of a product that no op has replaced
 # By the operators' names for them.
 FOLDED = {"norm": "norm", "squares": "norm", "bias": "bias", "is_gated": "gate"}
 FOLDED |= {"activation": "", "residual": "residual"}
-NAMES = {"_mixed": "mixed_mm"}  # for the private operators
+# For the private operators.
+NAMES = {"_mixed": "mixed_mm", "_conv_weight_gradient": "a convolution's weights' gradient"}
 LINEAR = ("mm", "linear", "addmm", "_fused")
 MAX_STEPS = 12  # between a product and the step that nearly folded into it
 
@@ -42,10 +43,8 @@ def _notes_on(node: Node) -> Iterator[Note]:
         if _op_of(node) in LINEAR and (reason := _why_norm_stays(node)):
             yield LEFT, f"a norm ahead of a product with few rows, as {reason}"
     elif WHY_LEFT in node.meta:
-        yield LEFT, f"{str(node.target).split('.')[1]}, as {node.meta[WHY_LEFT]}"
-    elif is_call(node, aten.convolution_backward.default):
-        if probe(value(node.args[0]).device):
-            yield LEFT, "a convolution's gradients, as we have no kernels for those"
+        name = "a convolution's gradient" if is_gradient(node) else str(node.target).split(".")[1]
+        yield LEFT, f"{name}, as {node.meta[WHY_LEFT]}"
     elif _is_gate(node):
         yield LEFT, "a gate of two products, as its formula or its readers fit no fused kernel"
 
@@ -60,6 +59,9 @@ def _op_of(node: Node) -> str:
 def _describe(call: Node) -> str:
     given, op = arguments_of(call), _op_of(call)
     name = f"fused products ({given['kind']})" if op == "_fused" else NAMES.get(op, op)
+    if op == "_convolution":
+        transposed = "_transpose" * (given["output_padding"] is not None)
+        name = f"conv{transposed}{value(call).dim() - 2}d"
     folded = [word or given[step] for step, word in FOLDED.items() if given.get(step)]
     return f"{name}, with {', '.join(folded)} folded in" if folded else name
 

@@ -98,12 +98,14 @@ def hoist(nodes: list[Node], results: tuple[Node, ...]) -> bool:
 class Builder:
     """A builder adds nodes ahead of `place`, and can take them back."""
 
-    def __init__(self, place: Node) -> None:
+    def __init__(self, place: Node, like: Node | None = None) -> None:
+        """If `place` is no tensor, `like` is one of its graph."""
         self._place, self._added = place, list[Node]()
+        self._mode = value(like or place).fake_mode
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         fake_args, fake_kwargs = map_arg((args, kwargs), value)
-        with value(self._place).fake_mode:
+        with self._mode:
             result = target(*fake_args, **fake_kwargs)
         with self._place.graph.inserting_before(self._place):
             node = self._place.graph.call_function(target, args, kwargs)
@@ -111,6 +113,9 @@ class Builder:
         node.meta |= {"val": result, "eager_input_vals": (fake_args, fake_kwargs)}
         self._added.append(node)
         return node
+
+    def follows(self, node: Node) -> bool:
+        return bool(node < self._place)
 
     def converted(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value(node).dtype is dtype else self(CONVERT, node, dtype)

@@ -8,7 +8,13 @@ from torch.fx import Graph, Node
 
 from tilewright._compiler import products
 from tilewright._compiler.account import WHY_LEFT, leave_notes
-from tilewright._compiler.convolutions import convolution
+from tilewright._compiler.channels_last import save_channels_last, store_inputs_once
+from tilewright._compiler.convolutions import (
+    convolution,
+    gradient,
+    is_gradient,
+    narrow_backward_passes,
+)
 from tilewright._compiler.counters import step_counters_together
 from tilewright._compiler.elementwise import becomes_elementwise
 from tilewright._compiler.embedding import sum_by_token
@@ -40,6 +46,8 @@ from tilewright._tuner.buckets import start_early
 from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._conv import SPEC as CONVOLUTION
+from tilewright.ops._conv.weight_gradient import SPEC as WEIGHT_GRADIENT
+from tilewright.ops._framework.dispatch import CALLS
 from tilewright.ops._framework.operators import dtype_name
 
 STATEMENTS = products.STATEMENTS | {aten.convolution.default: convolution}
@@ -53,6 +61,9 @@ SIMPLIFICATIONS = (
     share_masks,
     step_counters_together,
     reduce_by_channel,
+    narrow_backward_passes,
+    save_channels_last,
+    store_inputs_once,
 )
 
 
@@ -81,7 +92,9 @@ def rewrite_weight_only(graph: Graph) -> None:
 
 
 def replace_products(graph: Graph) -> Iterator[Task[Any]]:
-    return _replace_all([node for node in graph.nodes if is_call(node, *STATEMENTS)])
+    return _replace_all(
+        [node for node in graph.nodes if is_call(node, *STATEMENTS) or is_gradient(node)]
+    )
 
 
 def _as_one_matrix(product: Node) -> Node:
@@ -100,7 +113,7 @@ def _start_all(tasks: Iterable[Task[Any]]) -> None:
     for task in tasks:
         if (key := repr(task.key())) not in started:
             # The model is too rough on convolutions to say that more kernels would gain nothing.
-            start_early(task, reuses=task.op != CONVOLUTION.name)
+            start_early(task, reuses=task.op not in (CONVOLUTION.name, WEIGHT_GRADIENT.name))
         started.add(key)
 
 
@@ -128,11 +141,11 @@ def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) 
     last, build = epilogue.last, Builder(epilogue.last)
     reason = "no op of ours has this form"
     try:
-        if statement := STATEMENTS[product.target](build, epilogue, arguments_of(product)):
+        if statement := _statement(build, epilogue, product):
             op, arguments = statement
             task, varying = task_for(op, arguments, device)
             outlook = outlook_of(task, varying)
-            is_served = may_miss or outlook is not Outlook.NOTHING
+            is_served = (may_miss and not CALLS[op].is_optional) or outlook is not Outlook.NOTHING
             reason = NO_KERNEL if is_served else "no result is stored for it"
             if is_served and pays(task, outlook, _has_passes(product, epilogue)):
                 call = _call(build, op, arguments, varying)
@@ -146,6 +159,12 @@ def _replace(product: Node, epilogue: Epilogue, device: Device, may_miss: bool) 
     build.take_back()
     product.meta[WHY_LEFT] = reason
     return None
+
+
+def _statement(build: Builder, epilogue: Epilogue, product: Node) -> products.Statement:
+    if is_gradient(product):
+        return gradient(build, epilogue, product)
+    return STATEMENTS[product.target](build, epilogue, arguments_of(product))
 
 
 def _has_passes(product: Node, epilogue: Epilogue) -> bool:

@@ -17,7 +17,7 @@ class Pointer:
 
 
 class Im2col(NamedTuple):
-    """TMA walks the windows of a convolution over [N, H, W, C]. Each pair is for H and W."""
+    """TMA walks the windows of a convolution over [N, H, W, C], or [N, D, H, W, C]."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

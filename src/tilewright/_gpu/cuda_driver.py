@@ -209,8 +209,8 @@ class _TensorMap:
 def _box_arguments(descriptor: Descriptor, box: list[int]) -> tuple[Any, ...]:
     """These say what one load covers, and its steps. The innermost axis comes first."""
     if walk := descriptor.im2col:
-        corners = ((c_int32 * 2)(*corner[::-1]) for corner in (walk.lower, walk.upper))
-        return *corners, box[0], box[1], (c_uint32 * 4)(1, *walk.steps[::-1], 1)
+        corners = ((c_int32 * len(corner))(*corner[::-1]) for corner in (walk.lower, walk.upper))
+        return *corners, box[0], box[1], (c_uint32 * len(walk.shape))(1, *walk.steps[::-1], 1)
     box[1] = descriptor.rows or box[1]
     return (c_uint32 * len(box))(*box), (c_uint32 * len(box))(*[1] * len(box))
 

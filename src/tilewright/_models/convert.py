@@ -1,4 +1,4 @@
-"""`convert` has a model's linear layers call our ops, without `torch.compile`."""
+"""`convert` has a model's linear and convolution layers call our ops, without `torch.compile`."""
 
 from types import MethodType
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from torch.nn import functional
 from tilewright import ops
 from tilewright._core import ledger
 from tilewright._core.errors import ArgumentError
+from tilewright._models.convolutions import CONVERTED
 from tilewright._torch.machinery import is_for_pytorch
 
 M = TypeVar("M", bound=nn.Module)
@@ -29,10 +30,10 @@ class Linear(nn.Linear):
 
 
 def convert(model: M) -> M:
-    """Make a model's linear layers call `ops.linear`. It is changed in place, and returned.
+    """Make a model's linear and convolution layers call our ops, in place, and return it.
 
     Each layer stays the same object with the same parameters, so hooks, state dicts and tied
-    weights are as they were. A subclass of `nn.Linear` is left alone.
+    weights are as they were. A subclass of one of those layers is left alone.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"convert needs a torch.nn.Module, not {type(model).__name__}")
@@ -40,11 +41,15 @@ def convert(model: M) -> M:
         kind = type(module)
         if kind is nn.Linear:
             _change_class(module, Linear)
+        elif kind in CONVERTED:
+            _change_class(module, CONVERTED[kind])
         elif (kind.__module__, kind.__name__) == CONV1D:
             from tilewright._models.conv1d import Conv1D  # imports transformers
 
             _change_class(module, Conv1D)
-        elif isinstance(module, nn.Linear) and not kind.__module__.startswith("tilewright."):
+        elif isinstance(module, (nn.Linear, *CONVERTED)) and not kind.__module__.startswith(
+            "tilewright."
+        ):
             ledger.note(ledger.LEFT, f"a layer of class {kind.__name__}, as it is a subclass")
     return model
 

@@ -85,3 +85,12 @@ class _Pass(custom_graph_pass.CustomGraphPass):
         """If this is None, Inductor caches nothing."""
         theirs = getattr(self._theirs, "uuid", lambda: None)() if self._theirs else ""
         return None if theirs is None else (self._identity, theirs)
+
+
+def saved_outputs(graph: Graph) -> list[int]:
+    """List the outputs after the user's. The backward pass is told the strides that they get."""
+    output: Any = graph.output_node()
+    visible = output.meta.get("user_visible_output_idxs")
+    if not visible:  # with `keep_output_stride` off, nothing tells the two kinds apart
+        return []
+    return list(range(max(visible) + 1, len(output.args[0])))

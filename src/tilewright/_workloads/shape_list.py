@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright._cases.cases import Case
+from tilewright._cases.conv_cases import CONVOLUTIONS
 from tilewright._cases.names import parse_dtype
 from tilewright._cases.options import Options
 from tilewright._core import sheets
@@ -28,7 +29,7 @@ def case(cells: Mapping[str, str], options: Options) -> Case:
     words = {name: text.lower() for name, text in cells.items()}
     op = re.sub(r"^(torch|aten)(\.|::)", "", words.get("op", ""))
     op = OPS.get(op, op) or ("mm" if batch in (None, 1) else "bmm")
-    if op == "conv2d" or (batch is None if op == "bmm" else batch not in (None, 1)):
+    if op in CONVOLUTIONS or (batch is None if op == "bmm" else batch not in (None, 1)):
         raise ArgumentError("op must be mm, addmm or linear; or bmm, which alone takes a batch")
     activation = words.get("activation") or (options.activation if op == "linear" else None)
     return Case(

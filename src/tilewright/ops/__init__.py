@@ -9,7 +9,9 @@ if _typing.TYPE_CHECKING:
     from tilewright.ops import grouped as grouped
     from tilewright.ops._conv.functions import (
         best_conv_layout as best_conv_layout,
+        conv1d as conv1d,
         conv2d as conv2d,
+        conv3d as conv3d,
         conv_transpose2d as conv_transpose2d,
     )
     from tilewright.ops._eight_bit.functions import int8_mm as int8_mm, scaled_mm as scaled_mm
@@ -28,6 +30,7 @@ _register("tilewright.ops._fused")
 _register("tilewright.ops._eight_bit")
 _register("tilewright.ops._mixed")
 _register("tilewright.ops._grouped")
+_register("tilewright.ops._conv.weight_gradient")
 _register("tilewright.ops._conv")
 
 _SPECS = {name: spec for spec in _OPS.values() for name in spec.functions}

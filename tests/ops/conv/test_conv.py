@@ -210,7 +210,7 @@ def test_the_key_holds_the_dtype_and_the_strides(store):
 
 
 @pytest.mark.parametrize("layout", [FIRST, LAST], ids=str)
-def test_groups_and_transposes_go_to_pytorch_with_the_layout_tuned(store, layout):
+def test_groups_and_transposes_are_tuned(store, layout):
     x, weight = tensors((2, 8, 6, 5), 8, (3, 3), layout, torch.float32, groups=2)
     bias, knobs = randn(8, dtype=torch.float32), (2, 1, (1, 0), 2, (1, 2))
     for ours, theirs, args in (
@@ -221,14 +221,18 @@ def test_groups_and_transposes_go_to_pytorch_with_the_layout_tuned(store, layout
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4, check_stride=True)
         found = tilewright.explain(ours, *args)
         assert found.source == "stored" and found.runners_up[0].measured_us
-        with tilewright.settings(backends="triton"), pytest.raises(NoKernelError):
-            ours(*args)
+        with tilewright.settings(backends="triton", mode="predict"):
+            torch.testing.assert_close(
+                ours(*args), expected, rtol=1e-4, atol=1e-4, check_stride=True
+            )
+    with tilewright.settings(backends="triton"), pytest.raises(NoKernelError):
+        ops.conv_transpose2d(x, weight, stride=17, groups=2)
 
 
 def test_with_one_candidate_nothing_is_timed(store):
     x, weight = tensors((4, 8, 1, 1), 8, (1, 1), FIRST, torch.float32, groups=2)
     for mode in ("tune", "frozen"):
-        with tilewright.settings(mode=mode):
+        with tilewright.settings(mode=mode, backends="torch"):
             rounded_once(exact(x, weight, groups=2), torch.float32)(ops.conv2d(x, weight, groups=2))
     assert not list(store.glob("*.json"))
 

@@ -15,9 +15,7 @@ pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("ours", "new_comp
 
 
 @pytest.fixture
-def name(request, monkeypatch):
-    if request.param == "conv_transpose2d":
-        monkeypatch.setenv("TILEWRIGHT_BACKENDS", "torch")
+def name(request):
     getattr(ops, request.param)
     return request.param
 

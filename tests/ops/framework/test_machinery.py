@@ -30,9 +30,8 @@ every = pytest.mark.parametrize("op", OPS, indirect=True)
 
 @pytest.fixture
 def op(request, monkeypatch):
-    """Its first call is a search, and a kernel of ours wins wherever there is one."""
-    backend = "torch" if request.param == "conv_transpose2d" else "triton"
-    monkeypatch.setenv("TILEWRIGHT_BACKENDS", backend)
+    """Its first call is a search, and a kernel of ours wins."""
+    monkeypatch.setenv("TILEWRIGHT_BACKENDS", "triton")
     monkeypatch.setenv("TILEWRIGHT_EFFORT", "quick")
     return OPS[request.param]
 

@@ -2,6 +2,6 @@
 
 from tilewright.ops._framework.registry import OpSpec
 
-functions = ("best_conv_layout", "conv2d", "conv_transpose2d")
+functions = ("best_conv_layout", "conv1d", "conv2d", "conv3d", "conv_transpose2d")
 version = "fac87d743b5f0ece+cf8c9317e279802d"
 SPEC = OpSpec("conv", __name__, version, functions, ".problem:Conv", ".task:ConvTask")

@@ -20,21 +20,35 @@ class ConvConfig(Config):
     def families() -> tuple[Family, ...]:
         return (*FAMILIES, DEPTHWISE, SLIDING)
 
+    def sides(self, problem: Any) -> tuple[Column, Column]:
+        conv = problem.source
+        return problem.m, problem.n if conv.is_depthwise else self.filter_columns(conv)
+
+    def filter_columns(self, conv: Any) -> Column:
+        """Count the tiles' columns. A tile's filters are those of one group."""
+        if conv.groups == 1:
+            return conv.group_filters
+        return conv.groups * cdiv(conv.group_filters, self.block_n) * self.block_n
+
     def steps(self, problem: Any) -> Column:
         """TMA reads one tap at a time, and fills the last step of each up with zeros."""
         packed = packing(problem.source).conv
-        depth = pick(self.pack_a > 0, packed.taps * packed.channels, problem.k)
-        by_tap = packed.taps * cdiv(packed.channels, self.block_k)
+        depth = pick(self.pack_a > 0, packed.depth, problem.k)
+        by_tap = cdiv(packed.taps * cdiv(packed.group_channels, self.block_k), packed.phases)
         return pick(self.family.is_a(Pointer), cdiv(depth, self.block_k), by_tap)
+
+    def stores_by_tma(self, problem: Any) -> Column:
+        """No stride describes the rows of a phase."""
+        return super().stores_by_tma(problem) & (problem.source.phases == 1)
 
     def lines(self, conv: Any) -> Column:
         """A depthwise strip's inputs span so many lines."""
-        tall = conv.weight.shape[2]
-        return (self.block_k - 1) * conv.stride[0] + (tall - 1) * conv.dilation[0] + 1
+        down = conv.walks[0]
+        return (self.block_k - 1) * down.stride + (down.taps - 1) * down.dilation + 1
 
     def strips(self, conv: Any) -> Column:
         """So many sliding threads cover all the images' widths and channels."""
-        n, filters, _, width = conv.out.shape
+        n, filters, *_, width = conv.out.shape
         return n * cdiv(width, self.block_k) * filters
 
     def reach(self, conv: Any) -> Column:

@@ -19,7 +19,7 @@ def best_layout(given: ConvCall) -> torch.memory_format:
     where = call.values[0].device
     device = probe(where)
     if device is None or not call.has_kernels or call.is_trivial:
-        return given.memory_format
+        return FORMATS[given.channels_last]
     conv = rewritten(call).task(device).problem
     # The two are compared, so each needs a time even if it has only one candidate.
     tasks = {is_last: ConvTask(_laid_out(conv, is_last), device) for is_last in FORMATS}

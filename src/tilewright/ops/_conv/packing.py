@@ -14,7 +14,7 @@ class Packing(NamedTuple):
     """The copies are channels-last, and None where an operand is read where it lies."""
 
     x: Images | None
-    weight: Images | None
+    weight: Images | None  # of the filters
     margin: int  # columns of zeros before the first of `x`
     conv: Conv  # over the copies
 
@@ -25,11 +25,26 @@ def packing(conv: Conv) -> Packing:
     if conv.folds:
         return _folded(conv, vector)
     channels = cdiv(conv.channels, vector) * vector
-    is_whole = channels == conv.channels
-    weight_fits = is_whole and conv.weight.is_aligned and conv.weight.by_pixel is not None
-    x = None if is_whole and conv.x.is_aligned else _copy(conv.x, channels)
-    weight = None if weight_fits else _copy(conv.weight, channels)
-    return Packing(x, weight, 0, replace(conv, x=x or conv.x, weight=weight or conv.weight))
+    is_whole = conv.group_channels % vector == 0
+    if conv.groups > 1 and not is_whole:  # no copy would align each group
+        return Packing(None, None, 0, conv)
+    x = None if is_whole and conv.x.is_aligned else dense_copy(conv.x, channels)
+    packed = replace(conv, x=x or conv.x)
+    if is_whole and (_is_readable(conv.filters) or lies_along_filters(conv)):
+        return Packing(x, None, 0, packed)
+    weight = dense_copy(conv.filters, conv.filters.shape[1] + channels - conv.channels)
+    packed = replace(packed, weight=weight.transposed if conv.is_transposed else weight)
+    return Packing(x, weight, 0, packed)
+
+
+def lies_along_filters(conv: Conv) -> bool:
+    """Whether the weights are read with the filters innermost, which wgmma allows for 16 bits."""
+    is_whole = conv.group_filters * conv.x.item_bytes % VECTOR_BYTES == 0
+    return conv.is_transposed and conv.x.item_bytes == 2 and is_whole and _is_readable(conv.weight)
+
+
+def _is_readable(weights: Images) -> bool:
+    return weights.is_aligned and weights.by_pixel is not None
 
 
 def _folded(conv: Conv, vector: int) -> Packing:
@@ -37,31 +52,30 @@ def _folded(conv: Conv, vector: int) -> Packing:
 
     The windows overlap in the copy, which is therefore hardly larger than the input.
     """
-    stride, taps, outputs = conv.stride[1], conv.weight.shape[3], conv.out.shape[3]
+    stride, taps, outputs = conv.stride[-1], conv.weight.shape[-1], conv.out.shape[-1]
     unit = vector // gcd(vector, stride)
     channels = cdiv(conv.channels, unit) * unit
     per_vector = vector // gcd(vector, channels)  # pixels, of which a line has a whole number
     widths = (
         cdiv(width, per_vector) * per_vector for width in ((outputs - 1) * stride + taps, taps)
     )
-    x, weight = map(_copy, (conv.x, conv.weight), (channels, channels), widths)
+    x, weight = map(dense_copy, (conv.x, conv.weight), (channels, channels), widths)
 
     def as_windows(copy: Images, count: int, width: int) -> Images:
-        (n, _, h, _), (between, _, line, _) = copy.shape, copy.strides
-        return Images.of(
-            copy.dtype, (n, width * channels, h, count), (between, 1, line, stride * channels)
-        )
+        (n, _, *sides, _), (between, _, *steps, _) = copy.shape, copy.strides
+        shape = (n, width * channels, *sides, count)
+        return Images.of(copy.dtype, shape, (between, 1, *steps, stride * channels))
 
     folded = replace(
         conv,
         x=as_windows(x, outputs, taps),
-        weight=as_windows(weight, 1, weight.shape[3]),  # its zeros are faster to read than to fill
-        stride=(conv.stride[0], 1),
-        padding=(conv.padding[0], 0),
+        weight=as_windows(weight, 1, weight.shape[-1]),  # its zeros are quicker read than filled
+        stride=(*conv.stride[:-1], 1),
+        padding=(*conv.padding[:-1], 0),
     )
-    return Packing(x, weight, conv.padding[1], folded)
+    return Packing(x, weight, conv.padding[-1], folded)
 
 
-def _copy(images: Images, channels: int, width: int | None = None) -> Images:
-    n, _, h, w = images.shape
-    return Images.dense(images.dtype, (n, channels, h, width or w), channels_last=True)
+def dense_copy(images: Images, channels: int, width: int | None = None) -> Images:
+    n, _, *sides, own_width = images.shape
+    return Images.dense(images.dtype, (n, channels, *sides, width or own_width), channels_last=True)

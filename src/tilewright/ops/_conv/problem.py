@@ -1,30 +1,35 @@
 """A `Conv` is a convolution as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise, starmap
 from math import gcd, prod
 from typing import Any, ClassVar
 
 from tilewright._core.columns import cdiv
 from tilewright._core.problem import VECTOR_BYTES, View
 from tilewright._core.search import buckets
-from tilewright.ops._gemm.problem import Matmul, Operand, TiledProblem
+from tilewright.ops._conv.walks import Walk
+from tilewright.ops._gemm.problem import Matmul, Operand, TiledProblem, precision_of
 
-Pair = tuple[int, int]
-Quad = tuple[int, int, int, int]
+Sides = tuple[int, ...]  # one number for each of H and W, or of D, H and W
 
 MAX_FOLDED_CHANNELS = 16
+MAX_PHASES = 16  # along one axis; a kernel has a table of them
 
 
 @dataclass(frozen=True)
 class Images(View):
-    """Images, or weights, are a view of [N, C, H, W]."""
-
-    rank = 4
+    """Images, or weights, are a view of [N, C, H, W] or [N, C, D, H, W]. A line has an H of 1."""
 
     @classmethod
     def dense(cls, dtype: str, shape: Any, channels_last: bool) -> "Images":
         return cls.of(dtype, shape, dense_strides(shape, channels_last))
+
+    @property
+    def sides(self) -> Sides:
+        return self.shape[2:]
 
     @cached_property
     def distinct_bytes(self) -> int:
@@ -38,28 +43,35 @@ class Images(View):
             self.dtype, (c, n, *sizes), (channel, between, *steps), self.misalignment_bytes
         )
 
+    @property
+    def turned(self) -> "Images":
+        """H and W are swapped."""
+        (*shape, h, w), (*strides, line, pixel) = self.shape, self.strides
+        return replace(self, shape=(*shape, w, h), strides=(*strides, pixel, line))
+
     @cached_property
     def is_aligned(self) -> bool:
         """Each pixel's channels are contiguous, and start on a 16-byte boundary."""
-        n, c, h, w = self.strides
+        n, c, *steps = self.strides
         is_real = all(
             s > 0 for extent, s in zip(self.shape, self.strides, strict=True) if extent > 1
         )
-        pitch_bytes = gcd(n, h, w) * self.item_bytes
+        pitch_bytes = gcd(n, *steps) * self.item_bytes
         return c == 1 and is_real and gcd(pitch_bytes, self.misalignment_bytes) % VECTOR_BYTES == 0
 
     @cached_property
     def by_pixel(self) -> Operand | None:
-        """The view is [N, H * W, C], if one stride describes that."""
-        (n, c, h, w), (between, channel, line, pixel) = self.shape, self.strides
-        if h > 1 and w > 1 and line != w * pixel:
+        """The view is [N, pixels, C], if one stride describes that."""
+        (n, c, *sides), (between, channel, *steps) = self.shape, self.strides
+        long = [(side, step) for side, step in zip(sides, steps, strict=True) if side > 1]
+        if any(outer != side * step for (_, outer), (side, step) in pairwise(long)):
             return None
-        strides = (between, pixel if w > 1 else line, channel)
-        return Operand.of(self.dtype, (n, h * w, c), strides, self.misalignment_bytes)
+        strides = (between, long[-1][1] if long else 0, channel)
+        return Operand.of(self.dtype, (n, prod(sides), c), strides, self.misalignment_bytes)
 
     @cached_property
     def as_matrix(self) -> Operand | None:
-        """The view is [1, N * H * W, C], if one stride describes that."""
+        """The view is [1, N * pixels, C], if one stride describes that."""
         if (view := self.by_pixel) is None:
             return None
         (n, pixels, c), (between, pixel, channel) = view.shape, view.strides
@@ -69,9 +81,12 @@ class Images(View):
         return replace(view, shape=(1, n * pixels, c), strides=strides)
 
 
-def dense_strides(shape: Any, channels_last: bool) -> Quad:
-    _, c, h, w = (max(extent, 1) for extent in shape)
-    return (h * w * c, 1, w * c, c) if channels_last else (c * h * w, h * w, w, 1)
+def dense_strides(shape: Any, channels_last: bool) -> tuple[int, ...]:
+    _, c, *sides = (max(extent, 1) for extent in shape)
+    steps = [prod(sides[axis + 1 :]) for axis in range(len(sides))]
+    if channels_last:
+        return c * prod(sides), 1, *(c * step for step in steps)
+    return c * prod(sides), prod(sides), *steps
 
 
 @dataclass(frozen=True)
@@ -81,12 +96,12 @@ class Conv(TiledProblem):
     x: Images
     weight: Images
     out: Images
-    bias: Images | None = None  # [1, C, 1, 1]
+    bias: Images | None = None  # with one image of one pixel
     residual: Images | None = None  # its lines follow one another, as one stride describes
     activation: str | None = None
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)  # before the first line and column; what comes after follows from `out`
-    dilation: Pair = (1, 1)
+    stride: Sides = (1, 1)
+    padding: Sides = (0, 0)  # before the first pixel; what comes after follows from `out`
+    dilation: Sides = (1, 1)
     groups: int = 1
     is_transposed: bool = False
     channels_last: bool = False  # of `out`, whose strides may fit both formats
@@ -96,22 +111,71 @@ class Conv(TiledProblem):
     always_keyed: ClassVar[tuple[str, ...]] = ("bias", "residual", "activation", "tf32", "groups")
     always_keyed += ("stride", "padding", "dilation", "is_transposed", "channels_last")
 
+    @classmethod
+    def from_key(cls, described: Mapping[str, Any]) -> Any:
+        conv = super().from_key(described)
+        ranks = {len(images.sides) for images in conv.operands.values()}
+        if ranks | {*map(len, (conv.stride, conv.padding, conv.dilation))} not in ({2}, {3}):
+            raise ValueError("its operands and options must all have two dimensions, or three")
+        return conv
+
     @property
     def channels(self) -> int:
         return self.x.shape[1]
 
     @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_filters(self) -> int:
+        return self.out.shape[1] // self.groups
+
+    @property
+    def filters(self) -> Images:
+        """See the weights as [filters, channels, ...]. One of the two counts is only a group's."""
+        return self.weight.transposed if self.is_transposed else self.weight
+
+    @property
     def taps(self) -> int:
-        return self.weight.shape[2] * self.weight.shape[3]
+        return prod(self.weight.sides)
 
     @property
     def pixels(self) -> int:
         """These are the output's, in all its images."""
-        return self.out.shape[0] * self.out.shape[2] * self.out.shape[3]
+        return self.out.shape[0] * prod(self.out.sides)
+
+    @cached_property
+    def walks(self) -> tuple[Walk, ...]:
+        """Give one for each axis. It must have `few_phases`."""
+        sides = (self.x.sides, self.out.sides, self.weight.sides)
+        walks = map(Walk, *sides, self.stride, self.padding, self.dilation)
+        return tuple(walk.transposed() if self.is_transposed else walk for walk in walks)
+
+    @property
+    def moving_walks(self) -> tuple[Walk, ...]:
+        """Leave out the height of a line."""
+        is_line = len(self.walks) == 2 and self.walks[0].is_still
+        return self.walks[1:] if is_line else self.walks
+
+    @property
+    def phases(self) -> int:
+        return prod(self.stride) if self.is_transposed else 1
+
+    @property
+    def few_phases(self) -> bool:
+        return not self.is_transposed or max(self.stride) <= MAX_PHASES
+
+    @property
+    def depth(self) -> int:
+        """Count the products in one output, on average over the phases."""
+        return int(cdiv(self.taps * self.group_channels, self.phases))
 
     @property
     def is_depthwise(self) -> bool:
-        return 1 < self.groups == self.channels and not self.is_transposed
+        """Whether the depthwise kernels take it: it is flat, and each filter reads one channel."""
+        has_own_filters = not self.is_transposed or self.group_filters == 1
+        return 1 < self.groups == self.channels and len(self.stride) == 2 and has_own_filters
 
     @property
     def flops(self) -> int:
@@ -120,12 +184,13 @@ class Conv(TiledProblem):
 
     @property
     def precision(self) -> str:
-        return self.implicit.precision
+        return precision_of(self.x, self.tf32)
 
     @property
     def needs_wide_index(self) -> bool:
         # The margin covers padding, the channels that a packed copy adds, and the last tile.
-        reach = (self.padding[0] + self.weight.shape[2] * self.dilation[0]) * self.x.strides[2]
+        axes = zip(self.padding, self.weight.sides, self.dilation, self.x.strides[2:], strict=True)
+        reach = sum((padding + taps * dilation) * step for padding, taps, dilation, step in axes)
         return any(2 * max(o.span, prod(o.shape)) + reach >= 2**31 for o in self.operands.values())
 
     @property
@@ -133,11 +198,11 @@ class Conv(TiledProblem):
         return "b"
 
     def bucketed(self, varying: str) -> "Conv":
-        """`varying` holds any of b, h and w."""
-        axes = zip("b.hw", self.x.shape, self.out.shape, strict=True)
+        """`varying` holds any of b, d, h and w."""
+        axes = zip(axis_names(len(self.stride)), self.x.shape, self.out.shape, strict=True)
         # An axis that is one long has no stride to keep.
         x = [buckets.power_of_two(i) if axis in varying and o > 1 else i for axis, i, o in axes]
-        out = [x[0], self.out.shape[1], *(self._out_side(axis, x[2 + axis]) for axis in (0, 1))]
+        out = [x[0], self.out.shape[1], *starmap(self._out_side, enumerate(x[2:]))]
         resized = {"x": x, "out": out} | ({"residual": out} if self.residual else {})
         images: dict[str, Any] = {n: self.operands[n].resized(s) for n, s in resized.items()}
         return replace(self, **images)
@@ -152,17 +217,26 @@ class Conv(TiledProblem):
 
     @cached_property
     def implicit(self) -> "Implicit":
-        """This product has a row for each output pixel, and a column for each filter."""
-        m, n, k, dtype = self.pixels, self.out.shape[1], prod(self.weight.shape[1:]), self.x.dtype
+        """Give the product with a row for each window, a column for each filter, and a batch entry
+        for each phase.
+        """
+        m, n = self.out.shape[0] * prod(walk.outputs for walk in self.walks), self.out.shape[1]
+        k, batch, dtype = self.depth, self.phases, self.x.dtype
         pitch = cdiv(k, VECTOR_BYTES) * VECTOR_BYTES
 
         def as_matrix(images: Images) -> Operand:
             """Where no matrix describes it, the result is one that is as unfit for TMA."""
-            return images.as_matrix or Operand.dense(dtype, (1, m, n), column_major=True)
+            whole = images.as_matrix
+            if whole is None or (batch > 1 and whole.strides[2] != 1):
+                return Operand.dense(dtype, (batch, m, n), column_major=True)
+            _, row, col = whole.strides
+            return Operand.of(
+                dtype, (batch, m, n), (row, batch * row, col), whole.misalignment_bytes
+            )
 
         return Implicit(
-            Operand.of(dtype, (1, m, k), (0, pitch, 1)),
-            Operand.of(dtype, (1, k, n), (0, 1, pitch)),
+            Operand.of(dtype, (batch, m, k), (0, pitch, 1)),
+            Operand.of(dtype, (batch, k, n), (n * pitch, 1, pitch)),
             as_matrix(self.out),
             self.bias.as_matrix if self.bias else None,
             as_matrix(self.residual) if self.residual else None,
@@ -176,11 +250,11 @@ class Conv(TiledProblem):
     def plain_product(self) -> tuple[Matmul, bool] | None:
         """A 1x1 convolution is this product. The flag says if the weights are its left operand."""
         is_pointwise = self.taps == 1 and self.x.shape[2:] == self.out.shape[2:]
-        is_pointwise &= self.padding == (0, 0) and self.stride == (1, 1)
-        if not is_pointwise or self.groups > 1 or self.is_transposed:
+        is_pointwise &= max(self.padding) == 0 and max(self.stride) == 1
+        if not is_pointwise or self.groups > 1:
             return None
-        named = dict(self.operands)
-        weight = named.pop("weight").as_matrix
+        named = {name: images for name, images in self.operands.items() if name != "weight"}
+        weight = self.filters.as_matrix
         assert weight is not None
         views = {name: images.as_matrix for name, images in named.items()}
         if None in views.values():
@@ -197,18 +271,41 @@ class Conv(TiledProblem):
     @property
     def folds(self) -> bool:
         """Few channels make poor loads, so a stem takes a window's whole width as its channels."""
-        is_narrow = self.channels <= MAX_FOLDED_CHANNELS and self.weight.shape[3] > 1
-        return is_narrow and self.dilation[1] == 1
+        is_narrow = self.channels <= MAX_FOLDED_CHANNELS and self.weight.shape[-1] > 1
+        return is_narrow and self.dilation[-1] == 1 and self.groups == 1 and not self.is_transposed
+
+    @property
+    def is_line(self) -> bool:
+        return len(self.stride) == 2 and {
+            self.x.shape[2],
+            self.weight.shape[2],
+            self.out.shape[2],
+        } == {1}
+
+    @cached_property
+    def upright(self) -> "Conv":
+        """Stand channels-last depthwise lines on end, as that kernel's strips run downwards."""
+        if not (self.is_depthwise and self.is_line and self.x.strides[1] == 1):
+            return self
+        turned: dict[str, Any] = {name: images.turned for name, images in self.operands.items()}
+        knobs = {name: getattr(self, name)[::-1] for name in ("stride", "padding", "dilation")}
+        return replace(self, **turned, **knobs)
+
+    @property
+    def name(self) -> str:
+        return f"conv{'_transpose' * self.is_transposed}{len(self.stride) - self.is_line}d"
 
     def __str__(self) -> str:
-        name = "conv_transpose2d" if self.is_transposed else "conv2d"
         extras = ["bias"] * bool(self.bias) + [self.activation or ""] * bool(self.activation)
-        name = "+".join([name, *extras, *["residual"] * bool(self.residual)])
-        x, taps = _joined(self.x.shape), _joined(self.weight.shape[2:])
+        name = "+".join([self.name, *extras, *["residual"] * bool(self.residual)])
+        shown = slice(int(self.is_line), None)
+        x, taps = _joined(self.x.shape[:2] + self.x.sides[shown]), _joined(self.weight.sides[shown])
         words = [f"{name} {x} to {self.out.shape[1]} k{taps}"]
         knobs = (("s", self.stride, 1), ("p", self.padding, 0), ("d", self.dilation, 1))
-        for letter, pair, usual in knobs:
-            words += [f"{letter}{_joined(dict.fromkeys(pair))}"] * (pair != (usual, usual))
+        for letter, each, usual in knobs:
+            distinct = set(each[shown])
+            if distinct != {usual}:
+                words.append(letter + _joined(each[shown] if len(distinct) > 1 else distinct))
         words += [f"g{self.groups}"] * (self.groups > 1) + ["tf32" if self.tf32 else self.x.dtype]
         return " ".join([*words, "nhwc" if self.channels_last else "nchw"])
 
@@ -221,13 +318,22 @@ class Implicit(Matmul):
 
     @cached_property
     def dram_bytes(self) -> int:
-        unread = self.source.x.distinct_bytes - self.a.distinct_bytes / self.a_reuse
+        x_bytes = self.source.x.distinct_bytes
+        unread = max(x_bytes - self._window_bytes * self.batch, 0)  # if a stride passes pixels by
         return int(self.source.dram_bytes - unread)
 
     @property
     def a_reuse(self) -> float:
-        """A stride that passes pixels by leaves them unread."""
-        return max(self.a.distinct_bytes / self.source.x.distinct_bytes, 1)
+        return max(self._window_bytes / self.source.x.distinct_bytes, 1)
+
+    @property
+    def _window_bytes(self) -> int:
+        return self.a.distinct_bytes * self.source.groups
+
+
+def axis_names(rank: int) -> str:
+    """Name the axes of images that have so many dimensions, as `bucketed` knows them."""
+    return "b." + "dhw"[-rank:]
 
 
 def _stretched(addend: Operand | None, out: Operand) -> Operand | None:

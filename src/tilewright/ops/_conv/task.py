@@ -1,14 +1,12 @@
 """A `ConvTask` tunes a convolution."""
 
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright._core.device import Device
-from tilewright._core.model.price import roofline_us
 from tilewright._core.trial import Candidate
 from tilewright._torch.switches import are_convolutions_deterministic
 from tilewright._tuner import policy
@@ -19,21 +17,16 @@ from tilewright.ops._conv.depthwise_plan import DepthwisePlanner, SlidingPlanner
 from tilewright.ops._conv.families import Sliding
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.plan import ConvPlanner, PlainPlanner, SwappedPlanner
-from tilewright.ops._conv.problem import Conv, Images, dense_strides
+from tilewright.ops._conv.problem import Conv
 from tilewright.ops._conv.space import rules, space
-from tilewright.ops._conv.work import describe
-from tilewright.ops._framework.tensors import memory_of, random_like
+from tilewright.ops._conv.tensors import sample_images
+from tilewright.ops._conv.work import describe, vendor_times_us
+from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.plan import Planner
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare
 from tilewright.ops._gemm.task import TiledTask
-from tilewright.ops._gemm.work import VENDOR_START_US
 
-# cuDNN's time against the roofline, channels-last. Our kernels win a close call.
-VENDOR_SLOWDOWN = 1.6
-STEM_SLOWDOWN = 5
-DEPTHWISE_SLOWDOWN = 4  # against the time of the sums alone
-CONVERSION_PASSES = 3  # over the input and the output, for the other layout
 TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that transforms its inputs
 
 
@@ -41,7 +34,7 @@ def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
     if conv.plain_product is None:
         kind = DepthwisePlanner if conv.is_depthwise else ConvPlanner
         return (SlidingPlanner if config.family.is_a(Sliding) else kind)(
-            conv.implicit, config, device
+            conv.upright.implicit, config, device
         )
     product, is_swapped = conv.plain_product
     return (SwappedPlanner if is_swapped else PlainPlanner)(product, config, device)
@@ -66,19 +59,9 @@ class ConvTask(TiledTask[Conv]):
         return sum(copy is not None for copy in packing(self.problem)[:2])
 
     def vendors(self, has_rivals: bool) -> dict[Candidate, float]:
-        conv, device = self.problem, self.device
-        floor_us = roofline_us(conv.flops, conv.dram_bytes, conv.precision, device)
-        time_us = VENDOR_START_US + floor_us * (
-            STEM_SLOWDOWN if conv.channels % 8 else VENDOR_SLOWDOWN
-        )
-        if conv.is_depthwise:  # which has no use for the tensor cores
-            sums_us = conv.flops / device.peak_flops_per_us("fp32")
-            time_us = max(time_us, VENDOR_START_US + DEPTHWISE_SLOWDOWN * sums_us)
-        passes = 2 * sum(map(bool, (conv.bias, conv.activation, conv.residual)))
-        time_us += passes * conv.out.distinct_bytes / device.dram_bytes_per_us
-        converting_us = CONVERSION_PASSES * conv.dram_bytes / device.dram_bytes_per_us
-        time_us += converting_us * (not conv.channels_last)
-        return {c: time_us + converting_us * len(c.params) for c in vendor.candidates(conv, device)}
+        conv = self.problem
+        passes = sum(map(bool, (conv.bias, conv.activation, conv.residual)))
+        return vendor_times_us(conv, self.device, vendor.candidates(conv, self.device), passes)
 
     def torch_route(self, candidate: Candidate, where: torch.device) -> Route:
         return vendor.route(self.problem, candidate, policy.may_time_now(where))
@@ -86,12 +69,12 @@ class ConvTask(TiledTask[Conv]):
     def sample_inputs(self, where: torch.device, generator: torch.Generator) -> list[Any]:
         conv = self.problem
         made = {
-            name: _sample_input(o, conv.channels_last, where, generator)
+            name: sample_images(o, conv.channels_last, where, generator)
             for name, o in conv.operands.items()
         }
-        memory_of(made["weight"]).mul_(prod(conv.weight.shape[1:]) ** -0.5)  # sums near 1
+        memory_of(made["weight"]).mul_(conv.depth**-0.5)  # sums near 1
         if "bias" in made:
-            made["bias"] = made["bias"][0, :, 0, 0]
+            made["bias"] = made["bias"].flatten(2)[0, :, 0]
         return [*map(made.get, ("x", "weight", "bias", "residual", "out"))]
 
     def find_fault(self, values: list[Any], result: Tensor) -> str | None:
@@ -105,14 +88,3 @@ class ConvTask(TiledTask[Conv]):
         return compare(
             tensors, partial(reference.sums, conv, x, weight), tolerance, conv.activation
         )
-
-
-def _sample_input(
-    images: Images, channels_last: bool, where: torch.device, generator: torch.Generator
-) -> Tensor:
-    # PyTorch reads the memory format from the strides of axes that are one long too.
-    usual = dense_strides(images.shape, channels_last)
-    strides = [
-        s if n > 1 else u for n, s, u in zip(images.shape, images.strides, usual, strict=True)
-    ]
-    return random_like(images, where, generator, strides)

@@ -54,6 +54,7 @@ class Call(ABC):
     may_overlap: ClassVar[tuple[str, ...]] = ()  # inputs that may share memory with `out`
     follows_strides = False  # the result's layout depends on the inputs'
     may_come_strided = False  # PyTorch's candidate may give a result that is not contiguous
+    is_optional = False  # nobody asked for it by name, so even in frozen mode a miss runs PyTorch
     # A memo's key holds the answers of these two.
     uses_tf32 = staticmethod(products_use_tf32)
     must_repeat = staticmethod(is_deterministic)

@@ -11,7 +11,7 @@ from torch import Tensor, float32, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tilewright._core import settings, workload_log
-from tilewright._core.errors import ArgumentError, NoKernelError
+from tilewright._core.errors import ArgumentError, NoKernelError, NotTunedError
 from tilewright._core.log import warn_once
 from tilewright._core.settings import fingerprint
 from tilewright._gpu.cuda_driver import OtherSMsError
@@ -202,9 +202,12 @@ def _choose(call: Call, task: Task[Any]) -> tuple[Choice, Route]:
         choice = choose(task, call.values[0].device)
         return choice, chosen_route(call, task, choice.candidate)
     except NoKernelError as error:
-        if not policy.may_fall_back() or call.is_batch_invariant:
+        if isinstance(error, NotTunedError) and call.is_optional:
+            warn_once(f"no result is stored for {task}, so PyTorch runs it")
+        elif policy.may_fall_back() and not call.is_batch_invariant:
+            logger.warning("%s: %s; serving PyTorch's own", task, error)
+        else:
             raise
-        logger.warning("%s: %s; serving PyTorch's own", task, error)
     choice = unloaded(pytorchs_own(task), is_miss=True)
     return choice, chosen_route(call, task, choice.candidate)
 

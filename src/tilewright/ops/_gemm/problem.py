@@ -171,9 +171,7 @@ class Matmul(TiledProblem):
 
     @cached_property
     def precision(self) -> str:
-        if self.a.dtype == "fp32":
-            return "tf32" if self.tf32 else "fp32"
-        return f"{8 * self.a.item_bytes}-bit"
+        return precision_of(self.a, self.tf32)
 
     def multiplies_by_fma(self, device: Device) -> bool:
         """Triton does not use Turing's tensor cores."""
@@ -218,3 +216,9 @@ class Matmul(TiledProblem):
         extras.append(self.batch_invariant and "invariant")
         name = "+".join(["matmul", *filter(None, extras)])
         return f"{name} {'x'.join(map(str, sizes))} {'tf32' if self.tf32 else self.a.dtype}"
+
+
+def precision_of(operand: View, tf32: bool) -> str:
+    if operand.dtype == "fp32":
+        return "tf32" if tf32 else "fp32"
+    return f"{8 * operand.item_bytes}-bit"

@@ -49,6 +49,11 @@ def compare(
     return f"{count} checked elements differ from the fp64 reference" if count else None
 
 
+def compare_whole(result: Tensor, exact: Tensor, tolerance: float) -> str | None:
+    """Compare with a matrix that has been computed in full."""
+    return compare({"out": result[None]}, lambda *place: exact[None][place], tolerance)
+
+
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
     (batch, rows, depth), cols = a.shape, b.shape[2]
     total = torch.zeros(batch, rows, cols, dtype=torch.float64, device=a.device)

@@ -10,7 +10,7 @@ from tilewright._core.trial import Candidate
 from tilewright._tuner.task import Route
 from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._gemm.plan import OUT
-from tilewright.ops._gemm.reference import BLOCK, compare
+from tilewright.ops._gemm.reference import BLOCK, compare, compare_whole
 from tilewright.ops._gemm.task import TiledTask
 from tilewright.ops._gemm.tensors import sample_input
 from tilewright.ops._gemm.work import vendor_estimate_us
@@ -98,11 +98,6 @@ class MixedTask(TiledTask[Mixed]):
         for ours, exact in zip(
             results, vendor.finished(product, self._folded, values), strict=True
         ):
-            part = partial(_part_of, exact[None])
-            if fault := compare({"out": ours[None]}, part, ERROR_GROWTH * tolerance):
+            if fault := compare_whole(ours, exact, ERROR_GROWTH * tolerance):
                 return fault
         return None
-
-
-def _part_of(tensor: Tensor, *place: slice) -> Tensor:
-    return tensor[place]

@@ -2,13 +2,17 @@
 
 from typing import Any, NamedTuple
 
+from tilewright._core.launch import Function
+from tilewright.ops._gemm.kernels.arguments import Divisor
 
-class Grid4(NamedTuple):
-    """This is a pointer with the strides of [N, C, H, W], or of weights in the same order."""
+
+class Grid(NamedTuple):
+    """A pointer with the strides of [N, C, D, H, W], or of weights in the same order."""
 
     ptr: Any
     n: Any
     c: Any
+    d: Any
     h: Any
     w: Any
 
@@ -22,6 +26,43 @@ class Axis(NamedTuple):
     stride: Any
     padding: Any
     dilation: Any
+
+
+class Phase(NamedTuple):
+    """`walks.py` describes it. The first three make a Divisor."""
+
+    taps: Any
+    multiplier: Any
+    shift: Any
+    last_tap: Any
+    padding: Any
+
+
+class Phases(NamedTuple):
+    """A transposed convolution has these for each axis. Any other has an empty tuple."""
+
+    each: Any
+    count: Any  # a Divisor
+    tap_step: Any
+    all_taps: Any
+    all_outputs: Any
+
+
+class Groups(NamedTuple):
+    """Each member is None if there is one group."""
+
+    tiles: Any = Divisor(None, None, None)  # across one group's filters
+    channels: Any = None
+    filters: Any = None
+
+
+class PhaseStore(NamedTuple):
+    """A step that stores the rows of one phase, which is the tile's batch entry."""
+
+    axes: Any
+    phases: Any
+    out: Any
+    on_chunk: Any = Function(f"{__package__}.hopper:store_phase")
 
 
 class Slide(NamedTuple):
@@ -40,4 +81,5 @@ class Slide(NamedTuple):
     stride_x: int
     filters: int
     multiplier: int  # filters for each channel
+    is_mirrored: bool  # the taps are taken in reverse
     has_ptx: bool

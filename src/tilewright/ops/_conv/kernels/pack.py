@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops._conv.kernels.arguments import Grid4
+from tilewright.ops._conv.kernels.arguments import Grid
+from tilewright.ops._conv.kernels.window import offset_of
 
 
 @triton.jit
 def conv_pack(
-    source: Grid4,
-    packed: Grid4,
+    source: Grid,
+    packed: Grid,
+    depth: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     channels: tl.tensor,
@@ -22,11 +24,13 @@ def conv_pack(
     deep, wide = tl.cdiv(packed_channels, BLOCK_C), tl.cdiv(packed_width, BLOCK_W)
     tile = tl.program_id(0)
     line = tile // (deep * wide)
-    image, y = line // height, line % height
+    image, place = line // height, (line % height,)
+    if depth is not None:
+        image, place = image // depth, (image % depth, line % height)
     xs = tile // deep % wide * BLOCK_W + tl.arange(0, BLOCK_W)[:, None]
     cs = tile % deep * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     inside = (xs >= margin) & (xs - margin < width) & (cs < channels)
-    places = image * source.n + y * source.h + (xs - margin) * source.w + cs * source.c
+    places = image * source.n + offset_of(source, place + (xs - margin,)) + cs * source.c
     values = tl.load(source.ptr + places, mask=inside, other=0.0)
-    places = image * packed.n + y * packed.h + xs * packed.w + cs
+    places = image * packed.n + offset_of(packed, place + (xs,)) + cs
     tl.store(packed.ptr + places, values, mask=(xs < packed_width) & (cs < packed_channels))

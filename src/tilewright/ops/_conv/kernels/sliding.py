@@ -7,18 +7,18 @@ input line is read once, and added to all the output lines that have a tap on it
 import triton
 import triton.language as tl
 
-from tilewright.ops._conv.kernels.arguments import Axis, Grid4, Slide
-from tilewright.ops._conv.kernels.window import is_inside
+from tilewright.ops._conv.kernels.arguments import Axis, Grid, Slide
+from tilewright.ops._conv.kernels.strips import find_strip, read_lines, widened, zeros
 from tilewright.ops._gemm.kernels.arguments import Divisor, Matrix, Sizes
 from tilewright.ops._gemm.kernels.epilogue import finish
 from tilewright.ops._gemm.kernels.steps import Epilogue
-from tilewright.ops._gemm.kernels.tiles import addresses, divide
+from tilewright.ops._gemm.kernels.tiles import addresses
 
 
 @triton.jit
 def conv_sliding(
-    x: Grid4,
-    weight: Grid4,
+    x: Grid,
+    weight: Grid,
     down: Axis,
     across: Axis,
     strips: Divisor,
@@ -30,14 +30,9 @@ def conv_sliding(
     epilogue: Epilogue,
     slide: Slide,
 ) -> None:
-    """Threads run along the channels, then the strips, then the images. A program has one band."""
-    block, band = divide(tl.program_id(0), bands)
-    thread = block * slide.threads + tl.arange(0, slide.threads)
-    cols = (thread.to(tl.uint32) % slide.filters).to(tl.int32)
-    image, strip = divide(tl.minimum(thread, threads - 1) // slide.filters, strips)
-    left = strip * (slide.strip * slide.stride_x) - across.padding
-    source = x.ptr + image * x.n + cols // slide.multiplier * x.c + left * x.w
-    first_x = strip * slide.strip
+    thread, band, image, first_x, cols, left, source = find_strip(
+        x, across, strips, bands, threads, slide
+    )
     target = (image * down.outputs.value * across.outputs.value + first_x, cols)
     room = tl.where(thread < threads, across.outputs.value - first_x, 0)
 
@@ -51,37 +46,33 @@ def conv_sliding(
         tl.maximum(tl.cdiv(down.size + down.padding, slide.stride_y), past), past + LAG
     )
 
-    first_lines = _read(source, x, left, start, down, across, slide)
-    factors, lines = _filter(weight, cols, slide), _widened(first_lines, slide.has_ptx)
-    zeros, sums = _zeros(slide.strip, slide.threads), _zeros(LAG * slide.strip, slide.threads)
+    first_lines = read_lines(source, x, left, start, down, across, slide)
+    factors, lines = _filter(weight, cols, slide), widened(first_lines, slide.has_ptx)
+    empty, sums = zeros(slide.strip, slide.threads), zeros(LAG * slide.strip, slide.threads)
     for turn in range(start, end):
-        ahead = _read(source, x, left, turn + 1, down, across, slide)
-        added = _add_lines(zeros + sums, lines, factors, slide)
+        ahead = read_lines(source, x, left, turn + 1, down, across, slide)
+        added = _add_lines(empty + sums, lines, factors, slide)
         sums, done = added[: LAG * slide.strip], added[LAG * slide.strip :]
         if turn - LAG >= first:
             _write(done, target, room, turn - LAG, across, sizes, out, epilogue, slide)
-        lines = _widened(ahead, slide.has_ptx)  # only now, as it waits for the loads
+        lines = widened(ahead, slide.has_ptx)  # only now, as it waits for the loads
     for line in range(end - LAG, past):
-        moved = zeros + sums
+        moved = empty + sums
         sums, done = moved[: LAG * slide.strip], moved[LAG * slide.strip :]
         if line >= first:
             _write(done, target, room, line, across, sizes, out, epilogue, slide)
 
 
 @triton.jit
-def _zeros(COUNT: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
-    zeros = ()
-    for _ in tl.static_range(COUNT):
-        zeros += (tl.zeros([THREADS], tl.float32),)
-    return zeros
-
-
-@triton.jit
-def _filter(weight: Grid4, cols: tl.tensor, slide: Slide) -> tl.tuple:
+def _filter(weight: Grid, cols: tl.tensor, slide: Slide) -> tl.tuple:
     """The taps are read as one tile: a load of one tap would touch a cache line a thread."""
     tap = tl.arange(0, slide.padded_taps)[None, :]
     places = cols[:, None] * weight.n + tap * weight.w
-    return _columns(tl.load(weight.ptr + places, mask=tap < slide.tall * slide.wide).to(tl.float32))
+    TAPS: tl.constexpr = slide.tall * slide.wide
+    stored, factors = _columns(tl.load(weight.ptr + places, mask=tap < TAPS).to(tl.float32)), ()
+    for index in tl.static_range(TAPS):
+        factors += (stored[TAPS - 1 - index if slide.is_mirrored else index],)
+    return factors
 
 
 @triton.jit
@@ -91,41 +82,6 @@ def _columns(tile: tl.tensor) -> tl.tuple:
     else:
         low, high = tl.split(tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute(0, 2, 1))
         return _columns(low) + _columns(high)
-
-
-@triton.jit
-def _read(
-    source: tl.tensor,
-    x: Grid4,
-    left: tl.tensor,
-    turn: tl.tensor,
-    down: Axis,
-    across: Axis,
-    slide: Slide,
-) -> tl.tuple:
-    values = ()
-    for phase in tl.static_range(slide.stride_y):
-        y = turn * slide.stride_y + phase - down.padding
-        start = source + y * x.h
-        for dx in tl.static_range(slide.reach):
-            inside = is_inside(y, down)
-            if dx < slide.first_sure or dx >= slide.past_sure:
-                inside &= is_inside(left + dx, across)
-            values += (tl.load(start + dx * x.w, mask=inside, other=0.0),)
-    return values
-
-
-@triton.jit
-def _widened(values: tl.tuple, HAS_PTX: tl.constexpr) -> tl.tuple:
-    wide = ()
-    for index in tl.static_range(len(values)):
-        value = values[index].to(tl.float32)
-        if HAS_PTX:  # or LLVM would pack the 16-bit values in pairs for the next turn
-            value = tl.inline_asm_elementwise(
-                "mov.b32 $0, $1;", "=f,f", [value], tl.float32, False, 1
-            )
-        wide += (value,)
-    return wide
 
 
 @triton.jit

@@ -17,6 +17,7 @@ __all__ = [
     "SPLIT_K",
     "STREAM_K",
     "TMA",
+    "Cooperative",
     "Family",
     "Hopper",
     "Pointer",

@@ -144,7 +144,7 @@ def staged(
 def store_by_pointer(
     step: PointerStore, held: gl.tensor, values: gl.tuple, tile: Tile, chunk: Chunk
 ) -> gl.tuple:
-    result = _coalesced(values[0].to(chunk.dtype), tile.tiling)
+    result = coalesced(values[0].to(chunk.dtype), tile.tiling)
     rows, cols = indices(result)
     rows += tile.first_row
     cols += chunk.left
@@ -154,7 +154,7 @@ def store_by_pointer(
 
 
 @gluon.jit
-def _coalesced(tile: gl.tensor, tiling: Tiling) -> gl.tensor:
+def coalesced(tile: gl.tensor, tiling: Tiling) -> gl.tensor:
     if tiling.column_major:
         VECTOR: gl.constexpr = min(tiling.vector, tile.numel // 128)
         LANES: gl.constexpr = min(32, tile.shape[0] // VECTOR)
