@@ -32,7 +32,7 @@ def test_picks_on_layers_that_it_was_not_fitted_to():
 
 
 def test_taps_share_their_input():
-    task = ConvCase.parse("64x128x28x28,128x3x3,p1").task(DEVICES["h100"])
+    task = ConvCase.parse("conv2d", "64x128x28x28,128x3x3,p1").task(DEVICES["h100"])
     work = task.work([task.rank(("triton",), "default")[0].candidate])
     assert work.dram_input_bytes[0] == pytest.approx(2 * 128 * (64 * 28 * 28 + 128 * 9), rel=0.1)
 

@@ -22,7 +22,7 @@ for backend in ("triton", "torch"):
     with tilewright.settings(backends=backend):
         found = ops.linear(x, weight, activation="quick_gelu", residual=residual)
     torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-4)
-images = (x[:, None], weight[..., None, None])
+images = (x.view(16, 4, 4), weight[..., None, None])
 print(tilewright.explain(ops.conv2d, *images, activation="quick_gelu", device="h100").problem)
 graph = make_fx(lambda x: x * torch.sigmoid(1.702 * x))(x).graph
 print(find_activation(next(iter(graph.nodes)))[0])

@@ -48,7 +48,7 @@ def test_a_cluster_multicasts_b_alone(tmp_path):
     assert sorted("MULTICAST" in load for load in loads) == [False, False, True]
 
 
-@pytest.mark.parametrize(("feature", "mark"), [(im2col, "im2col"), (clusters, "multicast")])
+@pytest.mark.parametrize(("feature", "mark"), [(im2col, "im2col_image"), (clusters, "multicast")])
 def test_one_marked_load_in_an_unknown_form_fails_the_compilation(feature, mark):
     load = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     load += " [%r1], [%rd1, {%r2, %r3, %r4}], [%r5];"
