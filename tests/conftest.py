@@ -1,6 +1,6 @@
-import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +14,10 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # spares half a minute of probing the compiler
-    gc.set_threshold(100_000)  # by default, the collector takes a third of Inductor's import
+    sys.path.append(startup := str(Path(__file__).parent / "startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), startup]))
 
+    import quick_collector  # noqa: F401
     import quick_interpreter  # imports Triton, which reads its variable then
 
     quick_interpreter.install()

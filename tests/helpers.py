@@ -121,7 +121,7 @@ def run_python(*args, **variables):
 def copy_of_the_package(folder):
     """Gives the copy, and the variables with which `run_python` imports it."""
     copy = shutil.copytree(Path(tilewright.__file__).parent, folder / "copy" / "tilewright")
-    return copy, {"PYTHONPATH": str(copy.parent)}
+    return copy, {"PYTHONPATH": os.pathsep.join([str(copy.parent), str(TESTS / "startup")])}
 
 
 def edit(file, old, new):

@@ -29,9 +29,9 @@ def test_each_patch_has_a_home_a_trial_and_a_breakage():
 def test_a_broken_patch(breakage, tmp_path):
     name, _, _, program = BREAKAGES[breakage]
     (tmp_path / "sitecustomize.py").write_text(
-        "import patch_breakages; patch_breakages.break_one()"
+        "import quick_collector, patch_breakages; patch_breakages.break_one()"
     )
-    folders = [tmp_path, HERE, TESTS, TESTS / "autotune"]
+    folders = [tmp_path, HERE, TESTS, TESTS / "autotune", TESTS / "startup"]
     folders += [Path(tilewright.__file__).parents[1], os.environ.get("PYTHONPATH", "")]
     interprets = name == "INTERPRETER_FIXES" or not (
         torch.cuda.is_available() or program in COMPILING
