@@ -1,6 +1,7 @@
 """Whole models through `torch.compile(backend="tilewright")`, and `choose_layout`."""
 
 import copy
+import logging
 import time
 from collections import Counter
 
@@ -71,6 +72,29 @@ def test_a_training_step_matches_eager(ours):
 
 
 @torch.no_grad()
+@torch.no_grad()
+def test_compiling_does_not_write_out_every_path_to_a_late_operator(ours, caplog, monkeypatch):
+    """Each layer doubles the paths, so a deep model never finished compiling."""
+
+    @torch.library.custom_op("late::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    def model(x):
+        for _ in range(8):
+            x = layer(x) + x
+        return double(x)
+
+    double.register_fake(torch.empty_like)
+    layer, x = nn.Linear(8, 8).to(WHERE), randn(4, 8, dtype=FP32)
+    monkeypatch.setattr(logging.getLogger("torch._inductor.graph"), "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, "torch._inductor.graph"):
+        assert_same(compiled(model, options={"fx_graph_cache": False})(x), model(x))
+    message = caplog.text.rpartition("target: late.double.default")[2]
+    assert len(caplog.text) < 100_000
+    assert message.split("\n")[1].strip() == "args[0]: a tensor of size [4, 8]"
+
+
 def test_a_size_that_depends_on_the_data(ours):
     def routed(x, weight, bias, chosen):
         return nn.functional.linear(x[chosen], weight, bias).relu()

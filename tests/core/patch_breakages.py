@@ -172,6 +172,12 @@ BREAKAGES = {
         delete("PythonWrapperCodegen", "generate_fallback_kernel"),
         "generated_kernel",
     ),
+    "Inductor's messages": (
+        "SHORT_MESSAGES",
+        "torch._inductor.exc",
+        delete("OperatorIssue", "operator_str"),
+        "generated_kernel",
+    ),
     "Inductor's workers": (
         "GENERATED_KERNELS",
         "torch._inductor.runtime.compile_tasks",

@@ -186,8 +186,8 @@ def _keep_an_alpha() -> None:
     _expect(not results[0].any(), "a sum's alpha was dropped")
 
 
-@_tries(patches.WRAPPER_CODE)
-def _wrap_inductors_generator() -> None:
+@_tries(patches.WRAPPER_CODE, patches.SHORT_MESSAGES)
+def _wrap_inductor() -> None:
     importlib.import_module("tilewright._torch.inductor").install_patches()
 
 

@@ -155,6 +155,13 @@ WRAPPER_CODE = _listed(
     change="wraps PythonWrapperCodegen, so that a graph calls our ops without the dispatcher",
     loss="each op in a compiled graph costs the host more, and Inductor's kernels go unexplored",
 )
+SHORT_MESSAGES = _listed(
+    "shortening of Inductor's messages",
+    "torch",
+    "_torch.messages",
+    change="wraps OperatorIssue.operator_str, which writes out all that led to an operand",
+    loss="a deep model may take very long to compile",
+)
 GENERATED_KERNELS = _listed(
     "exploring of Inductor's kernels",
     "torch",

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilewright._core.patches import EXACT_PATTERNS, WRAPPER_CODE
-from tilewright._torch import patterns, wrapper_code
+from tilewright._torch import messages, patterns, wrapper_code
 from tilewright._torch.machinery import unobserved
 
 # Dynamo shows a user's kernel as a call of this, with the kernel itself in a table beside it.
@@ -52,6 +52,7 @@ def install_patches() -> None:
     """Wrap the parts of Inductor that treat our graphs differently. Others see no change."""
     patterns.make_exact(_is_compiling_for_us)
     wrapper_code.link_wrappers(_is_compiling_for_us)
+    messages.shorten(_is_compiling_for_us)
 
 
 def decomposed(function: Callable[..., Any], count: int) -> Graph:
