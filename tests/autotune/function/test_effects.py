@@ -1,6 +1,7 @@
 """`tune` compares all that a function returns or writes, and leaves the program as it found it."""
 
 import copy
+import gc
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -119,6 +120,18 @@ def test_a_training_step_leaves_no_trace(earlier_steps, clears):
     torch.testing.assert_close(state_of(model, optimiser), before, rtol=0, atol=0)
     assert torch.equal(generator.get_state(), random) and result.source == "measured"
     pending.backward()  # autograd has not seen the weights change
+
+
+def test_gradients_that_are_older_than_a_gc_freeze_are_kept():
+    x, weight = ramp(N), zeros(N, requires_grad=True)
+    weight.grad = gradient = ramp(N)
+    gc.freeze()
+    try:
+        tune(lambda config: weight.backward(doubled(x, config, 0 * x)), WHOLE_AND_PART)
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+    assert weight.grad is gradient and torch.equal(gradient, ramp(N))
 
 
 def test_a_write_through_from_numpy_is_undone_and_compared():

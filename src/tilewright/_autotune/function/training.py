@@ -4,8 +4,10 @@ That is each leaf's `.grad`, each optimiser's state, and the state of the random
 """
 
 import gc
+import sys
 import threading
 from collections.abc import Iterable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -76,6 +78,26 @@ def _existing_gradients() -> dict[int, tuple[Tensor, Tensor]]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     wanted = set(kinds)
-    tensors = [item for item in gc.get_objects() if type(item) in wanted]
+    tensors = [item for item in _live_objects() if type(item) in wanted]
     leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
     return {id(leaf): (leaf, leaf.grad) for leaf in leaves if leaf.grad is not None}
+
+
+def _live_objects() -> list[Any]:
+    """List the objects that the collector tracks, with those that `gc.freeze` has hidden."""
+    # No tensor is older than its class, so none is frozen unless that is.
+    if not gc.get_freeze_count() or any(item is Tensor for item in gc.get_objects()):
+        return gc.get_objects()
+    # Unfreezing cannot be undone, so they are reached through what refers to them.
+    frames = [frame for top in sys._current_frames().values() for frame, _ in walk_stack(top)]
+    variables = [[*frame.f_locals.values()] for frame in frames if frame.f_globals is not globals()]
+    frames.clear()  # this one is among them
+    found = gc.get_objects()
+    found += [sys.modules, *variables]
+    seen = set(map(id, found))
+    for item in found:
+        for other in gc.get_referents(item):
+            if gc.is_tracked(other) and id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+    return found
