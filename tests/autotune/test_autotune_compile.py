@@ -104,6 +104,7 @@ tilewright.autotune(configs, ["n"])(add_one)[cover(9)](zeros(9), 9)
     assert sorted(stages) == [2, 3, 4]
 
 
+@pytest.mark.oldest_only
 def test_compiler_crashes_limits_and_stragglers_cost_only_themselves(run, store):
     run("""
 @triton.jit

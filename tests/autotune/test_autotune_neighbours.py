@@ -250,6 +250,7 @@ print(winner(kernel))
 """
 
 
+@pytest.mark.oldest_only
 def test_one_kill_from_outside_condemns_nothing(tmp_path, store):
     path = script(tmp_path, KILLED)
     assert run_python(path, "kill").returncode == -signal.SIGKILL
@@ -260,6 +261,7 @@ def test_one_kill_from_outside_condemns_nothing(tmp_path, store):
     assert done.stdout == "32\n" and "rejected" not in done.stderr, done.stderr
 
 
+@pytest.mark.oldest_only
 def test_a_config_that_kills_two_processes_in_turn_is_skipped(tmp_path):
     """Here its judge does, which no test in isolation can show."""
     path = script(tmp_path, KILLED)

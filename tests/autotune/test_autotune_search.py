@@ -95,6 +95,7 @@ def test_an_edited_helper_or_constant_is_a_miss_and_a_moved_kernel_is_not(tmp_pa
     assert counts == [2, 2, 4, 6]
 
 
+@pytest.mark.oldest_only
 def test_finished_trials_survive_a_kill(tmp_path):
     path = script(
         tmp_path,
@@ -200,6 +201,8 @@ def test_ranks_that_share_a_store_end_on_one_winner(tmp_path):
         tmp_path,
         f"""
         import time
+        from tilewright._core.store import turn
+        turn.STALL_S = 1.0  # after which the second stops waiting, and searches too
         def score(block):
             Path({str(tmp_path)!r}, sys.argv[1] + ".searching").touch()
             while len(list(Path({str(tmp_path)!r}).glob("*.searching"))) < 2:

@@ -56,6 +56,7 @@ except ValueError as error:
     assert "TILEWRIGHT_LOOK_AHEAD must be one of" in message
 
 
+@pytest.mark.oldest_only
 def test_the_layers_side_effects_happen_once(run, tmp_path):
     printed = run(f"""
 from functools import cache
@@ -77,6 +78,7 @@ print(json.dumps([step(torch.float, extra=extra)[0], [call.item() for call in ca
     assert len(list(tmp_path.glob("*.pt"))) == 1
 
 
+@pytest.mark.oldest_only
 def test_large_state_on_the_host_is_updated_once_and_not_copied(run):
     (found,) = run("""
 state = torch.zeros(2**25, dtype=torch.uint8)

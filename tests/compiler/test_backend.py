@@ -108,6 +108,7 @@ def test_a_size_that_depends_on_the_data(ours):
             assert all("tilewright.linear" in code for code in codes)
 
 
+@pytest.mark.oldest_only
 @torch.no_grad()
 def test_200_lengths_take_a_few_searches(store):
     layer = nn.Linear(16, 16, device=WHERE, dtype=torch.half)

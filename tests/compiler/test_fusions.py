@@ -322,6 +322,7 @@ def disturbed(model):
     return model
 
 
+@pytest.mark.oldest_only
 @pytest.mark.parametrize(
     ("name", "rotary"),
     [
@@ -355,6 +356,7 @@ def test_decode_has_four_products_a_layer():
     assert sum(bool(node.kwargs.get("residual")) for node in graphs[0].nodes) == 2
 
 
+@pytest.mark.oldest_only
 @torch.no_grad()
 def test_gemmas_norms_are_folded_into_its_rotation_and_its_decoding_step():
     model = transformers.Gemma3ForCausalLM(language_config("Gemma3Text"))

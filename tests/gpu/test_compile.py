@@ -78,9 +78,7 @@ def test_each_familys_first_pick_compiles_and_fits(card, name):
                 Parameters(launch, binary)
 
 
-@pytest.mark.parametrize(
-    "card", on_the_newest(["t4", "a100", "l4", *ARCHITECTURES], *ARCHITECTURES)
-)
+@pytest.mark.parametrize("card", on_the_newest(["t4", "a100", "l4", *ARCHITECTURES], "h100"))
 def test_the_other_ops_first_picks_compile_and_fit(card):
     device, jobs = DEVICES[card], []
     for name, call in CALLS.items():

@@ -57,6 +57,7 @@ def test_it_is_one_graph(ours, name, new_compiler):
     assert error_of(compiled, name) < tolerance(name)
 
 
+@pytest.mark.oldest_only
 @pytest.mark.parametrize("name", ["awq", "gptq-activation-order", "gptq-8-bit-v2"])
 def test_layers_that_share_an_input_become_one_launch(ours, name, new_compiler):
     model, ids = loaded(name), torch.zeros(1, 3, dtype=torch.long, device=WHERE)

@@ -4,10 +4,12 @@ import json
 import runpy
 import shutil
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
+from backend_passes import generating_no_code
 from helpers import FIXTURES, TESTS, WHERE
 
 import tilewright
@@ -62,7 +64,7 @@ def test_a_bundle_serves_requests_in_any_order(command, tmp_path, monkeypatch):
     with tilewright.settings(mode="frozen", bundle=bundle):
         tilewright.warm_up()
         before, eager = tilewright.stats(), {}
-        for order in ORDERS:
+        for order, generating in zip(ORDERS, (nullcontext, generating_no_code), strict=True):
             model = tilewright.from_pretrained(folder)
             with tilewright.settings(buckets=True):
                 for shape in order:
@@ -72,7 +74,8 @@ def test_a_bundle_serves_requests_in_any_order(command, tmp_path, monkeypatch):
             torch.compiler.reset()
             model.forward = torch.compile(model.forward, **COMPILING)
             for shape in order:
-                found = logits_of(model, requests[shape])
+                with generating():
+                    found = logits_of(model, requests[shape])
                 torch.testing.assert_close(found, expected[shape], rtol=1e-4, atol=1e-5)
     assert tilewright.stats() == before and not (tmp_path / "empty").exists()
     used = {
@@ -99,7 +102,7 @@ def test_a_mixture_of_experts_is_listed_with_all_that_it_then_asks_for(tmp_path,
     experts = {item.posed.rows for item in listed if item.op == "grouped"}
     assert experts == {16, 32, 64, 128}  # 3 to 120 rows
     monkeypatch.setenv("TILEWRIGHT_RECORD", str(tmp_path / "work.jsonl"))
-    with tilewright.settings(mode="predict", buckets=True), torch.no_grad():
+    with tilewright.settings(mode="predict", buckets=True), torch.no_grad(), generating_no_code():
         compiled = torch.compile(tilewright.convert(model), backend="tilewright", fullgraph=True)
         compiled(torch.randint(64, (1, 7), device=WHERE))
         model.set_experts_implementation("batched_mm")  # as `generate` may, to decode

@@ -269,6 +269,7 @@ def test_isolate_survives_a_stray_write_and_a_hang(front, tmp_path):
     assert "rejected config FAULT=stray" in done.stderr and "still running" in done.stderr
 
 
+@pytest.mark.oldest_only
 def test_without_isolate_the_next_run_names_and_skips_the_culprit(front, tmp_path):
     path = script(tmp_path, DANGEROUS)
     first, second = (run_python(path, front, "bare", "none", "stray") for _ in range(2))

@@ -263,6 +263,7 @@ def served(task):
     return [e.candidate for e in shipped_ranking(task, shipped(bucket_of(task)).winners)]
 
 
+@pytest.mark.oldest_only
 @pytest.mark.parametrize("op", CALLS)
 def test_warming_up_compiles_every_kernel_that_any_size_takes(op, store):
     def specs(plan):

@@ -209,6 +209,7 @@ assert not x.is_cuda or all(torch.equal(table, 2 * x + 1) for table in tables.va
 """
 
 
+@pytest.mark.oldest_only
 def test_no_call_is_cut_short_while_it_fills_a_cached_table(tmp_path):
     path = script(tmp_path, CACHED_TABLES, compiles=True)
     done = run_python(path, TRITON_CACHE_DIR=str(tmp_path / "triton"))

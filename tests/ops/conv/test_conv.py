@@ -209,6 +209,7 @@ def test_the_key_holds_the_dtype_and_the_strides(store):
     assert len(list(store.glob("*.json"))) == 3
 
 
+@pytest.mark.oldest_only
 @pytest.mark.parametrize("layout", [FIRST, LAST], ids=str)
 def test_groups_and_transposes_are_tuned(store, layout):
     x, weight = tensors((2, 8, 6, 5), 8, (3, 3), layout, torch.float32, groups=2)

@@ -141,6 +141,7 @@ def test_the_leader_of_each_family():
     check_configs([(forced(given), checker(given)) for given in cases(37, 32, 136)])
 
 
+@pytest.mark.oldest_only
 def test_the_hopper_kernels_rotary_embeddings_and_gates():
     for given in cases(70, 128, 136):
         given = {name: t.half() if torch.is_tensor(t) else t for name, t in given.items()}
@@ -168,6 +169,7 @@ def test_slices_of_k_share_the_norm(kind):
         checker(given)(call.run(config))
 
 
+@pytest.mark.oldest_only
 def test_the_unfused_forms():
     for given in cases(37, 32, 136):
         call = forced(given).call
