@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tilewright._core.compilation import Failure, IrSpec, Loss
+from tilewright._core.frames import with_room
 from tilewright._core.launch import KernelSpec
 from tilewright._core.patches import GLUON, PATCHES, PTX_REWRITING
 from tilewright._core.trial import PatchError
@@ -70,7 +71,7 @@ def _start(module: str, descriptors: list[int], control: socket.socket) -> int:
         with suppress(OSError):  # if a compilation eats the host's memory, it should be what dies
             Path("/proc/self/oom_score_adj").write_text("1000")
         os.dup2(descriptors[1], 2)
-        _serve(Connection(descriptors[0]))
+        with_room(lambda: _serve(Connection(descriptors[0])))
     finally:
         os._exit(0)
 
