@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 from collections import namedtuple
 
@@ -29,11 +30,18 @@ from user_kernels import (
 
 import tilewright
 from tilewright._core.store import catalogue
+from tilewright._gpu.timer import HostTimer
 
 MIB = 2**20
-SLOW = 20_000 if WHERE.type == "cuda" else 60  # turns of a loop that make a config lose
+SLOW = 20_000 if WHERE.type == "cuda" else 120  # turns of a loop that make a config lose
 
 pytestmark = [pytest.mark.private_api, pytest.mark.parametrize("front", FRONTS)]
+
+
+@pytest.fixture(autouse=True)
+def _steady_clock(monkeypatch):
+    """On a busy host, one wait for a core would drop a quick config before it is checked."""
+    monkeypatch.setattr(HostTimer, "clock", time.thread_time)
 
 
 @pytest.mark.smoke

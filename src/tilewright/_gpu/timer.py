@@ -140,6 +140,7 @@ class GpuTimer:
 class HostTimer:
     """Reads the wall clock, for the interpreter."""
 
+    clock = staticmethod(time.perf_counter)
     rest_us = 0.0  # ignored
 
     def sample(
@@ -150,9 +151,9 @@ class HostTimer:
             for run, times in zip(runs, samples, strict=True):
                 if before:
                     before()
-                start = time.perf_counter()
+                start = self.clock()
                 run()
-                times.append(1e6 * (time.perf_counter() - start))
+                times.append(1e6 * (self.clock() - start))
         return samples
 
     def sum_of_pieces(self, run: RunInPieces, before: Run, leads: dict[int, int]) -> float:
@@ -161,9 +162,9 @@ class HostTimer:
 
         @contextmanager
         def piece() -> Iterator[None]:
-            start = time.perf_counter()
+            start = self.clock()
             yield
-            times_us.append(1e6 * (time.perf_counter() - start))
+            times_us.append(1e6 * (self.clock() - start))
 
         run(piece)
         return max(sum(times_us), SHORTEST_US)
