@@ -33,8 +33,14 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "arith.extsi": np.asarray,
     "arith.trunci": np.asarray,
 }
-COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "slt": np.less, "sle": np.less_equal}
-COMPARISONS |= {"sgt": np.greater, "sge": np.greater_equal}
+COMPARISONS: dict[str, Callable[..., Any]] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "slt": np.less,
+    "sle": np.less_equal,
+    "sgt": np.greater,
+    "sge": np.greater_equal,
+}
 
 
 def dot_flops(ir: str, values: Mapping[str, Any], grid: tuple[int, ...]) -> dict[str, float]:
