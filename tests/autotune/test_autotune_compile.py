@@ -47,6 +47,7 @@ print(gemm.warmup(x, x, x, 64, 64, 64, grid=(1,), **CONFIGS[6].all_kwargs()).asm
     assert "wgmma" in printed
 
 
+@pytest.mark.oldest_only
 def test_a_new_process_takes_the_stored_winner(run):
     script = """
 kernel = tilewright.autotune(blocks(16, 32), ["n"])(add_one)

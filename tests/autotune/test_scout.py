@@ -40,6 +40,7 @@ print(json.dumps(" ".join(ahead[-1])))
     assert checkpointed == BOTH
 
 
+@pytest.mark.oldest_only
 def test_a_dry_run_ends_where_it_needs_data_and_can_be_switched_off(run):
     needs_data, switched_off, message = run("""
 print(json.dumps(step(torch.float, extra=lambda x, _: int(x.max()))))
