@@ -69,7 +69,6 @@ def test_layers_that_share_an_input_become_one_launch(ours, name, new_compiler):
     assert len({id(layer.joined.values) for layer in (attention.q_proj, attention.v_proj)}) == 1
 
 
-@pytest.mark.oldest_only
 def test_a_decoding_step_has_its_gate_and_its_norm_folded_in(new_compiler):
     """The store that it leaves must serve the same graph."""
     model = tilewright.from_pretrained(FOLDER / "awq", dtype=torch.bfloat16).to(WHERE)

@@ -271,7 +271,6 @@ print(x.item(), best["FAULT"])
 """
 
 
-@pytest.mark.oldest_only
 def test_isolate_survives_a_stray_write_and_a_hang(front, tmp_path):
     done = run_python(script(tmp_path, DANGEROUS), front, "isolate", "stray", "hang", "none")
     assert done.stdout == "1.0 none\n", done.stderr

@@ -234,7 +234,6 @@ def test_a_name_says_which_functions_are_the_same():
     assert tune(functools.partial(one), configs, key={}).source == "stored"
 
 
-@pytest.mark.oldest_only
 def test_editing_a_kernel_that_the_function_reaches_drops_its_result(tmp_path):
     body = """
     import helper
