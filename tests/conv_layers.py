@@ -1,6 +1,6 @@
 """Random convolution layers, with PyTorch's own results and gradients in fp64."""
 
-from math import prod
+from math import floor, log2, prod
 
 import torch
 from every_config import rounded_once
@@ -19,6 +19,7 @@ class Layer:
 
     def __init__(self, shape, filters, taps, stride=1, padding=0, dilation=1, groups=1, **others):
         self.dtype, self.is_last = others.get("dtype", torch.half), others.get("is_last", True)
+        self.sums_exactly = others.get("sums_exactly", False)
         each = [(v,) * len(taps) if type(v) is int else v for v in (stride, padding, dilation)]
         self.knobs = dict(zip(("stride", "padding", "dilation"), each, strict=True), groups=groups)
         depth, self.taps = shape[1] // groups, taps
@@ -34,6 +35,9 @@ class Layer:
 
     def random(self, *shape, scale=1.0):
         tensor = randn(*shape, dtype=self.dtype, scale=scale)
+        if self.sums_exactly:  # few multiples of a power of two, whose long sums fp32 holds
+            unit = 2.0 ** floor(log2(scale))
+            tensor = (tensor / unit).round() * unit
         return last(tensor) if self.is_last else tensor
 
     def calls(self, fused=False):

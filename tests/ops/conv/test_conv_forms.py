@@ -251,7 +251,8 @@ def test_every_config_of_the_default_space(kind):
 )
 def test_tensors_past_2_to_the_31(sides, groups):
     """Only the last image is not zero, so that it alone gives the weights' gradient."""
-    layer = Layer((1, 64, *sides), 64, (3,) * len(sides), 2, 1, groups=groups, dtype=BF16)
+    options = {"groups": groups, "dtype": BF16, "sums_exactly": True}
+    layer = Layer((1, 64, *sides), 64, (3,) * len(sides), 2, 1, **options)
     for name in ("x", "grad"):
         one = getattr(layer, name).movedim(1, -1)
         setattr(layer, name, torch.cat([one.new_zeros(32, *one.shape[1:]), one]).movedim(-1, 1))
