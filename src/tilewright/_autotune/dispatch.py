@@ -21,6 +21,7 @@ from tilewright._autotune.audits import audit_new_key
 from tilewright._autotune.binding import Binding
 from tilewright._autotune.call import Call, user_hook
 from tilewright._autotune.explore.explorer import Explorer
+from tilewright._autotune.explore.recording import record_exploration
 from tilewright._autotune.kernel import KernelDefinition, KernelTunable
 from tilewright._autotune.scout import SCOUT
 from tilewright._autotune.space import Config, changed, split_launch_options
@@ -269,7 +270,10 @@ def _choose(tunable: KernelTunable, state: State, is_first_call: bool) -> Config
         return _foresee(tunable)
     key, is_launch = call.key(), not call.kwargs.get("warmup")
     if is_launch and workload_log.is_on():
-        workload_log.note(tunable.workload_entry())
+        if state.explores():  # here too, as a config that is only a guess is not explored
+            record_exploration(call, tunable.definition)
+        else:
+            workload_log.note(tunable.workload_entry())
     if is_launch and is_first_call:
         call.zero_what_is_asked()  # as Triton does on a key's first call, whatever is stored
     if len(configs) == 1:

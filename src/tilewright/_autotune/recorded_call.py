@@ -1,7 +1,7 @@
 """Records a kernel's call as JSON, without its tensors' contents, and rebuilds it from that."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright._autotune.call import Call
 from tilewright._autotune.locations import find, locate
+from tilewright._autotune.space import Config
 from tilewright._core.errors import ArgumentError
 from tilewright._triton.source import describe
 from tilewright._tuner import migrate
@@ -21,12 +22,16 @@ SCALE = 0.1
 PIECE_ELEMENTS = 2**24
 
 
-def workload_entry(call: Call) -> dict[str, Any]:
+def workload_entry(
+    call: Call, invented: Sequence[Config] = (), is_bare: bool = False
+) -> dict[str, Any]:
+    """Describe a call, with the grids of its author's configs and of any `invented` ones."""
     name = call.jit.__name__
     values = ", ".join(f"{n}={describe(value)}" for n, value in call.key_values().items())
     entry: dict[str, Any] = {"op": "kernel", "kernel": name, "subject": f"{name}({values})"}
     try:
-        entry |= _Writer().describe_call(call)
+        location = locate(call.tuner.fn if is_bare else call.tuner, call.jit.__module__)
+        entry |= {"location": location} | _Writer().describe_call(call) | _grids(call, invented)
     except Exception as error:  # recording must not stop the program
         entry["omitted"] = str(error)
     return entry
@@ -39,11 +44,9 @@ class _Writer:
     def describe_call(self, call: Call) -> dict[str, Any]:
         keywords = {n: value for n, value in call.kwargs.items() if n not in ("grid", "warmup")}
         return {
-            "location": locate(call.tuner, call.jit.__module__),
             "args": [self._value(value) for value in call.args],
             "kwargs": {name: self._value(value) for name, value in keywords.items()},
             "storage_bytes": [size for _, size in self._storages.values()],
-            **_grids(call),
         }
 
     def _value(self, value: Any) -> Any:
@@ -70,7 +73,7 @@ class _Writer:
         raise TypeError(f"an argument of type {type(value).__name__} cannot be recorded")
 
 
-def _grids(call: Call) -> dict[str, Any]:
+def _grids(call: Call, invented: Sequence[Config]) -> dict[str, Any]:
     """Record the grid. A function of the config becomes a table."""
     configs = call.pruned()
     if not callable(call.kwargs["grid"]):
@@ -79,7 +82,7 @@ def _grids(call: Call) -> dict[str, Any]:
         {name for config in configs for name in config.kwargs if name in call.tuner.arg_names}
     )
     grids = {_cell(call.jit_values(c), knobs): [*map(int, call.grid(c))] for c in configs}
-    for config in call.tuner.configs:  # another card's pruner may leave others
+    for config in (*call.tuner.configs, *invented):  # another card's pruner may leave others
         with suppress(Exception):
             grids[_cell(call.jit_values(config), knobs)] = [*map(int, call.grid(config))]
     return {"knobs": knobs, "grids": grids}

@@ -6,6 +6,7 @@ Run as `python -m tilewright._bench.exploring KERNEL sweep|explore` for one sear
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,11 +15,13 @@ import torch
 import triton
 
 import tilewright
+from tilewright._autotune.space import split_launch_options
 from tilewright._bench import explored_programs, plain_attention, plain_gemm
 from tilewright._bench.fresh import in_new_process, require, wall_s
 from tilewright._bench.kernels import Row
 from tilewright._engines.engines import folder_of
 from tilewright._gpu.race import race
+from tilewright._triton.launches import watching_launches
 
 SIZES = (16, 32, 64, 128, 256)
 # By name: the module, its kernel, the problem, and the knobs of the sweep. The poor config has
@@ -83,25 +86,43 @@ def from_one_config(where: torch.device) -> Iterator[Row]:
 
 
 def host_time(where: torch.device) -> Iterator[Row]:
-    """Launch the GEMM with no autotuner, on a problem that takes the GPU less than the host."""
+    """Launch the GEMM with no autotuner, on a problem that takes the GPU less than the host.
+
+    Triton spends time on each option of a launch, so the ones found are also passed by hand.
+    """
     arguments = plain_gemm.arguments(512, 512, 512)
+    given = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_K": 32, "num_stages": 1}
 
-    def launch() -> None:
-        plain_gemm.gemm[16, 16](*arguments, BLOCK_M=32, BLOCK_N=32, BLOCK_K=32, num_stages=1)
+    def launch(keywords: dict[str, Any]) -> None:
+        plain_gemm.gemm[16, 16](*arguments, **keywords)
 
-    def host_us() -> float:
-        return 1e6 * wall_s(launch, (), CALLS, wait=False) / CALLS
+    def host_us(keywords: dict[str, Any]) -> float:
+        return 1e6 * wall_s(launch, (keywords,), CALLS, wait=False) / CALLS
 
-    def explored_us() -> float:
-        tilewright.install()
-        try:
-            with tilewright.settings(explore=True):
-                return host_us()
-        finally:
-            tilewright.uninstall()
+    found: dict[str, Any] = {}
+    with _exploring():
+        launch(given)
+        with watching_launches(lambda _, sent, __: found.update(split_launch_options(sent[1])[0])):
+            launch(given)
+    explored_us = _exploring()(host_us)
+    turns = [(host_us(given), host_us(given | found), explored_us(given)) for _ in range(20)]
+    bare, by_hand, explored = map(min, zip(*turns, strict=True))
+    yield {
+        "options": str(found),
+        "bare_us": bare,
+        "more_us": explored - bare,
+        "more_than_by_hand_us": explored - by_hand,
+    }
 
-    bare, explored = map(min, zip(*((host_us(), explored_us()) for _ in range(20)), strict=True))
-    yield {"kernel": "gemm", "bare_us": bare, "explored_us": explored, "more_us": explored - bare}
+
+@contextmanager
+def _exploring() -> Iterator[None]:
+    tilewright.install()
+    try:
+        with tilewright.settings(explore=True):
+            yield
+    finally:
+        tilewright.uninstall()
 
 
 def _search(name: str, how: str) -> dict[str, Any]:

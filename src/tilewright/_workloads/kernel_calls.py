@@ -1,24 +1,30 @@
-"""Tunes someone's kernel from a recorded call."""
+"""Tunes someone's kernel from a recorded call, and explores it if the program did."""
 
 from functools import cache
 from typing import Any
 
 import torch
+from triton.runtime import Autotuner
 
 from tilewright._autotune.call import Call
 from tilewright._autotune.dispatch import current_state
+from tilewright._autotune.explore import bare
+from tilewright._autotune.explore.explorer import Explorer
 from tilewright._autotune.install import install
 from tilewright._autotune.locations import find
 from tilewright._autotune.recorded_call import Reader
+from tilewright._autotune.space import Config, candidate_of, knobs_of, split_launch_options
+from tilewright._core.counts import COUNTS
 from tilewright._core.device import Device
 from tilewright._core.errors import ArgumentError, NotTunedError
 from tilewright._core.store.entry import candidate_to_json
-from tilewright._core.trial import config_name
+from tilewright._core.trial import Candidate, config_name
 from tilewright._gpu.capacity import check_memory
 from tilewright._gpu.scratch import allocate_scratch_on
 from tilewright._tuner.policy import resolve
 
 ZEROS = "its integer tensors held zeros; if they steer it, tune it in its program instead"
+NOT_EXPLORED = "zeros in its integer tensors would check too little; explore it in its program"
 
 
 def tune_kernel(
@@ -40,21 +46,46 @@ def tune_kernel(
 def _tune(recorded: dict[str, Any], device: Device, where: torch.device) -> dict[str, Any]:
     check_memory("it", 2 * sum(recorded["storage_bytes"]), device, where)
     _prepare(where)
-    tuner, reader = find(recorded["location"]), Reader(recorded, where)
+    kernel, reader = find(recorded["location"]), Reader(recorded, where)
     args, keywords = reader.arguments()
-    call = Call(tuner, tuple(args), {"grid": reader.grid(tuner), "warmup": False} | keywords)
-    tunable = current_state(tuner).tunable(call)
+    searches = COUNTS.searches
+    if isinstance(kernel, Autotuner):
+        # In an explored call, launch options are the start of the walk, and no part of the list's.
+        others = split_launch_options(keywords)[1] if recorded.get("explore") else keywords
+        given = {"grid": reader.grid(kernel), "warmup": False} | others
+        row, start = _tune_list(Call(kernel, tuple(args), given))
+        if reader.has_zeroed_integers:
+            return row | {"note": ZEROS}
+        if not recorded.get("explore"):
+            return row
+        explorer: Explorer | None = current_state(kernel).explorer
+    else:
+        row, start, explorer = {}, bare.DEFAULTS, bare.explorer_of(kernel)
+        if reader.has_zeroed_integers:
+            raise ArgumentError(NOT_EXPLORED)
+    if explorer is None:
+        raise ArgumentError("it has no autotuner, and cannot be explored here")
+    pick = explorer.pick(start, reader.grid(explorer.tuner), tuple(args), keywords)
+    if not pick.row.before_us:  # which was neither stored nor timed
+        return (row or {"source": "skipped"}) | {"note": f"explored {pick.row.text or 'nothing'}"}
+    source = "measured" if COUNTS.searches > searches else "stored"
+    return _row(candidate_of(knobs_of(pick.config)), source, pick.row.after_us)
+
+
+def _tune_list(call: Call) -> tuple[dict[str, Any], Config]:
+    """Choose among the author's configs, and give the row and the winner."""
+    tunable = current_state(call.tuner).tunable(call)
     if tunable.private_store:
         raise ArgumentError("its results do not persist; see cache_results")
     tunable.needs_search = len(tunable.space.configs) > 1
     choice = resolve(tunable)
-    return {
-        "choice": candidate_to_json(choice.candidate),
-        "summary": config_name(choice.candidate),
-        "source": choice.source,
-        "time_us": None if choice.source == "predicted" else choice.time_us,
-        **({"note": ZEROS} if reader.has_zeroed_integers else {}),
-    }
+    time_us = None if choice.source == "predicted" else choice.time_us
+    return _row(choice.candidate, choice.source, time_us), tunable.space.config(choice.candidate)
+
+
+def _row(winner: Candidate, source: str, time_us: float | None) -> dict[str, Any]:
+    named = {"choice": candidate_to_json(winner), "summary": config_name(winner)}
+    return named | {"source": source, "time_us": time_us}
 
 
 @cache

@@ -289,6 +289,34 @@ def test_run_explores_kernels_with_no_autotuner_and_ends_with_a_table(tmp_path):
         assert rows == {"add_one": "3", "double": "1", "total": "4"}
 
 
+RECORDED = """
+from tilewright._core.counts import COUNTS
+
+grown = tilewright.autotune(blocks(16, 32), ["n"])(double)
+x = ramp(2**20 if WHERE.type == "cuda" else 512)
+grown[cover(len(x))](x, out := torch.empty_like(x), len(x))
+add_one[cover(len(x))](x, len(x), BLOCK=64, num_warps=2)
+add_one[(1,)](zeros(64, dtype=torch.int32), 64, BLOCK=64)
+assert torch.equal(out, 2 * (x - 1))
+print(winner(grown), COUNTS.searches)
+"""
+
+
+def test_a_recorded_program_is_explored_ahead(tmp_path):
+    path, workload = script(tmp_path, RECORDED), str(tmp_path / "work.jsonl")
+    run = ("-m", "tilewright", "run", "--explore")
+    done = run_python(*run, "--record", workload, path, TILEWRIGHT_MODE="predict")
+    assert done.stdout == "16 0\n", done.stderr
+    done = run_python("-m", "tilewright", "tune", workload, "--json")
+    grown, plain, of_integers = json.loads(done.stdout)["problems"]
+    assert (grown["source"], plain["source"]) == ("measured", "measured"), done.stdout
+    assert of_integers["source"] == "skipped" and "in its program" in of_integers["note"]
+    assert grown["choice"]["params"]["BLOCK"] > 32
+    done = run_python(*run, path, TILEWRIGHT_MODE="frozen")
+    assert done.stdout == f"{grown['choice']['params']['BLOCK']} 0\n", done.stderr
+    assert done.stderr.count("not explored") == 1
+
+
 COMPILED = """
 import json
 from tilewright._triton.effects import is_self_contained

@@ -24,7 +24,7 @@ DEFAULTS = triton.Config({})  # of the launch options that a call leaves out
 
 def launcher(kernel: Any) -> Callable[..., Any]:
     """Make the function that stands in for `kernel[grid]`, once it is bound to a grid."""
-    explorer = _explorer_of(kernel)
+    explorer = explorer_of(kernel)
     forms = explorer.forms if explorer else {}
 
     def launch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ def launcher(kernel: Any) -> Callable[..., Any]:
     return launch
 
 
-def _explorer_of(kernel: Any) -> Explorer | None:
+def explorer_of(kernel: Any) -> Explorer | None:
     """Make the explorer of a plain kernel, or of heuristics around one. Others have none."""
     inner = kernel
     while type(inner) is Heuristics:

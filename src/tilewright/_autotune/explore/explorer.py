@@ -17,10 +17,11 @@ from tilewright._autotune.buckets import shared_if_asked
 from tilewright._autotune.call import Call
 from tilewright._autotune.explore import table
 from tilewright._autotune.explore.kernel import Exploration, sizes_of
+from tilewright._autotune.explore.recording import record_exploration
 from tilewright._autotune.kernel import KernelDefinition
 from tilewright._autotune.scout import SCOUT
 from tilewright._autotune.space import Config, changed, split_launch_options
-from tilewright._core import settings
+from tilewright._core import settings, workload_log
 from tilewright._core.search.search import working
 from tilewright._core.search.walk import MARGIN
 from tilewright._core.trial import Candidate
@@ -75,7 +76,7 @@ class Explorer:
     """Belongs to one kernel. A call's keywords may include launch options."""
 
     def __init__(self, tuner: Any, definition: Callable[[], KernelDefinition]) -> None:
-        self._tuner, self._definition = tuner, definition
+        self.tuner, self._definition = tuner, definition
         self.forms: dict[Hashable, tuple[Callable[..., Hashable], dict[Hashable, _Explored]]] = {}
         self._searches: Counter[str] = Counter()
 
@@ -100,11 +101,14 @@ class Explorer:
         explored = _Explored(listed, Pick(start, start))
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self.forms:
-            self.forms[form] = wide_key(self._tuner, args, kwargs), {}
+            self.forms[form] = wide_key(self.tuner, args, kwargs), {}
         key_of, known = self.forms[form]
         key = key_of(args, kwargs)
         if SCOUT.is_dry_run or len(known) >= MAX_REMEMBERED or not _is_hashable(key):
             return explored
+        if workload_log.is_on() and key not in known:
+            call = Call(self.tuner, args, dict(grid=grid, warmup=False, **kwargs))
+            record_exploration(call, self._definition())
         resolved = self._resolve(start, grid, args, kwargs)
         if resolved:
             tunable, choice = resolved
@@ -144,7 +148,7 @@ class Explorer:
         """Work out the grid, whose function may know of a size that no argument shows."""
         if not callable(grid):
             return tuple(grid)
-        values = jit.values_under(self._tuner, (args, kwargs | config.all_kwargs()))
+        values = jit.values_under(self.tuner, (args, kwargs | config.all_kwargs()))
         return jit.grid_of(grid, values)
 
     def _resolve(
@@ -157,7 +161,7 @@ class Explorer:
     ) -> tuple[Exploration, Choice] | None:
         """Explore or race the finalists, or find that stored. None means that it has failed."""
         _, others = split_launch_options(kwargs)
-        call = Call(self._tuner, args, dict(grid=grid, warmup=False, **others))
+        call = Call(self.tuner, args, dict(grid=grid, warmup=False, **others))
         kind = "race" if finalists else "walk"
         try:
             with unobserved(), quiet_assembler(), call.on_its_gpu():
