@@ -37,7 +37,9 @@ def compiled_generate(where: torch.device) -> Iterator[Row]:
 def decode(where: torch.device) -> Iterator[Row]:
     for batch in (1, 8):
         with _both_sides() as sides:
-            yield race_decode(batch, *sides)
+            row = race_decode(batch, *sides)
+        with _both_sides() as (ours, _):  # a new process, whose graphs have other attention
+            yield row | ours("count_same_tokens", batch).result()
 
 
 def race_requests(ours: Ask, theirs: Ask) -> Row:
@@ -69,7 +71,6 @@ def race_decode(batch: int, ours: Ask, theirs: Ask) -> Row:
         **{f"{name}_tokens_a_second": round(rate) for name, rate in rates.items()},
         "over_peer_speed": rates["decode"] / rates["peer"],
         "over_bare_loop_speed": rates["decode"] / rates["bare_loop"],
-        "same_tokens": ours("count_same_tokens", batch).result(),
     }
 
 
@@ -114,15 +115,22 @@ class Generator:
             partial(self._generate, custom_generate=tilewright.decode), (words, NEW_TOKENS)
         )
 
-    def count_same_tokens(self, batch: int) -> int:
-        """Count the steps until `decode` and transformers' loop first differ.
+    def count_same_tokens(self, batch: int) -> dict[str, int]:
+        """Count the steps until transformers' loop first differs from `decode`, and from itself.
 
-        Both get one length of cache, as attention's kernel may depend on that.
+        All get one length of cache, as attention's kernel may depend on that. None gets cuDNN's,
+        which PyTorch does not count as deterministic.
         """
+        torch.backends.cuda.enable_cudnn_sdp(False)
         options = self._compiled | {"max_cache_len": CAPACITY}
         generate = partial(self._generate, self._words(batch, PROMPT), NEW_TOKENS, **options)
-        agree = (generate(custom_generate=tilewright.decode) == generate()).all(0)
-        return int(agree[PROMPT:].cumprod(0).sum())
+        expected = generate()
+
+        def count(tokens: Tensor) -> int:
+            return int((tokens == expected).all(0)[PROMPT:].cumprod(0).sum())
+
+        decoded = generate(custom_generate=tilewright.decode)
+        return {"same_tokens": count(decoded), "same_as_itself": count(generate())}
 
     def bare_loop_s(self, batch: int) -> float:
         """Time the steps alone, as one graph of the model and an argmax, with no prompt to read."""
