@@ -9,7 +9,7 @@ from triton.runtime import Autotuner
 from tilewright._autotune.call import Call
 from tilewright._autotune.dispatch import current_state
 from tilewright._autotune.explore import bare
-from tilewright._autotune.explore.explorer import Explorer
+from tilewright._autotune.explore.explorer import Args, Explorer, Kwargs
 from tilewright._autotune.install import install
 from tilewright._autotune.locations import find
 from tilewright._autotune.recorded_call import Reader
@@ -47,28 +47,41 @@ def _tune(recorded: dict[str, Any], device: Device, where: torch.device) -> dict
     check_memory("it", 2 * sum(recorded["storage_bytes"]), device, where)
     _prepare(where)
     kernel, reader = find(recorded["location"]), Reader(recorded, where)
-    args, keywords = reader.arguments()
-    searches = COUNTS.searches
     if isinstance(kernel, Autotuner):
-        # In an explored call, launch options are the start of the walk, and no part of the list's.
-        others = split_launch_options(keywords)[1] if recorded.get("explore") else keywords
-        given = {"grid": reader.grid(kernel), "warmup": False} | others
-        row, start = _tune_list(Call(kernel, tuple(args), given))
-        if reader.has_zeroed_integers:
-            return row | {"note": ZEROS}
-        if not recorded.get("explore"):
-            return row
-        explorer: Explorer | None = current_state(kernel).explorer
-    else:
-        row, start, explorer = {}, bare.DEFAULTS, bare.explorer_of(kernel)
-        if reader.has_zeroed_integers:
-            raise ArgumentError(NOT_EXPLORED)
+        return _tune_autotuned(kernel, reader, bool(recorded.get("explore")))
+    explorer = bare.explorer_of(kernel)
     if explorer is None:
         raise ArgumentError("it has no autotuner, and cannot be explored here")
-    pick = explorer.pick(start, reader.grid(explorer.tuner), tuple(args), keywords)
+    args, keywords = reader.arguments()
+    if reader.has_zeroed_integers:
+        raise ArgumentError(NOT_EXPLORED)
+    grid = reader.grid(explorer.tuner)
+    return _explore(explorer, bare.DEFAULTS, grid, tuple(args), keywords, {"source": "skipped"})
+
+
+def _tune_autotuned(tuner: Any, reader: Reader, explores: bool) -> dict[str, Any]:
+    args, keywords = reader.arguments()
+    grid = reader.grid(tuner)
+    # In an explored call, launch options are the start of the walk, and no part of the list's.
+    others = split_launch_options(keywords)[1] if explores else keywords
+    row, winner = _tune_list(Call(tuner, tuple(args), {"grid": grid, "warmup": False} | others))
+    if reader.has_zeroed_integers:
+        return row | {"note": ZEROS}
+    if not explores:
+        return row
+    return _explore(current_state(tuner).explorer, winner, grid, tuple(args), keywords, row)
+
+
+def _explore(
+    explorer: Explorer, start: Config, grid: Any, args: Args, keywords: Kwargs, row: dict[str, Any]
+) -> dict[str, Any]:
+    """Explore from `start`, and give the row that takes the place of its own."""
+    searches = COUNTS.searches
+    pick = explorer.pick(start, grid, args, keywords)
     if not pick.row.before_us:  # which was neither stored nor timed
-        return (row or {"source": "skipped"}) | {"note": f"explored {pick.row.text or 'nothing'}"}
-    source = "measured" if COUNTS.searches > searches else "stored"
+        return row | {"note": f"explored {pick.row.text or 'nothing'}"}
+    has_searched = row["source"] == "measured" or COUNTS.searches > searches
+    source = "measured" if has_searched else "stored"
     return _row(candidate_of(knobs_of(pick.config)), source, pick.row.after_us)
 
 
