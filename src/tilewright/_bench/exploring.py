@@ -15,7 +15,6 @@ import torch
 import triton
 
 import tilewright
-from tilewright._autotune.space import split_launch_options
 from tilewright._bench import explored_programs, plain_attention, plain_gemm
 from tilewright._bench.fresh import in_new_process, require, wall_s
 from tilewright._bench.kernels import Row
@@ -99,13 +98,17 @@ def host_time(where: torch.device) -> Iterator[Row]:
     def host_us(keywords: dict[str, Any]) -> float:
         return 1e6 * wall_s(launch, (keywords,), CALLS, wait=False) / CALLS
 
+    def explored_us() -> float:
+        with _exploring():
+            return host_us(given)
+
     found: dict[str, Any] = {}
     with _exploring():
         launch(given)
-        with watching_launches(lambda _, sent, __: found.update(split_launch_options(sent[1])[0])):
+        with watching_launches(lambda _, sent, __: found.update(sent[1])):
             launch(given)
-    explored_us = _exploring()(host_us)
-    turns = [(host_us(given), host_us(given | found), explored_us(given)) for _ in range(20)]
+    del found["grid"]
+    turns = [(host_us(given), host_us(given | found), explored_us()) for _ in range(20)]
     bare, by_hand, explored = map(min, zip(*turns, strict=True))
     yield {
         "options": str(found),
