@@ -23,6 +23,14 @@ def images(*shape):
     return randn(*shape, dtype=FP32, scale=0.3).to(memory_format=LAST).requires_grad_()
 
 
+def heads(count, tokens):
+    return randn(2, count, tokens, 16).requires_grad_()
+
+
+def past(queries, keys):
+    return torch.ones(queries, keys, dtype=torch.bool, device=WHERE).tril(1)
+
+
 def integers(*shape):
     return torch.randint(-8, 8, shape, dtype=torch.int8, device=WHERE)
 
@@ -64,6 +72,7 @@ CALLS = {
         (floats(2, 8, m, 2, 3), floats(4, 8, 3, 1, 2), None, [1, 1, 2], [1, 0, 0]),
         {"activation": "add_relu", "residual": floats(2, 4, m, 2, 1)},
     ),
+    "attention": lambda m: ((heads(4, m), heads(2, 7), heads(2, 7), past(m, 7)), {"scale": 0.5}),
     "conv_transpose2d": lambda m: ((images(2, 8, m, 4), floats(8, 4, 2, 2), None, 2), {}),
 }
 
@@ -97,6 +106,13 @@ def _grouped(a, b, offs):
     groups = zip(b, pairwise([0, 2, len(a) - 1]), strict=True)  # as `CALLS` has them
     result = torch.cat([a[start:end] @ weights for weights, (start, end) in groups])
     return functional.pad(result, (0, 0, 0, 1))
+
+
+def _attention(q, k, v, mask, scale):
+    scores = scale * q @ k.repeat_interleave(2, 1).mT
+    return scores.masked_fill(~mask, -torch.inf).softmax(3).to(scores.dtype) @ v.repeat_interleave(
+        2, 1
+    )
 
 
 def _packed(b):
@@ -160,6 +176,7 @@ OPS = dict(
         _op("conv2d", partial(_conv, functional.conv2d), 2 * (2 * 4 * 5 * 4) * (8 * 3)),
         _op("conv3d", partial(_conv, functional.conv3d), 2 * (2 * 4 * 5 * 2) * (8 * 3 * 2)),
         _op("conv_transpose2d", functional.conv_transpose2d, 2 * (2 * 8 * 5 * 4) * (4 * 2 * 2)),
+        _op("attention", _attention, 4 * (2 * 4 * 5 * 7) * 16),
         *(_contiguous(name) for name in grouped.__all__ if name.endswith("_tl")),
     ]
 )

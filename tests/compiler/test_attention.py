@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tilewright._compiler.attention import simplify_attention
 
-pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler")]
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("new_compiler", "ours")]
 
 
 def simplified(function, *args, **options):
@@ -21,10 +21,11 @@ def simplified(function, *args, **options):
     def backend(module, _):
         simplify_attention(module)
         nodes = (node for part in module.modules() for node in part.graph.nodes)
-        (call,) = (node for node in nodes if node.target is attend)
-        found.extend(
-            name for name in ("attn_mask", "is_causal", "enable_gqa") if call.kwargs.get(name)
+        (call,) = (
+            node for node in nodes if node.target in (attend, torch.ops.tilewright.attention)
         )
+        given = call.kwargs if call.target is attend else {"attn_mask": call.args[3]}
+        found.extend(name for name in ("attn_mask", "is_causal", "enable_gqa") if given.get(name))
         for part in module.modules():
             part.recompile()
         return module

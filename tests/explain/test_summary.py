@@ -95,7 +95,7 @@ def test_a_mask_that_is_kept(monkeypatch):
     model, words = small_llama(), torch.ones(2, 8, dtype=torch.int64, device=WHERE)
     with generating_no_code():
         torch.compile(model, backend="tilewright")(words, attention_mask=words.triu())
-    assert left("attention's mask", "padding") == 2
+    assert left("attention with a mask", "settings") == 2
 
 
 def test_layers_that_dynamo_gives_up_on(monkeypatch):

@@ -12,7 +12,7 @@ import torch
 import triton
 from backend_passes import compiled
 from every_config import Forced
-from helpers import DEVICE, assert_right, exact, operands, randn
+from helpers import DEVICE, WHERE, assert_right, exact, operands, randn
 from torch.nn import functional
 from user_kernels import warnings
 
@@ -169,3 +169,37 @@ def test_each_familys_best_config_gives_a_row_the_same_bits_in_any_batch(dtype):
             for config in each.leaders:
                 part = each.run(config)
                 assert torch.equal(part, whole[..., : part.shape[-2], :]), (name, each.task, config)
+
+
+def llamas_products():
+    """Gives those of one layer, with all that lies between them but attention and the norms."""
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_key_value_heads=8)
+    layer = LlamaDecoderLayer(config, 0).to(WHERE, torch.bfloat16)
+
+    def products(x):
+        heads = layer.self_attn
+        hidden = x + heads.o_proj(heads.q_proj(x))
+        return torch.cat([hidden + layer.mlp(hidden), heads.k_proj(x), heads.v_proj(x)], 1)
+
+    return torch.compile(products, backend="tilewright", fullgraph=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*calls(meta), "llama"])
+@torch.no_grad()
+def test_a_row_has_the_same_bits_at_every_row_count(name, ours, new_compiler):
+    if name == "llama":
+        run, x = llamas_products(), randn(8192, 2048, dtype=torch.bfloat16)
+    else:
+        call, x = calls(randn)[name], randn(8192, K, dtype=torch.bfloat16, scale=K**-0.5)
+
+        def run(rows):
+            function, args, kwargs = call(rows)
+            return function(*args, **kwargs)
+
+    whole = run(x)
+    differs = [(run(x[:rows]) != whole[..., :rows, :]).any() for rows in range(1, 8192)]
+    assert whole.std() > 0.1 and not torch.stack(differs).any()

@@ -70,6 +70,15 @@ def wall_s(function: Callable[..., Any], args: Any, calls: int = 1, wait: bool =
     return time.perf_counter() - start
 
 
+def captured(step: Callable[[], Any]) -> torch.cuda.CUDAGraph:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        wall_s(step, (), calls=2)
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph
+
+
 def largest_error(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
     """Each error, of a result or a gradient, is a share of that tensor's norm."""
     pairs = zip(found, exact, strict=True)

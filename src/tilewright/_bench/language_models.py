@@ -1,4 +1,7 @@
-"""These build four layers of a language model from transformers' own classes, as users run them."""
+"""These build four layers of a language model from transformers' own classes, as users run them.
+
+A batch is padded, unless its traits have "ones" or "unmasked". With "flex", it uses FlexAttention.
+"""
 
 import csv
 from importlib.resources import files
@@ -7,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tilewright import from_pretrained
+from tilewright._bench.attention import packed_positions
 from tilewright._bench.inference import INT4_GROUP
-from tilewright._bench.networks import DECODE_CONTEXT, Network, unmasked
+from tilewright._bench.networks import DECODE_CONTEXT, Network
 
 LAYERS = 4
 FIELDS = {
@@ -21,6 +26,11 @@ FIELDS = {
     "head_dim": "head_dim",
     "vocabulary": "vocab_size",
 }
+GEMMA_3_1B = {"hidden_size": 1152, "intermediate_size": 6912, "vocab_size": 262144}
+GEMMA_3_1B |= {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+LONG_ROW, DOCUMENT_LENGTHS = 8192, (200, 2000)
+
+Traits = tuple[str, ...]
 
 
 def models() -> dict[str, dict[str, str]]:
@@ -28,37 +38,91 @@ def models() -> dict[str, dict[str, str]]:
     return {row["model"]: row for row in csv.DictReader(lines)}
 
 
-def prefill(name: str, attention: str = "stock") -> Network:
-    """As in `generate`, the head sees only the last token."""
-    model = _model(name, attention).eval()
+def prefill(name: str, *traits: str) -> Network:
+    """As in `generate`, the padding comes first, and the head sees only the last token."""
+    model = _model(name, traits).eval()
     words = _words(name, models()[name]["prefill_batch"], models()[name]["tokens"])
-    return model, lambda words: model(words, logits_to_keep=1).logits, (words,)
+
+    def logits(words: Tensor, mask: Tensor | None = None) -> Any:
+        return model(words, attention_mask=mask, logits_to_keep=1).logits
+
+    return model, logits, (words, *(mask.flip(1) for mask in _masks(words, traits)))
 
 
-def training(name: str, attention: str = "stock") -> Network:
-    model = _model(name, attention).train()
+def training(name: str, *traits: str) -> Network:
+    model = _model(name, traits).train()
     words = _words(name, models()[name]["training_batch"], models()[name]["tokens"])
-    return model, lambda words: model(words, labels=words, use_cache=False).loss, (words,)
+
+    def loss(words: Tensor, labels: Tensor, mask: Tensor | None = None) -> Any:
+        return model(words, attention_mask=mask, labels=labels, use_cache=False).loss
+
+    masks = _masks(words, traits)
+    return model, loss, (words, words.masked_fill(masks[0] == 0, -100) if masks else words, *masks)
+
+
+def packed_training(name: str, *traits: str) -> Network:
+    """transformers finds the documents by their positions."""
+    model, words = _model(name, traits).train(), _words(name, 1, LONG_ROW)
+
+    def loss(words: Tensor, positions: Tensor) -> Any:
+        return model(words, position_ids=positions, labels=words, use_cache=False).loss
+
+    return model, loss, (words, packed_positions(1, LONG_ROW, *DOCUMENT_LENGTHS))
+
+
+def gemma_prompt(*traits: str) -> Network:
+    """Build Gemma-3-1B, whose first four layers all have its window."""
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
+
+    model = Gemma3ForCausalLM(Gemma3TextConfig(**GEMMA_3_1B, **_options(traits))).eval()
+    words = torch.randint(model.config.vocab_size, (1, LONG_ROW))
+
+    def logits(words: Tensor, mask: Tensor) -> Any:
+        return model(words, attention_mask=mask, logits_to_keep=1, use_cache=False).logits
+
+    return model, logits, (words, torch.ones_like(words))
+
+
+def modern_bert(*traits: str) -> Network:
+    from transformers import ModernBertConfig, ModernBertModel
+
+    model = ModernBertModel(ModernBertConfig(**_options(traits))).eval()
+    words = torch.randint(model.config.vocab_size, (16, 1024))
+
+    def states(words: Tensor, mask: Tensor) -> Any:
+        return model(words, attention_mask=mask).last_hidden_state
+
+    return model, states, (words, *_masks(words, traits))
 
 
 def decode(name: str, batch: str, *traits: str) -> Network:
-    """Every step writes the last place of a full `StaticCache`. It may be "awq", or "headless"."""
+    """Every step writes the last place of a `StaticCache`. It may be "awq", or "headless"."""
+    return _decode(name, int(batch), DECODE_CONTEXT, DECODE_CONTEXT, traits)
+
+
+def decode_with_room(name: str, filled: str, capacity: str) -> Network:
+    return _decode(name, 1, int(filled), int(capacity), ())
+
+
+def _decode(name: str, batch: int, filled: int, capacity: int, traits: Traits) -> Network:
     from transformers import StaticCache
 
-    model = (_awq_model(name) if "awq" in traits else _model(name)).eval()
+    model = (_awq_model(name) if "awq" in traits else _model(name, traits)).eval()
     if "headless" in traits:
         model.lm_head = torch.nn.Identity()
-    cache = StaticCache(config=model.config, max_cache_len=DECODE_CONTEXT)
+    cache = StaticCache(config=model.config, max_cache_len=capacity)
+    words = _words(name, batch, filled)
+    mask = pad(_masks(words, ())[0].flip(1), (0, capacity - filled), value=1)
     with torch.no_grad():
-        model(_words(name, batch, DECODE_CONTEXT - 1), past_key_values=cache, logits_to_keep=1)
+        model(words[:, :-1], attention_mask=mask, past_key_values=cache, logits_to_keep=1)
 
-    def step(words: Tensor) -> Any:
-        logits = model(words, past_key_values=cache).logits
+    def step(words: Tensor, mask: Tensor) -> Any:
+        logits = model(words, attention_mask=mask, past_key_values=cache).logits
         for layer in cache.layers:
             layer.cumulative_length.sub_(1)
         return logits
 
-    return model, step, (_words(name, batch, 1),)
+    return model, step, (words[:, -1:].clone(), mask)
 
 
 def config_of(name: str, **others: Any) -> Any:
@@ -69,13 +133,23 @@ def config_of(name: str, **others: Any) -> Any:
     return getattr(transformers, f"{row['class']}Config")(**fields, **others)
 
 
-def _model(name: str, attention: str = "stock") -> Any:
-    """With "unmasked" attention, the compiler is given the call that runs eagerly."""
+def _model(name: str, traits: Traits = ()) -> Any:
     import transformers
 
-    others = unmasked() if attention == "unmasked" else {}
-    config = config_of(name, num_hidden_layers=LAYERS, **others)
+    config = config_of(name, **_options(traits))
     return getattr(transformers, f"{models()[name]['class']}ForCausalLM")(config).bfloat16()
+
+
+def _options(traits: Traits) -> dict[str, Any]:
+    attention = "flex_attention" if "flex" in traits else "sdpa"
+    return {"num_hidden_layers": LAYERS, "attn_implementation": attention}
+
+
+def _masks(words: Tensor, traits: Traits) -> list[Tensor]:
+    """List the tokenizer's mask, if there is one. The longest sequence is twice the shortest."""
+    batch, tokens = words.shape
+    lengths = torch.linspace(tokens, tokens if "ones" in traits else tokens // 2, batch)
+    return [] if "unmasked" in traits else [(torch.arange(tokens) < lengths[:, None]).long()]
 
 
 def _awq_model(name: str) -> Any:

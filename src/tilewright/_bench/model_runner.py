@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright._bench import language_models, networks
-from tilewright._bench.fresh import largest_error, wall_s
+from tilewright._bench.fresh import captured, largest_error, wall_s
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "tilewright": {"backend": "tilewright"},
@@ -49,7 +48,7 @@ class Runner:
 
     def replay_us(self, step: str) -> float:
         if step not in self._graphs:
-            self._graphs[step] = self._captured(self._steps[step])
+            self._graphs[step] = captured(self._steps[step])
         return _steady_us(self._graphs[step].replay)
 
     def peak_bytes(self) -> int:
@@ -83,22 +82,11 @@ class Runner:
 
         return step
 
-    def _captured(self, step: Step) -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        with torch.cuda.stream(stream):
-            wall_s(step, (), calls=2)
-        with torch.cuda.graph(graph, stream=stream):
-            step()
-        return graph
-
 
 _runner = cache(Runner)
 
 
-def answer(network: str, compiler: str, method: str = "", *args: Any) -> Any:
-    """With no method, it only imports what a language model needs."""
-    if not method:
-        return bool(import_module("transformers").LlamaForCausalLM)
+def answer(network: str, compiler: str, method: str, *args: Any) -> Any:
     return getattr(_runner(network, compiler), method)(*args)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tilewright._bench import (
+    attention,
     checkpoints,
     convolutions,
     decorator,
@@ -21,9 +22,11 @@ from tilewright._bench import (
 )
 from tilewright._bench.whole_models import (
     awq_decode,
+    idle_masks,
     inductors_kernels,
     language_models,
     plain_calls,
+    real_batches,
     with_convolutions,
 )
 from tilewright._cases.conv_cases import GRADIENTS
@@ -89,6 +92,11 @@ def tables_of(suite: str) -> Tables:
         },
         "conv_inductor": {
             "conv2d + bias + ReLU bf16, with Inductor": partial(fused_conv, with_inductor=True)
+        },
+        "attention": {"masked attention bf16": attention.masked_attention},
+        "real_batches": {
+            "padded, packed and windowed models bf16, compiled": real_batches,
+            "Llama-3.2-1B with a mask that changes nothing, against none": idle_masks,
         },
         "prefill": {"prefill bf16, compiled": partial(language_models, job="prefill")},
         "training": {"a training step bf16, compiled": partial(language_models, job="training")},

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from statistics import mean, median, stdev
 from tempfile import TemporaryDirectory
@@ -35,6 +34,17 @@ PLAIN_CALLS = {
     "BERT-base, 8 lengths": "bert 1 37 211 90 384 19 150 301 64",
     "ResNet-50, training": "resnet50_training",
     "Llama-3.2-1B, decoding": "decode Llama-3.2-1B 1",
+}
+REAL_BATCHES = {
+    "Llama-3.2-1B, training, padded": "training Llama-3.2-1B",
+    "Llama-3.2-1B, training, packed": "packed_training Llama-3.2-1B",
+    "Gemma-3-1B, a prompt of 8,192": "gemma_prompt",
+    "ModernBERT-base, padded": "modern_bert",
+}
+IDLE_MASKS = {
+    "prefill, all ones": ("prefill Llama-3.2-1B ones", "prefill Llama-3.2-1B unmasked"),
+    "training, all ones": ("training Llama-3.2-1B ones", "training Llama-3.2-1B unmasked"),
+    "decoding, 700 of 8,192": tuple(f"decode_with_room Llama-3.2-1B 700 {n}" for n in (8192, 700)),
 }
 # What each mode is called in the columns, and adds to the name of its kept folder.
 COLUMNS = {"default": "default", "max-autotune": "inductor"}
@@ -72,13 +82,8 @@ def against_inductor(
 def plain_calls(where: torch.device) -> Iterator[Row]:
     """Race `torch.compile` as it is usually called, on models where the host may be the limit."""
     for title, network in PLAIN_CALLS.items():
-        _require_for(network)
-        with (
-            TemporaryDirectory() as empty,
-            _runner(network, "tilewright", Path(empty, "ours")) as ours,
-            _runner(network, "default", Path(empty, "theirs")) as theirs,
-        ):
-            yield {"model": title} | race_plain_calls(ours, theirs)
+        with _sides((network, "tilewright"), (network, "default")) as sides:
+            yield {"model": title} | race_plain_calls(*sides)
 
 
 def race_plain_calls(ours: Ask, theirs: Ask) -> Row:
@@ -93,12 +98,7 @@ def race_plain_calls(ours: Ask, theirs: Ask) -> Row:
 def inductors_kernels(where: torch.device) -> Iterator[Row]:
     """Race the backend against itself with nothing explored, and against Inductor."""
     for name in ("sdxl_vae", "resnet50_training"):
-        _require_for(name)
-        with TemporaryDirectory() as empty, ExitStack() as stack:
-            sides = [
-                stack.enter_context(_runner(name, compiler, Path(empty, compiler)))
-                for compiler in ("tilewright", "unexplored", "default")
-            ]
+        with _sides((name, "tilewright"), (name, "unexplored"), (name, "default")) as sides:
             yield {"model": name} | race_explored(*sides)
 
 
@@ -114,55 +114,46 @@ def race_explored(ours: Ask, unexplored: Ask, theirs: Ask) -> Row:
 
 def language_models(where: torch.device, job: str, batch: int | None = None) -> Iterator[Row]:
     """`job` is a function of `language_models.py`, and `batch` is for `decode`."""
-    require("transformers", "transformers")
-    arguments = [str(batch)] if batch else []
-    sides = [("tilewright", *arguments), ("default", *arguments)]
-    if not batch:  # this peer shows how much of a lead is the fusions' alone
-        sides.append(("default", "unmasked"))
-    with TemporaryDirectory() as empty, ExitStack() as all_runners:
-        races: dict[str, tuple[ExitStack, list[Ask]]] = {}
-        for name in models():
-            stack, asks = races[name] = all_runners.enter_context(ExitStack()), []
-            for index, (compiler, *others) in enumerate(sides):
-                network, caches = " ".join((job, name, *others)), Path(empty, name, str(index))
-                asks.append(stack.enter_context(_runner(network, compiler, caches)))
-        # They all import at once, ahead of any measurement.
-        wait([ask() for _, asks in races.values() for ask in asks])
-        for name, (stack, asks) in races.items():
-            with stack:
-                row = _race(job == "training", *asks)
-            yield {"model": name} | row
+    for name in models():
+        network = f"{job} {name} {batch or ''}"
+        with _sides((network, "tilewright"), (network, "default")) as sides:
+            yield {"model": name} | _race(job == "training", *sides)
+
+
+def real_batches(where: torch.device) -> Iterator[Row]:
+    """Race models whose masks hide much, and also the same models with FlexAttention."""
+    for title, network in REAL_BATCHES.items():
+        flex = (f"{network} flex", "default")
+        with _sides((network, "tilewright"), (network, "default"), flex) as sides:
+            yield {"model": title} | _race("training" in network, *sides)
+
+
+def idle_masks(where: torch.device) -> Iterator[Row]:
+    """Race our backend against itself, with and without a mask that changes nothing."""
+    for title, networks in IDLE_MASKS.items():
+        with _sides(*((network, "tilewright") for network in networks)) as sides:
+            for ask in sides:
+                ask("call_s", "compiled").result()
+            yield {"model": title} | _compare(sides[0], sides[1], "bare")
 
 
 def awq_decode(where: torch.device) -> Iterator[Row]:
     """The peer has the same layers in bf16. So has either side's head, if they have one."""
-    require("transformers", "transformers")
     for part, traits in (("four layers", "headless"), ("with the head", "")):
         network = f"decode Llama-3-8B 1 {traits}"
-        with (
-            TemporaryDirectory() as empty,
-            _runner(f"{network} awq", "tilewright", Path(empty, "ours")) as ours,
-            _runner(network, "default", Path(empty, "theirs")) as theirs,
-        ):
-            row = _race(False, ours, theirs)
-        yield {"model": f"Llama-3-8B, {part}"} | row
+        with _sides((f"{network} awq", "tilewright"), (network, "default")) as sides:
+            yield {"model": f"Llama-3-8B, {part}"} | _race(False, *sides)
 
 
 def with_convolutions(where: torch.device, trains: bool) -> Iterator[Row]:
     trained = ("resnet50_training", "convnext_training", "unet_training")
     for name in trained if trains else ("wan_vae", "wav2vec2"):
-        _require_for(name)
-        with (
-            TemporaryDirectory() as empty,
-            _runner(name, "tilewright", Path(empty, "ours")) as ours,
-            _runner(name, "default", Path(empty, "theirs")) as theirs,
-        ):
-            row = _race(trains, ours, theirs)
-        yield {"model": name} | row
+        with _sides((name, "tilewright"), (name, "default")) as sides:
+            yield {"model": name} | _race(trains, *sides)
 
 
-def _race(trains: bool, ours: Ask, theirs: Ask, *unmasked: Ask) -> Row:
-    for started in [ask("call_s", "eager") for ask in (ours, theirs, *unmasked)]:
+def _race(trains: bool, ours: Ask, theirs: Ask, *flex: Ask) -> Row:
+    for started in [ask("call_s", "eager") for ask in (ours, theirs, *flex)]:
         started.result()
     first_s, peers_first_s = (ask("call_s", "compiled").result() for ask in (ours, theirs))
     row: Row = {"tilewright_first_s": first_s, "default_first_s": peers_first_s}
@@ -171,9 +162,10 @@ def _race(trains: bool, ours: Ask, theirs: Ask, *unmasked: Ask) -> Row:
         peak_bytes, peers_peak_bytes = (ask("peak_bytes").result() for ask in (ours, theirs))
         row["memory_percent"] = 100 * peak_bytes / peers_peak_bytes
     row |= _compare(ours, theirs, "default")
-    for peer in unmasked:
-        row["over_unmasked_speed"] = _compare(ours, peer, "unmasked")["over_unmasked_speed"]
-    for ask in (theirs, *unmasked):  # the fp32 reference needs their memory
+    for peer in flex:
+        raced = _compare(ours, peer, "flex")
+        row |= {name: raced[name] for name in ("over_flex_speed", "plain_over_flex_speed")}
+    for ask in (theirs, *flex):  # the fp32 reference needs their memory
         ask("release").result()
     return row | _errors(ours) if trains else row
 
@@ -198,7 +190,18 @@ def process_for(compiler: str, caches: Path) -> Executor:
 @contextmanager
 def _runner(network: str, compiler: str, caches: Path) -> Iterator[Ask]:
     with process_for(compiler, caches) as process:
-        yield partial(process.submit, answer, network, compiler)
+        yield lambda *request: process.submit(answer, network, compiler, *request)
+
+
+@contextmanager
+def _sides(*sides: tuple[str, str]) -> Iterator[list[Ask]]:
+    """Start a process with empty caches for each network and its compiler."""
+    _require_for(sides[0][0])
+    with TemporaryDirectory() as empty, ExitStack() as stack:
+        yield [
+            stack.enter_context(_runner(network, compiler, Path(empty, str(place))))
+            for place, (network, compiler) in enumerate(sides)
+        ]
 
 
 def _compare(ours: Ask, theirs: Ask, peer: str) -> Row:

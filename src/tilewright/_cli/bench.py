@@ -33,8 +33,17 @@ OTHER_OPS = (
     "depthwise_wide",
     "conv_gradients",
     "conv_other",
+    "attention",
 )
-LANGUAGE_MODELS = ("prefill", "training", "decode", "awq_decode", "generate", "serving")
+LANGUAGE_MODELS = (
+    "prefill",
+    "training",
+    "decode",
+    "real_batches",
+    "awq_decode",
+    "generate",
+    "serving",
+)
 TUNING = ("timer", "tuning", "decorator", "ranks", "fla", "libraries", "export", "bitwise")
 ENGINES = ("vllm", "vllm_sweep", "sglang", "sglang_sweep")
 # Each of these needs an engine, diffusers, DeepGEMM or Humming.

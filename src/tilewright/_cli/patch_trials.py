@@ -200,6 +200,7 @@ def _find_inductors_workers() -> None:
 def _find_private_products() -> None:
     for name in ("addmm_activation", "scaled_mm", "int_mm", "grouped_mm"):
         kernels.has(name)
+    kernels.has_cudnn_attention()
 
 
 @_tries(patches.FLOP_FORMULAS)

@@ -27,6 +27,11 @@ FOLDED = {"norm": "norm", "squares": "norm", "bias": "bias", "is_gated": "gate"}
 FOLDED |= {"activation": "", "residual": "residual"}
 # For the private operators.
 NAMES = {"_mixed": "mixed_mm", "_conv_weight_gradient": "a convolution's weights' gradient"}
+NAMES |= {
+    "_attention": "attention, skipping what its mask hides",
+    "_mask_spans": "a mask's analysis",
+}
+NAMES |= {"_attention_gradients": "attention's gradients, skipping what its mask hides"}
 LINEAR = ("mm", "linear", "addmm", "_fused")
 MAX_STEPS = 12  # between a product and the step that nearly folded into it
 

@@ -2,7 +2,8 @@
 
 Eagerly, transformers passes `is_causal` and shared heads as they are. Under a trace it builds a
 mask, which stops a kernel from skipping the future, and then copies each key and value head once
-for each of its query heads. This runs on Dynamo's graph, before PyTorch has picked a kernel.
+for each of its query heads. A call that needs its mask goes to our op. This runs on Dynamo's graph,
+before PyTorch has picked a kernel.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn.functional import scaled_dot_product_attention
 
+from tilewright._compiler.masked_attention import send_to_our_op, why_pytorchs
 from tilewright._compiler.masks import Hidden, hidden_by
 from tilewright._compiler.nodes import example, is_call, name_of, same_strides
 from tilewright._core import ledger
@@ -42,40 +44,48 @@ def simplify_attention(module: GraphModule) -> None:
 
 
 def _simplify(module: GraphModule, hides: Callable[[Node], Hidden | None]) -> None:
-    for node in module.graph.nodes:
+    for node in list(module.graph.nodes):
         if is_call(node, CHECKPOINT):
             body = getattr(module, node.args[0].target)
             outer = dict(zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=False))
             _simplify(body, lambda mask, outer=outer: hides(outer.get(mask, mask)))  # type: ignore[misc]
         elif is_call(node, scaled_dot_product_attention) and _is_ours(node):
             given = dict(zip(PARAMETERS, node.args, strict=False)) | node.kwargs
-            _note(given, _simplify_call(node, given, hides), hides)
+            _simplify_call(node, given, hides)
 
 
-def _simplify_call(
-    node: Node, given: Arguments, hides: Callable[[Node], Hidden | None]
-) -> Arguments:
-    """Give a call simpler arguments if it can take them, and return those that it has now."""
+def _simplify_call(node: Node, given: Arguments, hides: Callable[[Node], Hidden | None]) -> None:
+    """Drop the mask, or else send the call to our op, or else only spare it the copied heads."""
     if _has_positive_scale(given):
         unmasked = _unmasked(given, hides)
-        for wanted in (_with_shared_heads(unmasked, node), unmasked):
-            if wanted is not given and _can_replace(node, wanted):
-                # What nothing reads any longer is dropped once the graph is functional.
-                node.args, node.kwargs = (), wanted
-                return wanted
-    return given
+        if unmasked is not given and _give_simplest(node, given, unmasked):
+            ledger.note(ledger.REWRITTEN, "attention, without a mask that it does not need")
+            return
+    if given.get("attn_mask") is not None:
+        shared = _with_shared_heads(given, node)
+        if not (reason := why_pytorchs(node, shared)):
+            _note_heads(given, shared)
+            send_to_our_op(node, shared)
+            return
+        ledger.note(ledger.LEFT, f"attention with a mask, as {reason}")
+    if _has_positive_scale(given):
+        _give_simplest(node, given, given)
 
 
-def _note(before: Arguments, after: Arguments, hides: Callable[[Node], Hidden | None]) -> None:
+def _give_simplest(node: Node, given: Arguments, wanted: Arguments) -> bool:
+    """Give a call these arguments, with shared heads if it can take them. Say if it changed."""
+    for simpler in (_with_shared_heads(wanted, node), wanted):
+        if simpler is not given and _can_replace(node, simpler):
+            # What nothing reads any longer is dropped once the graph is functional.
+            node.args, node.kwargs = (), simpler
+            _note_heads(given, simpler)
+            return True
+    return False
+
+
+def _note_heads(before: Arguments, after: Arguments) -> None:
     if after["key"] is not before["key"]:
         ledger.note(ledger.REWRITTEN, "attention, without copying its shared heads")
-    if (mask := after.get("attn_mask")) is not None:
-        reason = "it may hide more than the future, as padding, a window or a static cache does"
-        if hides(mask):
-            reason = "PyTorch has no fused kernel for this call without it"
-        ledger.note(ledger.LEFT, f"attention's mask, as {reason}")
-    elif before.get("attn_mask") is not None:
-        ledger.note(ledger.REWRITTEN, "attention, without a mask that it does not need")
 
 
 def _is_ours(node: Node) -> bool:

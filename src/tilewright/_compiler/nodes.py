@@ -58,8 +58,8 @@ def is_reduction(node: Node) -> bool:
 
 
 def is_attention(node: Node) -> bool:
-    """Tell whether it is one of the kernels behind `scaled_dot_product_attention`."""
-    return str(node.target).startswith("aten._scaled_dot_product")
+    """Tell whether it is a kernel behind `scaled_dot_product_attention`, or our forward pass."""
+    return str(node.target).startswith(("aten._scaled_dot_product", "tilewright._attention."))
 
 
 def sole_user(node: Node) -> Node | None:
@@ -127,12 +127,12 @@ class Builder:
         return self(aten.reshape.default, node, list(shape))
 
     def rows_of(self, node: Node) -> Node:
-        return self.reshaped(node, -1, self._size(node, -1))
+        return self.reshaped(node, -1, self.size(node, -1))
 
     def sizes(self, node: Node) -> list[Node | int]:
-        return [self._size(node, axis) for axis in range(value(node).dim())]
+        return [self.size(node, axis) for axis in range(value(node).dim())]
 
-    def _size(self, node: Node, axis: int) -> Node | int:
+    def size(self, node: Node, axis: int) -> Node | int:
         size = value(node).shape[axis]
         return size if isinstance(size, int) else self(aten.sym_size.int, node, axis)
 

@@ -22,6 +22,7 @@ from tilewright._compiler.epilogue import RELAID, Epilogue, epilogues
 from tilewright._compiler.fusions.fuse import fuse
 from tilewright._compiler.fusions.quantised import fuse_quantised
 from tilewright._compiler.group_norm import reduce_by_channel
+from tilewright._compiler.masked_attention import share_spans
 from tilewright._compiler.nodes import (
     RESHAPES,
     Builder,
@@ -71,7 +72,7 @@ def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
     # What is fused depends on the rows and on the store, and changes where a result is rounded.
     fusing = () if settings.current().batch_invariant else (fuse_quantised, fuse)
-    for replace in (*fusing, replace_products):
+    for replace in (share_spans, *fusing, replace_products):
         with undone_on_error(replace.__name__, graph):
             _start_all(replace(graph))
     for simplify in SIMPLIFICATIONS:

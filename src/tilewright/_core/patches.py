@@ -173,7 +173,7 @@ PRIVATE_PRODUCTS = _listed(
     "use of private products",
     "torch",
     "_torch.kernels",
-    change="calls _addmm_activation, _scaled_mm, _int_mm and _grouped_mm, to race our kernels",
+    change="races _addmm_activation, _scaled_mm, _int_mm, _grouped_mm and cuDNN's attention",
     loss="the one that is missing leaves the races",
 )
 FLOP_FORMULAS = _listed(

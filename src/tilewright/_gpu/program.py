@@ -20,7 +20,7 @@ TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bflo
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 # Those, and the types that only some ops take.
 ELEMENT_TYPES = TORCH_DTYPES | {"i8": torch.int8, "i16": torch.int16, "i32": torch.int32}
-ELEMENT_TYPES |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+ELEMENT_TYPES |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2, "i1": torch.bool}
 ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
 
 Program = Callable[[Sequence[Any]], None]  # takes the values of the plan's slots

@@ -7,6 +7,7 @@ from tilewright.ops._framework.registry import OPS as _OPS, register as _registe
 
 if _typing.TYPE_CHECKING:
     from tilewright.ops import grouped as grouped
+    from tilewright.ops._attention.functions import attention as attention
     from tilewright.ops._conv.functions import (
         best_conv_layout as best_conv_layout,
         conv1d as conv1d,
@@ -32,6 +33,7 @@ _register("tilewright.ops._mixed")
 _register("tilewright.ops._grouped")
 _register("tilewright.ops._conv.weight_gradient")
 _register("tilewright.ops._conv")
+_register("tilewright.ops._attention")
 
 _SPECS = {name: spec for spec in _OPS.values() for name in spec.functions}
 globals()["__all__"] = sorted(_SPECS)  # a type checker takes the names from the imports above

@@ -150,6 +150,10 @@ class Call(ABC):
         """The result is None unless another call serves this one."""
         return None
 
+    def route_through_others(self) -> Route | None:
+        """Give the route of an op that is made of other ops, and so has no kernel of its own."""
+        return None
+
     def torch_route(self, task: Task[Any], candidate: Candidate) -> Route:
         return task.torch_route(candidate, self.values[0].device)
 

@@ -182,6 +182,8 @@ def _find_route(call: Call, key: Hashable, options: Values) -> Route:
         return call.differentiable(partial(run, type(call), call.op))
     if call.is_trivial:
         return call.trivial_route()
+    if steps := call.route_through_others():
+        return Indirect(steps)
     if settings.current().batch_invariant and not call.can_be_invariant:
         warn_once(f"batch_invariant does not cover this call of {call.op}, whose bits may vary")
     task = call.task(device)

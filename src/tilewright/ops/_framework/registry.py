@@ -14,7 +14,7 @@ from tilewright._core.trial import config_name
 
 @dataclass(frozen=True)
 class OpSpec:
-    """An op's folder holds one of these as `SPEC`, in its `__init__.py`."""
+    """An op's folder holds one as `SPEC` in its `__init__.py`, and one for each helping op."""
 
     name: str  # in the store's keys and in workloads
     folder: str
@@ -32,8 +32,8 @@ OPS: dict[str, OpSpec] = {}
 
 
 def register(folder: str) -> None:
-    spec = import_module(folder).SPEC
-    OPS[spec.name] = spec
+    specs = vars(import_module(folder)).values()
+    OPS.update({spec.name: spec for spec in specs if isinstance(spec, OpSpec)})
 
 
 def problem_of(op: str, described: Mapping[str, Any]) -> Any:
