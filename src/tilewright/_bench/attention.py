@@ -57,7 +57,7 @@ def steps_for(shape: Shape, where: torch.device) -> dict[str, Step]:
     batch, heads, key_heads, queries, keys, width = (int(shape[name]) for name in SIZES)
     trains, rule = shape["backward"] == "yes", rule_of(shape, where)
     sequences = 1 if "window" in shape["mask"] else batch
-    mask = create_mask(rule, sequences, 1, queries, keys, where)
+    mask = create_mask(rule, sequences, 1, queries, keys, where).contiguous()
 
     def drawn(count: int, tokens: int) -> Tensor:
         """A cache keeps each head's tokens together, and a projection each token's heads."""
@@ -66,7 +66,7 @@ def steps_for(shape: Shape, where: torch.device) -> dict[str, Step]:
 
     sides = ((heads, queries), (key_heads, keys), (key_heads, keys))
     layers = [[drawn(*side) for side in sides] for _ in range(LAYERS)]
-    grads = [drawn(heads, queries).detach() for _ in layers]
+    grads = [drawn(heads, queries).detach().transpose(1, 2) for _ in layers]
 
     def ours() -> list[Tensor]:
         return [ops.attention(q, k, v, mask) for q, k, v in layers]
@@ -82,13 +82,21 @@ def steps_for(shape: Shape, where: torch.device) -> dict[str, Step]:
     def step(forward: Step) -> list[Tensor]:
         outs = forward()
         if "left" in shape["mask"]:  # where the sides differ on the rows that see nothing
-            outs = [out[:, :, -1:] for out in outs]
+            outs = [out[:, -1:] for out in outs]
         leaves = [each for layer in layers for each in layer]
         gradients = torch.autograd.grad(outs, leaves, grads) if trains else ()
         return [*(out.detach() for out in outs), *gradients]
 
+    def by_token(attend: Step) -> Step:
+        """Give the results as a model's next projection takes them."""
+        return lambda: [out.transpose(1, 2) for out in attend()]
+
     compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-    forwards = {"ours": compiled(ours, backend="tilewright"), "flex": compiled(flex), "sdpa": sdpa}
+    forwards = {
+        "ours": compiled(by_token(ours), backend="tilewright"),
+        "flex": compiled(by_token(flex)),
+        "sdpa": by_token(sdpa),
+    }
     return {side: partial(step, forward) for side, forward in forwards.items()}
 
 
@@ -100,7 +108,7 @@ def rule_of(shape: Shape, where: torch.device) -> Rule:
         positions = packed_positions(batch, keys, *numbers).to(where)
         documents = (positions == 0).cumsum(1, dtype=torch.int32)
         return lambda b, _, q, k: (k <= q) & (documents[b, q] == documents[b, k])
-    before = lengths - (queries == 1)  # the places of a cache that are filled before this call
+    before = lengths - int(queries == 1)  # the places of a cache that are filled before this call
     rules: dict[str, Rule] = {
         "causal_padded_right": lambda b, _, q, k: (k <= q) & (k < lengths[b]),
         "causal_padded_left": lambda b, _, q, k: (k <= q) & (k >= keys - lengths[b]),

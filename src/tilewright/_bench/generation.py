@@ -36,10 +36,8 @@ def compiled_generate(where: torch.device) -> Iterator[Row]:
 
 def decode(where: torch.device) -> Iterator[Row]:
     for batch in (1, 8):
-        with _both_sides() as sides:
-            row = race_decode(batch, *sides)
-        with _both_sides() as (ours, _):  # a new process, whose graphs have other attention
-            yield row | ours("count_same_tokens", batch).result()
+        with _both_sides() as (ours, theirs):
+            yield race_decode(batch, ours, theirs) | ours("count_same_tokens", batch).result()
 
 
 def race_requests(ours: Ask, theirs: Ask) -> Row:
@@ -118,10 +116,8 @@ class Generator:
     def count_same_tokens(self, batch: int) -> dict[str, int]:
         """Count the steps until transformers' loop first differs from `decode`, and from itself.
 
-        All get one length of cache, as attention's kernel may depend on that. None gets cuDNN's,
-        which PyTorch does not count as deterministic.
+        All get one length of cache, as attention's kernel may depend on that.
         """
-        torch.backends.cuda.enable_cudnn_sdp(False)
         options = self._compiled | {"max_cache_len": CAPACITY}
         generate = partial(self._generate, self._words(batch, PROMPT), NEW_TOKENS, **options)
         expected = generate()

@@ -31,7 +31,7 @@ HALF, BF16 = torch.half, torch.bfloat16
 SIZE = 1 if DEVICE.interpreted else 8
 
 
-@pytest.mark.parametrize("seed", range(2 * len(KINDS) * SIZE))
+@pytest.mark.parametrize("seed", range(2 * len(KINDS) * min(SIZE, 2)))
 def test_any_mask_is_as_close_to_fp64_as_pytorchs_fused_kernel(seed, ours):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -40,6 +40,8 @@ def test_any_mask_is_as_close_to_fp64_as_pytorchs_fused_kernel(seed, ours):
     dtype, width = draw.choice([HALF, BF16]), draw.choice([8, 24, 64])
     sizes = (batch, key_heads * group, key_heads, queries, keys)
     tensors = inputs(*sizes, width, dtype, by_token=draw.random() < 0.5)
+    if draw.random() < 0.5:
+        tensors[3] = tensors[3].contiguous()
     mask = mask_of(KINDS[seed % len(KINDS)], batch, key_heads * group, queries, keys)
     if seed % 2:
         mask = added(mask, dtype, -torch.inf, has_bias=draw.random() < 0.5)

@@ -78,7 +78,6 @@ class PassCall(StridedCall):
 
     scalars: ClassVar[dict[str, float]] = {"scale": 1.0}
     is_optional = True
-    problem_kind: ClassVar[type[Attention]]
     task_kind: ClassVar[type[PassTask]]
 
     @classmethod
@@ -99,9 +98,12 @@ class PassCall(StridedCall):
             return None
         return lambda *values: (*map(readable, values[:3]), *values[3:]), None
 
-    def task(self, device: Device) -> PassTask:
+    def problem(self) -> Attention:
         q, k, v = (view_of(View, readable(heads)) for heads in self.values[:3])
-        problem = self.problem_kind(q, k, v, view_of(View, self.values[plan.MASK]))
+        return Attention(q, k, v, view_of(View, self.values[plan.MASK]))
+
+    def task(self, device: Device) -> PassTask:
+        problem = self.problem()
         task = self.task_kind(problem, device)
         if nearly := self._nearly(task):
             special = self.task_kind(replace(problem, nearly=nearly), device)
@@ -150,7 +152,7 @@ class ForwardCall(PassCall):
         "Tensor q, Tensor k, Tensor v, Tensor mask, Tensor spans, *, float scale, bool trains, "
         "int place=0"
     )
-    problem_kind, task_kind = Attention, ForwardTask
+    task_kind = ForwardTask
 
     @property
     def results(self) -> list[Result]:
@@ -172,7 +174,7 @@ class GradientsCall(PassCall):
     required, outputs = slots[:9], slots[9:]
     option_names = ("place",)
     parameters = f"{', '.join(f'Tensor {name}' for name in required)}, *, float scale, int place=0"
-    problem_kind, task_kind = Gradients, GradientsTask
+    task_kind = GradientsTask
 
     @property
     def results(self) -> list[Result]:
@@ -182,18 +184,24 @@ class GradientsCall(PassCall):
         return 5 * forward_flops(*self.values[:3]) // 2
 
     def rewriting(self) -> Rewriting | None:
-        """The result and its gradient must be laid out as the forward pass leaves the result."""
-        given = [self.values[slot] for slot in (plan.OUT, plan.GRAD)]
-        if all(vendor.is_laid_out_like(self.values[0], tensor) for tensor in given):
+        """The result must lie as the forward pass leaves it, and its gradient be readable."""
+        q, out, grad = (self.values[slot] for slot in (plan.Q, plan.OUT, plan.GRAD))
+        if vendor.is_laid_out_like(q, out) and is_readable(grad):
             return super().rewriting()
 
         def relaid(*values: Any) -> list[Any]:
             changed = list(values)
-            for slot in (plan.OUT, plan.GRAD):
-                changed[slot] = vendor.laid_out_like(values[0], values[slot])
+            changed[plan.OUT] = vendor.laid_out_like(values[plan.Q], values[plan.OUT])
+            changed[plan.GRAD] = readable(values[plan.GRAD])
             return changed
 
         return relaid, None
+
+    def problem(self) -> Gradients:
+        given = super().problem()
+        return Gradients(
+            given.q, given.k, given.v, given.mask, grad=view_of(View, self.values[plan.GRAD])
+        )
 
 
 def forward_flops(q: Tensor, k: Tensor, v: Tensor) -> int:

@@ -4,7 +4,6 @@ from math import prod
 
 from tilewright._core.device import Device
 from tilewright._core.launch import (
-    COUNTER_COUNT,
     Descriptor,
     Float,
     Int,
@@ -28,7 +27,13 @@ from tilewright.ops._attention.kernels.arguments import (
     Spans,
     Split,
 )
-from tilewright.ops._attention.problem import Attention, MaskSpans, dense_like, spans_shape
+from tilewright.ops._attention.problem import (
+    Attention,
+    Gradients,
+    MaskSpans,
+    dense_like,
+    spans_shape,
+)
 from tilewright.ops._attention.space import ITEM_BYTES, Config, block_width
 
 KERNELS = f"{__package__}.kernels"
@@ -44,16 +49,17 @@ L2_SHARE = 1 / 3  # for what a section's programs walk through
 MOST_PARTS = 64
 LEAST_SPLIT_BYTES = 96 * 1024  # one SM reads so much in the time that merging the parts takes
 GATHERED_VALUES = 8192
-SPAN_TILE_VALUES = 2048
+# The lines and places that a program reads at once to find spans, and its warps.
+ROWS, COLUMNS, ONE_LINE = (8, 256, 4), (16, 128, 4), (1, 4096, 8)
 
 
 def forward(problem: Attention, config: Config, device: Device, done: int = NOTHING) -> Plan:
     sizes = _sizes(problem, device, problem.queries * problem.group, config.tile)
     programs = sizes.all_key_heads.value * sizes.tiles.value
     parts = min(config.waves * device.sm_count // programs, MOST_PARTS)
-    parts = min(parts, -(-problem.keys // config.block)) if programs <= COUNTER_COUNT else 1
     split, scratch = UNSPLIT, None
-    if parts > 1:
+    if parts > 1:  # whatever the length, so that a longer cache needs no new kernel
+        parts = min(parts, -(-problem.keys // config.block))
         rows = min(power_of_two(problem.queries * problem.group), config.tile)
         width = block_width(problem.v.shape[3])
         least = LEAST_SPLIT_BYTES // (2 * width * ITEM_BYTES)
@@ -81,7 +87,7 @@ def forward(problem: Attention, config: Config, device: Device, done: int = NOTH
 
 
 def backward(
-    problem: Attention, for_queries: Config, for_keys: Config, device: Device, done: int = NOTHING
+    problem: Gradients, for_queries: Config, for_keys: Config, device: Device, done: int = NOTHING
 ) -> Plan:
     launches = (
         _query_gradient(problem, for_queries, device, done),
@@ -95,14 +101,14 @@ def _padded_queries(problem: Attention) -> int:
     return problem.queries + -problem.queries % QUERY_UNIT
 
 
-def _query_gradient(problem: Attention, config: Config, device: Device, done: int) -> Launch:
+def _query_gradient(problem: Gradients, config: Config, device: Device, done: int) -> Launch:
     sizes = _sizes(problem, device, _padded_queries(problem) * problem.group, config.tile)
     args = {
         "q": _heads(Q, problem.q),
         "k": _heads(K, problem.k, config),
         "v": _heads(V, problem.v, config),
         "out": _heads(OUT, problem.out),
-        "grad": _heads(GRAD, problem.out),
+        "grad": _heads(GRAD, problem.grad or problem.out),
         "grad_q": _heads(GRAD_Q, dense_like(problem.q, problem.q.shape)),
         "log_sums": Pointer(LOG_SUMS, "fp32"),
         "statistics": Pointer(STATISTICS, "fp32"),
@@ -119,14 +125,14 @@ def _query_gradient(problem: Attention, config: Config, device: Device, done: in
 
 
 def _key_and_value_gradients(
-    problem: Attention, config: Config, device: Device, done: int
+    problem: Gradients, config: Config, device: Device, done: int
 ) -> Launch:
     sizes = _sizes(problem, device, problem.keys, config.tile)
     args = {
         "q": _heads(Q, problem.q, config),
         "k": _heads(K, problem.k),
         "v": _heads(V, problem.v),
-        "grad": _heads(GRAD, problem.out, config),
+        "grad": _heads(GRAD, problem.grad or problem.out, config),
         "grad_k": _heads(GRAD_K, dense_like(problem.k, problem.k.shape)),
         "grad_v": _heads(GRAD_V, dense_like(problem.v, problem.v.shape)),
         "statistics": Pointer(STATISTICS, "fp32"),
@@ -147,27 +153,26 @@ def _key_and_value_gradients(
 def spans(problem: MaskSpans, device: Device) -> Plan:
     mask, by_key = problem.mask, problem.by_key
     batch, heads, lines = spans_shape(mask.shape, mask.strides, by_key)
-    # Loads must run along the mask's rows, and there must be enough programs to fill the card.
-    tile_lines = 1 if lines == 1 else 32 if by_key else 4
-    places = 16 if device.interpreted else SPAN_TILE_VALUES // tile_lines
+    tile_lines, places, warps = ONE_LINE if lines == 1 else COLUMNS if by_key else ROWS
+    length = mask.shape[2 if by_key else 3]
     args = {
         "mask": _mask(GIVEN_MASK, mask, by_key),
         "spans": _spans(FOUND_SPANS, mask, by_key),
         "row_spans": _spans(ROW_SPANS if by_key else FOUND_SPANS, mask, by_key=False),
         "heads": Int(heads),
         "lines": _counted(lines),
-        "length": _counted(mask.shape[2 if by_key else 3]),
+        "length": _counted(length) if mask.shape[2] > 1 else Int(length),
         "BY_KEY": by_key,
         "LINES": tile_lines,
-        "PLACES": places,
-        "STAGES": 4,
+        "PLACES": 16 if device.interpreted else places,
     }
     programs = batch * heads * -(-lines // tile_lines)
-    return Plan((Launch(f"{KERNELS}.spans:find_spans", programs, args, {"num_warps": 4}),))
+    return Plan((Launch(f"{KERNELS}.spans:find_spans", programs, args, {"num_warps": warps}),))
 
 
 def _options(config: Config) -> dict[str, int]:
-    return {"num_warps": config.warps, "num_stages": config.stages}
+    limit = {"maxnreg": config.registers} if config.registers else {}
+    return {"num_warps": config.warps, "num_stages": config.stages} | limit
 
 
 def _sizes(problem: Attention, device: Device, lines: int, tile: int) -> Sizes:
@@ -190,9 +195,10 @@ def _heads(slot: int, view: View, walked_by: Config | None = None) -> Heads:
 
 
 def _mask(slot: int, view: View, by_key: bool) -> Mask:
-    """The strides of a mask with aligned rows tell the compiler so."""
+    """Tell the compiler if the rows are aligned. One query's never are, whatever its length."""
     batch, head, row, column = view.strides
     is_aligned = column == 1 and not (view.misalignment_bytes or (batch | head | row) % 16)
+    is_aligned &= view.shape[2] > 1
     pointer = Pointer(slot, view.dtype, VECTOR_BYTES if is_aligned else view.item_bytes)
     steps = [Int(step, 16 if is_aligned else 1, wide=True) for step in (batch, head, row)]
     along_row = 1 if column == 1 else Int(column, wide=True)

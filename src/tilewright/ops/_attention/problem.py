@@ -9,6 +9,7 @@ from tilewright._core.search import buckets
 
 FEW_ROWS = 64  # queries times the heads of a group: up to this, the keys' bytes are the limit
 
+CACHE_BUCKET = 2048  # for any number of keys with few rows, so that no later request searches
 NEARLY = ("causal", "unmasked")
 
 A = TypeVar("A", bound="Attention")
@@ -111,7 +112,7 @@ class Attention(Problem):
         if "q" in varying:
             queries = buckets.of_side(queries)
         if "k" in varying:
-            keys = buckets.of_side(keys)
+            keys = CACHE_BUCKET if self.has_few_rows else buckets.of_side(keys)
         return self._resized(batch, queries, keys)
 
     def _resized(self: A, batch: int, queries: int, keys: int) -> A:
@@ -133,11 +134,16 @@ class Attention(Problem):
 
 @dataclass(frozen=True)
 class Gradients(Attention):
-    """The gradients of q, k and v. The result and its gradient are laid out as `out`."""
+    """The gradients of q, k and v."""
+
+    grad: View | None = None  # the result's gradient; None if it is laid out as the result
 
     @property
     def flops(self) -> int:
         return 5 * super().flops // 2
+
+    def _resized(self, batch: int, queries: int, keys: int) -> "Gradients":
+        return replace(super()._resized(batch, queries, keys), grad=None)
 
     def __str__(self) -> str:
         return f"the gradients of {super().__str__()}"

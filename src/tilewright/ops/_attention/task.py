@@ -16,7 +16,13 @@ from tilewright._gpu import program
 from tilewright._tuner.task import Route, Task
 from tilewright.ops._attention import GRADIENTS, SPANS, SPEC, plan, space, vendor
 from tilewright.ops._attention.kernels.arguments import CAUSAL, FIELDS, MASKED, NOTHING, UNMASKED
-from tilewright.ops._attention.problem import Attention, MaskSpans, dense_like, spans_shape
+from tilewright.ops._attention.problem import (
+    Attention,
+    Gradients,
+    MaskSpans,
+    dense_like,
+    spans_shape,
+)
 from tilewright.ops._attention.space import Config
 from tilewright.ops._framework.tensors import random_like
 
@@ -200,6 +206,7 @@ class GradientsTask(PassTask):
         return [_candidate([*first.params("q_"), *second.params("k_")]) for first, second in pairs]
 
     def _plan(self, problem: Attention, candidate: Candidate, done: int) -> Plan:
+        assert isinstance(problem, Gradients)
         configs = Config.of(candidate, "q_"), Config.of(candidate, "k_")
         return plan.backward(problem, *configs, self.device, done)
 

@@ -76,7 +76,18 @@ def cudnn_backward(done: int, launch: Callable[[Any], None], *values: Any) -> tu
     seed = q.new_empty((), dtype=torch.int64)  # which only dropout reads
     unused = (None, None, q.shape[2], k.shape[2], 0.0)
     found = kernels.CUDNN_ATTENTION_BACKWARD(
-        grad, q, k, v, out, log_sums, seed, seed, bias, *unused, done == CAUSAL, scale=scale
+        laid_out_like(q, grad),
+        q,
+        k,
+        v,
+        out,
+        log_sums,
+        seed,
+        seed,
+        bias,
+        *unused,
+        done == CAUSAL,
+        scale=scale,
     )
     gradients = tuple(map(laid_out_like, (q, k, v), found))
     launch((*values[:-4], *gradients, scale))

@@ -25,7 +25,6 @@ def find_spans(
     BY_KEY: tl.constexpr,
     LINES: tl.constexpr,
     PLACES: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """A line has `length` places. If the lines are columns, `row_spans` has the rows' shifts."""
     tiles = tl.cdiv(lines, LINES)
@@ -41,7 +40,7 @@ def find_spans(
     first = tl.full((LINES, PLACES), 0, tl.int32) + length
     last = tl.zeros((LINES, PLACES), tl.int32)
     chunks, plain, shifted = last, last, last
-    for start in tl.range(0, length, PLACES, num_stages=STAGES):
+    for start in tl.range(0, length, PLACES, num_stages=4):
         place = (start + tl.arange(0, PLACES))[None, :]
         is_inside = place < length
         values = tl.load(starts + place.to(tl.int64) * mask.place, is_inside)
