@@ -14,6 +14,7 @@ import ast
 import hashlib
 import inspect
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -59,6 +60,7 @@ def linear(m, n, k, activation, dtype=torch.float16):
 
 FP8, OFFSETS = meta(512, 4096, dtype=torch.float8_e4m3fn), meta(8, dtype=torch.int32)
 INT8, ONE, ROWS = FP8.view(torch.int8), meta(1).float(), meta(2048, dtype=torch.int32)
+HEADS, MASK = meta(2, 8, 1024, 128), meta(2, 1, 1024, 1024, dtype=torch.bool)
 RESNET = {"activation": "add_relu", "residual": last(8, 64, 26, 26)}
 # A function with its arguments, by position and by name.
 SAMPLES = {
@@ -106,6 +108,8 @@ SAMPLES = {
         (meta(200, 4096), meta(2048, 4096), meta(2048, 4096), meta(2048)),
         {},
     ),
+    "attention": (ops.attention, (HEADS, HEADS[:, :2], HEADS[:, :2], MASK), {}),
+    "decoding": (ops.attention, (HEADS[:, :, :1], HEADS, HEADS, MASK[:, :, :1].half()), {}),
     "gathered": None,
 }
 
@@ -197,7 +201,7 @@ def edited(before, now):
 
 def lacks_a_new_version(edit, before):
     """Code outside an op's own folder may be that of any op."""
-    folders = {name: f"ops/_{name.removesuffix('_weight')}/" for name in before}
+    folders = {name: f"ops/_{re.sub('_(weight|gradients|spans)$', '', name)}/" for name in before}
     owners = [name for name in before if edit.startswith(folders[name])] or before
     return any(name in OPS and OPS[name].version == before[name] for name in owners)
 

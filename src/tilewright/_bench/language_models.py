@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import pad
 
 from tilewright import from_pretrained
@@ -77,10 +78,11 @@ def gemma_prompt(*traits: str) -> Network:
     model = Gemma3ForCausalLM(Gemma3TextConfig(**GEMMA_3_1B, **_options(traits))).eval()
     words = torch.randint(model.config.vocab_size, (1, LONG_ROW))
 
-    def logits(words: Tensor, mask: Tensor) -> Any:
+    def logits(words: Tensor, mask: Tensor | None = None) -> Any:
         return model(words, attention_mask=mask, logits_to_keep=1, use_cache=False).logits
 
-    return model, logits, (words, torch.ones_like(words))
+    # For FlexAttention, transformers drops a mask of all ones.
+    return model, logits, (words,) if "flex" in traits else (words, torch.ones_like(words))
 
 
 def modern_bert(*traits: str) -> Network:
@@ -141,8 +143,24 @@ def _model(name: str, traits: Traits = ()) -> Any:
 
 
 def _options(traits: Traits) -> dict[str, Any]:
+    from transformers import AttentionMaskInterface
+
     attention = "flex_attention" if "flex" in traits else "sdpa"
+    AttentionMaskInterface.register("flex_attention", _block_mask)
     return {"num_hidden_layers": LAYERS, "attn_implementation": attention}
+
+
+def _block_mask(
+    batch_size: int, q_length: int, kv_length: int, mask_function: Any, **given: Any
+) -> Any:
+    """Make FlexAttention's mask in the graph. transformers' own way breaks it, and waits."""
+    padding = given["attention_mask"]
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+        seen = mask_function(batch, head, query, key)
+        return seen if padding is None else seen & padding[batch, key]
+
+    return create_block_mask(is_visible, batch_size, None, q_length, kv_length, given["device"])
 
 
 def _masks(words: Tensor, traits: Traits) -> list[Tensor]:

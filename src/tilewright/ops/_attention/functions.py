@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tilewright._core import settings
 from tilewright._core.device import Device
 from tilewright._core.problem import broadcasts_to
-from tilewright._torch.machinery import needs_pytorchs_rules
+from tilewright._torch.machinery import is_watched, needs_pytorchs_rules
 from tilewright._tuner.task import Route, Task
 from tilewright.ops._attention import plan, vendor
 from tilewright.ops._attention.call import (
@@ -231,7 +231,15 @@ class _Attention(torch.autograd.Function):
             return None, *gradients(*saved, grad, key_spans, scale=ctx.scale), None
 
 
-define(AttentionCall, attention)
+def _as_operator(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's own call may give another layout than a trace has been promised."""
+    out = attention(q, *args, **kwargs)
+    if is_watched(out):
+        return out
+    return vendor.laid_out_like(q, out) if q.dim() == 4 else out.contiguous()
+
+
+define(AttentionCall, _as_operator, "attention")
 define(SpansCall, mask_spans, SPANS)
 define(ForwardCall, forward, FORWARD)
 define(GradientsCall, gradients, GRADIENTS)
