@@ -175,6 +175,14 @@ def test_norms(norm, is_folded):
     assert found == ["linears+norm"] * is_folded
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(1, ["linears+norm"]), (2, [])])
+def test_a_norm_is_folded_through_a_slice_that_takes_everything(tokens, expected):
+    def head(x, g, w):
+        return f.linear(rms(x, g)[:, -1:], w)
+
+    assert fused_in(head, *tensors((3, tokens, 16), (16,), (8, 16))) == expected
+
+
 def test_a_norm_that_is_read_elsewhere_stays():
     def layer(x, g, w):
         return f.linear(normed := rms(x, g), w), normed

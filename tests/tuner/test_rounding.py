@@ -67,14 +67,32 @@ def partial_sums(x, sums, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @pytest.mark.parametrize("fault", [1, 1.1])
-def test_partial_sums_agree_with_their_sums(fault, caplog):
-    x, sums = torch.randn(4, WIDTH, device=WHERE), zeros(4, WIDTH // 8)
+@pytest.mark.parametrize("mean", [0, 20])
+def test_partial_sums_agree_with_their_sums(fault, mean, caplog):
+    x, sums = mean + torch.randn(4, WIDTH, device=WHERE), zeros(4, WIDTH // 8)
     judge = Judge()
     kernel = judge.tuned(partial_sums, blocks(8, 16, 32), reset_to_zero=["sums"])
     kernel[lambda values: (*judge.grid(WIDTH)(values), 4)](x, sums, WIDTH, fault)
     torch.testing.assert_close(sums.sum(1), x.sum(1))
     assert winner(kernel) == (32 if fault == 1 else 16)
     assert bool(warnings(caplog)) == (fault != 1)
+
+
+@triton.jit
+def sums_and_a_copy(x, sums, copy, n, BLOCK: tl.constexpr):
+    """The largest block copies too little, which has the outputs poisoned."""
+    partial_sums(x, sums, n, 1, BLOCK)
+    at = tl.program_id(1) * n + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(copy + at, tl.load(x + at), tl.arange(0, BLOCK) < 32)
+
+
+def test_partial_sums_agree_once_the_outputs_are_poisoned():
+    x, sums, copy = torch.randn(4, 128, device=WHERE), zeros(4, 16), zeros(4, 128)
+    judge = Judge()
+    kernel = judge.tuned(sums_and_a_copy, blocks(8, 16, 32, 64), reset_to_zero=["sums"])
+    kernel[lambda values: (*judge.grid(128)(values), 4)](x, sums, copy, 128)
+    torch.testing.assert_close(sums.sum(1), x.sum(1))
+    assert winner(kernel) == 32 and torch.equal(copy, x)
 
 
 def test_other_differences_do_not_pass_for_partial_sums():

@@ -10,7 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    create_block_mask,
+    create_mask,
+    flex_attention,
+)
 from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright import ops
@@ -38,7 +43,9 @@ def masked_attention(where: torch.device) -> Iterator[Row]:
 
 
 def race_steps(shape: Shape, steps: dict[str, Step], where: torch.device) -> Row:
-    ours, expected = ([each.float() for each in steps[side]()] for side in ("ours", "sdpa"))
+    results = {side: [each.float() for each in step()] for side, step in steps.items()}
+    ours, flex = (largest_error(results[side], results["sdpa"]) for side in ("ours", "flex"))
+    del results
     graphs = {side: captured(step) for side, step in steps.items()}
     times_us = race({side: graph.replay for side, graph in graphs.items()}, where)
     sizes = "x".join(shape[name] for name in SIZES)
@@ -48,7 +55,8 @@ def race_steps(shape: Shape, steps: dict[str, Step], where: torch.device) -> Row
         "over_flex_speed": times_us["flex"] / times_us["ours"],
         "over_sdpa_speed": times_us["sdpa"] / times_us["ours"],
         "over_faster_speed": min(times_us["flex"], times_us["sdpa"]) / times_us["ours"],
-        "difference": f"{largest_error(ours, expected):.1e}",
+        "difference": f"{ours:.1e}",
+        "flex_difference": f"{flex:.1e}",
     }
 
 
@@ -71,8 +79,7 @@ def steps_for(shape: Shape, where: torch.device) -> dict[str, Step]:
     def ours() -> list[Tensor]:
         return [ops.attention(q, k, v, mask) for q, k, v in layers]
 
-    def flex() -> list[Any]:
-        blocks = create_block_mask(rule, sequences, None, queries, keys, where)
+    def flex(blocks: BlockMask) -> list[Any]:
         return [flex_attention(q, k, v, block_mask=blocks, enable_gqa=True) for q, k, v in layers]
 
     def sdpa() -> list[Tensor]:
@@ -87,14 +94,17 @@ def steps_for(shape: Shape, where: torch.device) -> dict[str, Step]:
         gradients = torch.autograd.grad(outs, leaves, grads) if trains else ()
         return [*(out.detach() for out in outs), *gradients]
 
-    def by_token(attend: Step) -> Step:
+    def by_token(attend: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         """Give the results as a model's next projection takes them."""
-        return lambda: [out.transpose(1, 2) for out in attend()]
+        return lambda *given: [out.transpose(1, 2) for out in attend(*given)]
 
     compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-    forwards = {
+    # The block mask is compiled by itself, as FlexAttention's manual has it.
+    blocks = partial(compiled(create_block_mask), rule, sequences, None, queries, keys, where)
+    with_blocks = compiled(by_token(flex))
+    forwards: dict[str, Step] = {
         "ours": compiled(by_token(ours), backend="tilewright"),
-        "flex": compiled(by_token(flex)),
+        "flex": lambda: with_blocks(blocks()),
         "sdpa": by_token(sdpa),
     }
     return {side: partial(step, forward) for side, forward in forwards.items()}

@@ -150,17 +150,19 @@ def _options(traits: Traits) -> dict[str, Any]:
     return {"num_hidden_layers": LAYERS, "attn_implementation": attention}
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _block_mask(
     batch_size: int, q_length: int, kv_length: int, mask_function: Any, **given: Any
 ) -> Any:
-    """Make FlexAttention's mask in the graph. transformers' own way breaks it, and waits."""
+    """Make FlexAttention's mask as transformers does, but with no wait, which a capture forbids."""
     padding = given["attention_mask"]
 
     def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
         seen = mask_function(batch, head, query, key)
         return seen if padding is None else seen & padding[batch, key]
 
-    return create_block_mask(is_visible, batch_size, None, q_length, kv_length, given["device"])
+    create = torch.compile(create_block_mask)
+    return create(is_visible, batch_size, None, q_length, kv_length, given["device"])
 
 
 def _masks(words: Tensor, traits: Traits) -> list[Tensor]:

@@ -35,7 +35,7 @@ class Runner:
         calls = given if isinstance(given, list) else [given]
         self._calls = [_cast(args, torch.bfloat16) for args in calls]
         torch.set_grad_enabled(self._model.training)
-        compiled = torch.compile(forward, fullgraph=True, **COMPILERS[compiler])
+        compiled = torch.compile(forward, fullgraph="flex" not in arguments, **COMPILERS[compiler])
         self._steps = {"eager": self._step(forward), "compiled": self._step(compiled)}
         self._graphs: dict[str, torch.cuda.CUDAGraph] = {}
 

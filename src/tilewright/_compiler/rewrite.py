@@ -42,6 +42,7 @@ from tilewright._core.log import warn_once
 from tilewright._gpu.probe import probe
 from tilewright._torch.kernels import GROUPED_MM
 from tilewright._torch.machinery import parameters_of
+from tilewright._torch.symbolic import same
 from tilewright._torch.tensors import memory_format_of
 from tilewright._tuner.buckets import start_early
 from tilewright._tuner.policy import Outlook
@@ -70,6 +71,8 @@ SIMPLIFICATIONS = (
 
 def rewrite(graph: Graph) -> None:
     """Every problem starts compiling here, beside Inductor's work. None is timed until it runs."""
+    with undone_on_error("drop_whole_slices", graph):
+        drop_whole_slices(graph)
     # What is fused depends on the rows and on the store, and changes where a result is rounded.
     fusing = () if settings.current().batch_invariant else (fuse_quantised, fuse)
     for replace in (share_spans, *fusing, replace_products):
@@ -90,6 +93,16 @@ def rewrite_weight_only(graph: Graph) -> None:
         if found:
             _start_all(_replace_all([_as_one_matrix(node) for node in found]))
             _erase_unused(list(graph.nodes))
+
+
+def drop_whole_slices(graph: Graph) -> None:
+    """`x[:, -1:]` of one token is `x`, and would keep a decoding step's norm from its head."""
+    for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        whole = node.all_input_nodes[0]
+        is_returned = any(user.op == "output" for user in node.users)
+        if same(value(node).shape, value(whole).shape) and not is_returned:
+            node.replace_all_uses_with(whole)
+            graph.erase_node(node)
 
 
 def replace_products(graph: Graph) -> Iterator[Task[Any]]:

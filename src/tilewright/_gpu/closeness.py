@@ -21,6 +21,7 @@ ATOMICS_FACTOR = 5  # a 16-bit atomic rounds after every term
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PIECE_ELEMENTS = 2**23
 PIECE_BYTES_PER_ELEMENT = 64  # all the temporaries of a comparison
+TELLING = 100
 MAX_PARTIAL_SUMS = 2**22  # elements, which are compared in one piece
 
 
@@ -79,12 +80,20 @@ def are_partial_sums(ours: Tensor, theirs: Tensor, start: Tensor, allowed: float
     for length in (2 << power for power in range((slots - 1).bit_length())):
         runs = functional.pad(many.double(), (0, -slots % length)).unflatten(-1, (-1, length))
         sums = functional.pad(runs.sum(-1), (0, slots - runs.shape[-2]))
-        # Runs of equal values cannot tell their sums from values that are merely scaled up.
-        is_telling = (runs[..., 0] - runs[..., 1]).abs() > runs[..., :2].abs().sum(-1) / 2
-        is_telling &= (runs[..., :2] != 0).all(-1)
-        if is_telling.any() and _close(few, sums, sums != 0, allowed).all():
+        if _is_telling(runs, few, sums) and _close(few, sums, sums != 0, allowed).all():
             return bool(sums.isfinite().all())
     return False
+
+
+def _is_telling(runs: Tensor, found: Tensor, sums: Tensor) -> bool:
+    """Runs of equal values cannot tell their sums from values that are merely scaled up.
+
+    So a run's values must be far apart, or else far further apart than `found` is from the sums.
+    """
+    pairs = runs[..., :2]
+    spread = (pairs[..., 0] - pairs[..., 1]).abs() * (pairs != 0).all(-1)
+    doubt = (found - sums).norm() + torch.finfo(found.dtype).eps * sums.norm()
+    return bool((spread > pairs.abs().sum(-1) / 2).any() or spread.norm() > TELLING * doubt)
 
 
 def are_identical(ours: Tensor, theirs: Tensor) -> bool:

@@ -169,6 +169,7 @@ class _TensorMap:
     def __init__(self, descriptor: Descriptor, layout: TensorMapFormat) -> None:
         self.slot = descriptor.slot
         self.address = 0
+        self._starts_with_address = False
         self._offset_bytes = descriptor.offset * ITEM_BYTES[descriptor.dtype]
         self._storage = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(self._storage) % TENSOR_MAP_BYTES
@@ -195,6 +196,9 @@ class _TensorMap:
         )
 
     def point_at(self, address: int) -> None:
+        if self._starts_with_address:  # as `tensormap.replace` does, in a quarter of a call's time
+            self.words[0], self.address = address + self._offset_bytes, address
+            return
         self._address.value = address + self._offset_bytes
         if self.address:
             _check(_driver_holding_gil().cuTensorMapReplaceAddress(self.words, self._address))
@@ -203,6 +207,7 @@ class _TensorMap:
             # Drivers up to CUDA 13.1 set a bit that can fault on tensors under 128 KiB.
             if self._is_small and _driver_version() <= 13010:
                 self.words[1] &= ~(1 << 21)
+            self._starts_with_address = self.words[0] == self._address.value
         self.address = address
 
 

@@ -227,6 +227,9 @@ class Memory:
         regions = dict.fromkeys(output.region for output in self.outputs)
         self._poisoned = [region for region in regions if not region.is_read]
 
+    def is_poisoned(self, tensor: Tensor) -> bool:
+        return self._snapshot.region_of(tensor) in self._poisoned
+
     def start_of(self, tensor: Tensor) -> Tensor:
         """Give what a tensor's place held when the run began."""
         region = self._snapshot.region_of(tensor)

@@ -111,7 +111,9 @@ class ByAgreement(Comparison):
     def _relate(self, kept: Tensor, live: Tensor) -> Relation:
         relation = super()._relate(kept, live)
         if relation is Relation.DIFFERENT and kept.shape == live.shape:
-            start = self._memory.start_of(live)
+            # Under poison, the zeros that the sums need can only have come from a reset.
+            is_poisoned = self._memory.is_poisoned(live)
+            start = live.new_zeros(()) if is_poisoned else self._memory.start_of(live)
             if closeness.are_partial_sums(kept, live, start, self._tolerance(live)):
                 return Relation.SAME
         return relation
