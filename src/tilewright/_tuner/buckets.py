@@ -31,6 +31,7 @@ from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright._tuner.tunable import Choice, Urgency
 
+LEADING_SEEDS = 32
 HERE = torch.device("meta")  # stands for the card of this machine, where nothing is going to run
 
 
@@ -127,7 +128,9 @@ def _from_bucket(own: OpTunable, bucket: Task[Any]) -> Choice:
         return replace(predict.first_that_loads(own, own.space.seeds(), {}), is_miss=True)
     times_us = _times_beside(chosen)
     correction = buckets.correction_of(bucket.estimates(times_us), times_us)
-    ranking = [*own.space.seeds(), *task.kernels_like(times_us, settings.current().effort)]
+    # All that was not timed is corrected alike, so only its first few can come to lead.
+    ranking = [*own.space.seeds()[:LEADING_SEEDS], *task.estimates(vendors_of(task))]
+    ranking += task.kernels_like(times_us, settings.current().effort)
     # What is wrong for a bucket is not trusted for its sizes either.
     known = policy.known_trials(at_bucket) | policy.known_trials(own)
     choice = predict.first_that_loads(own, buckets.fill_in(ranking, correction), known)
