@@ -136,7 +136,7 @@ class KernelTunable(Tunable):
         if has_hooks or callable(self.options.verify):  # either may write to any argument
             memory.declare(call.tensors, is_read=False)
         memory.declare(call.tensors_named(call.tuner.restore_value), is_read=True)
-        memory.declare(call.tensors_named(call.tuner.reset_to_zero), is_read=False)
+        memory.zeroed += memory.declare(call.tensors_named(call.tuner.reset_to_zero), is_read=False)
         memory.on_reset(call.reset_descriptors)
         memory.dtypes.update(tensor.dtype for tensor in call.tensors)
 

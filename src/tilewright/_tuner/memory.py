@@ -5,7 +5,7 @@ timed with no guard, as it writes the same places again.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -72,6 +72,7 @@ class Memory:
         self.runs_that_wrote: Counter[Output] = Counter()
         self.dtypes: set[torch.dtype] = set()  # that kernels have been given
         self.has_atomics = False
+        self.zeroed: list[Region] = []  # by `reset_to_zero`, so a kernel may leave parts unwritten
 
     def __enter__(self) -> "Memory":
         synchronize(self.where)  # so that no candidate is blamed for the caller's own fault
@@ -222,13 +223,10 @@ class Memory:
         self._poisoned = [r for r in regions if not r.is_read and r.is_unchanged()]
         return bool(self._poisoned)
 
-    def poison_outputs(self) -> None:
+    def poison_outputs(self, but: Collection[Region] = ()) -> None:
         """Fill every output that no kernel reads, before each run from now on."""
-        regions = dict.fromkeys(output.region for output in self.outputs)
+        regions = dict.fromkeys(o.region for o in self.outputs if o.region not in but)
         self._poisoned = [region for region in regions if not region.is_read]
-
-    def is_poisoned(self, tensor: Tensor) -> bool:
-        return self._snapshot.region_of(tensor) in self._poisoned
 
     def start_of(self, tensor: Tensor) -> Tensor:
         """Give what a tensor's place held when the run began."""

@@ -92,7 +92,7 @@ class ByAgreement(Comparison):
         relations = self._relate_each(kept, live)
         if {Relation.PART, Relation.WHOLE} & set(relations.values()) and not self._has_poisoned:
             # A right value looks unwritten in a buffer that held it already.
-            self._memory.poison_outputs()
+            self._memory.poison_outputs(but=self._memory.zeroed)
             self._has_poisoned, self._kept = True, None
             del kept, live
             return self._run_both(ours, theirs)
@@ -111,9 +111,7 @@ class ByAgreement(Comparison):
     def _relate(self, kept: Tensor, live: Tensor) -> Relation:
         relation = super()._relate(kept, live)
         if relation is Relation.DIFFERENT and kept.shape == live.shape:
-            # Under poison, the zeros that the sums need can only have come from a reset.
-            is_poisoned = self._memory.is_poisoned(live)
-            start = live.new_zeros(()) if is_poisoned else self._memory.start_of(live)
+            start = self._memory.start_of(live)
             if closeness.are_partial_sums(kept, live, start, self._tolerance(live)):
                 return Relation.SAME
         return relation
