@@ -15,7 +15,7 @@ from attention_cases import (
     pytorchs,
     with_gradients,
 )
-from helpers import DEVICE, WHERE
+from helpers import DEVICE, WHERE, run_python
 
 import tilewright
 from tilewright import ArgumentError, ops
@@ -204,6 +204,35 @@ def test_a_search_times_the_callers_mask_at_its_bucket():
     call = functions.AttentionCall("attention", (False, None), (*tensors[:3], mask, None))
     timed = call.task(DEVICE).bucket("qk").harness(WHERE).values[plan.MASK]
     assert torch.equal(timed[0, 0], torch.block_diag(*[mask.new_ones(16, 16)] * 4))
+
+
+RECORDED = f"""
+import torch, tilewright
+from tilewright import ops
+q = torch.randn(1, 1, 40, 16, dtype=torch.half, device="{WHERE}", requires_grad=True)
+ops.attention(q, q, q, torch.ones(40, 40, device=q.device).tril(3).bool()).sum().backward()
+print("misses", tilewright.stats().misses)
+"""
+
+
+def test_a_recorded_step_is_tuned_ahead_and_then_served(command, tmp_path, monkeypatch):
+    (script := tmp_path / "step.py").write_text(RECORDED)
+    monkeypatch.setenv("TILEWRIGHT_EFFORT", "quick")
+    workload = tmp_path / "step.jsonl"
+    recording = ("-m", "tilewright", "run", "--record", workload, script)
+    done = run_python(*recording, TILEWRIGHT_MODE="serve")
+    assert done.stdout == "misses 2\n", done.stderr
+    status, out, error = command(f"tune {workload}")
+    assert status == 0 and "skipped" not in out, error
+    assert "gradients" in command("cache list")[1]
+    assert command(f"report -o {tmp_path}/report.html")[0] == 0
+    assert run_python(script, TILEWRIGHT_MODE="serve").stdout == "misses 0\n"
+
+
+def test_explain_names_the_choice(ours):
+    *tensors, _ = inputs(1, 2, 1, 40, 40, 16, HALF)
+    text = str(tilewright.explain(ops.attention, *tensors, mask_of("left", 1, 2, 40, 40)))
+    assert "attention 1x40x40 fp16, 2/1 heads of 16" in text and "blocks" in text
 
 
 def test_a_wrong_result_fails_the_tuners_check():
