@@ -1,10 +1,8 @@
 """Races `ops.attention` against FlexAttention and masked SDPA, as four layers that share a mask."""
 
-import csv
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.resources import files
 from random import Random
 from typing import Any
 
@@ -20,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright import ops
 from tilewright._bench.fresh import captured, largest_error
-from tilewright._bench.kernels import Row
+from tilewright._bench.kernels import Row, records
 from tilewright._gpu.race import race
 
 LAYERS = 4
@@ -32,8 +30,7 @@ Step = Callable[[], list[Tensor]]
 
 
 def shapes() -> list[Shape]:
-    lines = (files(__package__) / "shapes" / "attention.csv").read_text().splitlines()
-    return list(csv.DictReader(lines))
+    return records("attention")
 
 
 def masked_attention(where: torch.device) -> Iterator[Row]:

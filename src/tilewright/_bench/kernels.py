@@ -31,8 +31,12 @@ def shapes(suite: str) -> list[tuple[int, ...]]:
 
 
 def cells(suite: str) -> list[list[str]]:
+    return [list(row.values()) for row in records(suite)]
+
+
+def records(suite: str) -> list[dict[str, str]]:
     lines = (files(__package__) / "shapes" / f"{suite}.csv").read_text().splitlines()
-    return list(csv.reader(lines[1:]))
+    return list(csv.DictReader(lines))
 
 
 def against_torch(theirs: Run, ours: Run, where: torch.device, **others: Run) -> dict[str, float]:

@@ -3,8 +3,6 @@
 A batch is padded, unless its traits have "ones" or "unmasked". With "flex", it uses FlexAttention.
 """
 
-import csv
-from importlib.resources import files
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,6 +14,7 @@ from torch.nn.functional import pad
 from tilewright import from_pretrained
 from tilewright._bench.attention import packed_positions
 from tilewright._bench.inference import INT4_GROUP
+from tilewright._bench.kernels import records
 from tilewright._bench.networks import DECODE_CONTEXT, Network
 
 LAYERS = 4
@@ -35,8 +34,7 @@ Traits = tuple[str, ...]
 
 
 def models() -> dict[str, dict[str, str]]:
-    lines = (files(__package__) / "shapes" / "models.csv").read_text().splitlines()
-    return {row["model"]: row for row in csv.DictReader(lines)}
+    return {row["model"]: row for row in records("models")}
 
 
 def prefill(name: str, *traits: str) -> Network:

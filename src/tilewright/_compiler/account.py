@@ -26,12 +26,13 @@ WHY_LEFT = "tilewright_why_left"  # in the meta of a product that no op has repl
 FOLDED = {"norm": "norm", "squares": "norm", "bias": "bias", "is_gated": "gate"}
 FOLDED |= {"activation": "", "residual": "residual"}
 # For the private operators.
-NAMES = {"_mixed": "mixed_mm", "_conv_weight_gradient": "a convolution's weights' gradient"}
-NAMES |= {
+NAMES = {
+    "_mixed": "mixed_mm",
+    "_conv_weight_gradient": "a convolution's weights' gradient",
     "_attention": "attention, skipping what its mask hides",
+    "_attention_gradients": "attention's gradients, skipping what its mask hides",
     "_mask_spans": "a mask's analysis",
 }
-NAMES |= {"_attention_gradients": "attention's gradients, skipping what its mask hides"}
 LINEAR = ("mm", "linear", "addmm", "_fused")
 MAX_STEPS = 12  # between a product and the step that nearly folded into it
 

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn.functional import scaled_dot_product_attention
 
-from tilewright._compiler.masked_attention import send_to_our_op, why_pytorchs
+from tilewright._compiler.masked_attention import Arguments, send_to_our_op, why_pytorchs
 from tilewright._compiler.masks import Hidden, hidden_by
 from tilewright._compiler.nodes import example, is_call, name_of, same_strides
 from tilewright._core import ledger
@@ -31,8 +31,6 @@ ALL = slice(None)
 NEW_AXIS = (("getitem", (ALL, ALL, None, ALL, ALL)), ("unsqueeze", 2))
 # Only these may lie between a copy and the attention, so that nothing is written meanwhile.
 VIEWS = ("getitem", "unsqueeze", "expand", "reshape", "contiguous", "size")
-
-Arguments = dict[str, Any]
 
 
 def simplify_attention(module: GraphModule) -> None:

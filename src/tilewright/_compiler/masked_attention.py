@@ -3,13 +3,11 @@
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from tilewright._compiler.nodes import (
     CONVERT,
@@ -20,6 +18,7 @@ from tilewright._compiler.nodes import (
     erase_with_inputs,
     example,
     is_call,
+    recipes,
     same_strides,
     value,
 )
@@ -102,14 +101,7 @@ def share_spans(graph: Graph) -> Iterator[Task[Any]]:
     for node in _calls(graph, "attention"):
         _take_apart(node)
 
-    @cache
-    def recipe(node: Node) -> Any:
-        if isinstance(value(node), torch.SymInt):  # each layer may have its own name for a length
-            return str(value(node))
-        if not is_call(node, *SAME_MASK, getattr(OURS, SPANS).default):
-            return node
-        return node.target, repr(map_arg((node.args, node.kwargs), lambda each: recipe(each)))
-
+    recipe = recipes(*SAME_MASK, getattr(OURS, SPANS).default)
     first: dict[Hashable, Node] = {}
     places: dict[Node, int] = {}
     calls = _calls(graph, SPANS, FORWARD, GRADIENTS)

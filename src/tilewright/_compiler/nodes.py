@@ -1,6 +1,7 @@
 """These read and add the nodes of a graph whose tensors are fake."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -60,6 +61,20 @@ def is_reduction(node: Node) -> bool:
 def is_attention(node: Node) -> bool:
     """Tell whether it is a kernel behind `scaled_dot_product_attention`, or our forward pass."""
     return str(node.target).startswith(("aten._scaled_dot_product", "tilewright._attention."))
+
+
+def recipes(*steps: Any) -> Callable[[Node], Hashable]:
+    """Make a function that gives nodes one key if these steps make them of the same sources."""
+
+    @cache
+    def recipe(node: Node) -> Any:
+        if isinstance(value(node), torch.SymInt):  # each layer may have its own name for a length
+            return str(value(node))
+        if not is_call(node, *steps):
+            return node
+        return node.target, repr(map_arg((node.args, node.kwargs), lambda n: recipe(n)))
+
+    return recipe
 
 
 def sole_user(node: Node) -> Node | None:

@@ -1,12 +1,8 @@
 """Inductor computes a cheap value anew wherever it is read. These are worth computing once."""
 
 from collections.abc import Hashable
-from functools import cache
-from typing import Any
 
-import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from tilewright._compiler.fusions.match import readers
 from tilewright._compiler.fusions.norms import find_norm
@@ -17,6 +13,7 @@ from tilewright._compiler.nodes import (
     is_attention,
     is_call,
     is_pointwise,
+    recipes,
     sole_user,
     value,
 )
@@ -55,15 +52,7 @@ def store_residuals(graph: Graph) -> None:
 def share_masks(graph: Graph) -> None:
     """Each layer's attention converts the same mask."""
     first: dict[Hashable, Node] = {}
-
-    @cache
-    def recipe(node: Node) -> Any:
-        if isinstance(value(node), torch.SymInt):  # each layer may have its own name for a length
-            return str(value(node))
-        if not is_call(node, *TO_ADDEND):
-            return node
-        return node.target, repr(map_arg((node.args, node.kwargs), lambda n: recipe(n)))
-
+    recipe = recipes(*TO_ADDEND)
     for node in graph.find_nodes(op="call_function", target=aten.where.self):
         takers = readers(node, aten.expand.default)
         if node.users and all(map(is_attention, takers)) and probe(value(node).device):

@@ -31,15 +31,6 @@ class StridedCall(Call):
 
     follows_strides = True
 
-    def empty_results(self) -> Any:
-        made = [
-            self.values[0].new_empty(shape, dtype=dtype)
-            if strides is None
-            else self.values[0].new_empty_strided(shape, strides, dtype=dtype)
-            for shape, dtype, strides in self.results
-        ]
-        return made[0] if len(made) == 1 else tuple(made)
-
     def result_like(self, name: str, shape: Any) -> Result:
         like = self.tensors[name]
         return Result(tuple(shape), like.dtype, vendor.strides_like(like, shape))

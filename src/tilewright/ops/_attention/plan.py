@@ -2,6 +2,7 @@
 
 from math import prod
 
+from tilewright._core.columns import cdiv
 from tilewright._core.device import Device
 from tilewright._core.launch import (
     Descriptor,
@@ -59,7 +60,7 @@ def forward(problem: Attention, config: Config, device: Device, done: int = NOTH
     parts = min(config.waves * device.sm_count // programs, MOST_PARTS)
     split, scratch = UNSPLIT, None
     if parts > 1:  # whatever the length, so that a longer cache needs no new kernel
-        parts = min(parts, -(-problem.keys // config.block))
+        parts = min(parts, cdiv(problem.keys, config.block))
         rows = min(power_of_two(problem.queries * problem.group), config.tile)
         width = block_width(problem.v.shape[3])
         least = LEAST_SPLIT_BYTES // (2 * width * ITEM_BYTES)
@@ -98,7 +99,7 @@ def backward(
 
 
 def _padded_queries(problem: Attention) -> int:
-    return problem.queries + -problem.queries % QUERY_UNIT
+    return QUERY_UNIT * int(cdiv(problem.queries, QUERY_UNIT))
 
 
 def _query_gradient(problem: Gradients, config: Config, device: Device, done: int) -> Launch:
@@ -166,7 +167,7 @@ def spans(problem: MaskSpans, device: Device) -> Plan:
         "LINES": tile_lines,
         "PLACES": 16 if device.interpreted else places,
     }
-    programs = batch * heads * -(-lines // tile_lines)
+    programs = batch * heads * cdiv(lines, tile_lines)
     return Plan((Launch(f"{KERNELS}.spans:find_spans", programs, args, {"num_warps": warps}),))
 
 
@@ -179,7 +180,7 @@ def _sizes(problem: Attention, device: Device, lines: int, tile: int) -> Sizes:
     all_heads = problem.batch * problem.key_heads
     head_bytes = problem.keys * (problem.k.shape[3] + problem.v.shape[3]) * ITEM_BYTES
     section = min(max(int(L2_SHARE * device.l2_bytes / head_bytes), 1), all_heads)
-    counts = (problem.key_heads, all_heads, -(-lines // tile), section)
+    counts = (problem.key_heads, all_heads, cdiv(lines, tile), section)
     return Sizes(Int(problem.queries), Int(problem.keys), *map(Int, counts), problem.group)  # type: ignore[call-arg]
 
 

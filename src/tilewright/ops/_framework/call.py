@@ -143,7 +143,12 @@ class Call(ABC):
 
     def empty_results(self) -> Any:
         """Their sizes may be symbolic."""
-        made = [self.values[0].new_empty(shape, dtype=dtype) for shape, dtype, _ in self.results]
+        made = [
+            self.values[0].new_empty(shape, dtype=dtype)
+            if strides is None
+            else self.values[0].new_empty_strided(shape, strides, dtype=dtype)
+            for shape, dtype, strides in self.results
+        ]
         return made[0] if len(made) == 1 else tuple(made)
 
     def rewriting(self) -> Rewriting | None:
