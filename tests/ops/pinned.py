@@ -136,7 +136,7 @@ def plan_digest(plan):
     kinds = (Pointer, Descriptor, Int, Float)
     launches = []
     for launch in plan.launches:
-        given = (x for _, x in leaves(tuple(launch.args.values())) if isinstance(x, kinds))
+        given = (x for x in leaves(tuple(launch.args.values())) if isinstance(x, kinds))
         launches.append((launch.kernel.partition(":")[2], launch.grid, {**launch.options}, *given))
     return digest((launches, plan.scratch, plan.uses_counters))
 

@@ -188,9 +188,16 @@ def llamas_products():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*calls(meta), "llama"])
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        *((name, range(1, 8192)) for name in calls(meta)),
+        *(("llama", range(first, 8192, 8)) for first in range(1, 9)),  # a minute each
+    ],
+    ids=str,
+)
 @torch.no_grad()
-def test_a_row_has_the_same_bits_at_every_row_count(name, ours, new_compiler):
+def test_a_row_has_the_same_bits_at_every_row_count(name, counts, ours, new_compiler):
     if name == "llama":
         run, x = llamas_products(), randn(8192, 2048, dtype=torch.bfloat16)
     else:
@@ -201,5 +208,5 @@ def test_a_row_has_the_same_bits_at_every_row_count(name, ours, new_compiler):
             return function(*args, **kwargs)
 
     whole = run(x)
-    differs = [(run(x[:rows]) != whole[..., :rows, :]).any() for rows in range(1, 8192)]
+    differs = [(run(x[:rows]) != whole[..., :rows, :]).any() for rows in counts]
     assert whole.std() > 0.1 and not torch.stack(differs).any()

@@ -9,6 +9,7 @@ from triton.runtime import JITFunction
 
 from tilewright._autotune.space import LAUNCH_OPTIONS
 from tilewright._triton.jit import compiler_options, constexprs_of, innermost
+from tilewright._triton.preset import Preset
 
 IN_EVERY_CONFIG = ("num_warps", "num_stages")
 RUN_TAKES = "config, grid, warmup, args, kwargs"
@@ -83,11 +84,11 @@ def launch_with(
 ) -> Callable[..., Any]:
     """Generate `(grid, args, kwargs)`, which launches with other launch options than the call's."""
     named = {name: f"kwargs[{name!r}]" for name in keywords}
-    named |= {name: repr(value) for name, value in options.items()}
     arguments = "*args, **kwargs | options"
     # A heuristic or a hook may look for an argument among the keywords.
     if type(kernel) is JITFunction and not kernel.pre_run_hooks and _are_names(named):
         arguments = _by_position(kernel.arg_names, positions, named)
+        kernel = Preset(kernel, options) if options else kernel
     launch = f"kernel.run({arguments}, grid=grid, warmup=False)"
     return _function("grid, args, kwargs", launch, kernel=kernel, options=options)
 

@@ -55,7 +55,7 @@ class Call:
         self.positional = dict(zip(tuner.arg_names, args, strict=False))
         given = self.positional | kwargs
         self.named = {name: given[name] for name in tuner.arg_names if name in given}
-        values = (leaf for _, leaf in leaves(tuple(self.named.values())))
+        values = leaves(tuple(self.named.values()))
         self._block_shapes = [(x, list(x.block_shape)) for x in values if is_descriptor(x)]
 
     @cached_property

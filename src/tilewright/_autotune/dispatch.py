@@ -252,7 +252,7 @@ def _find_config(
         return guess.use()
     call = Call(tuner, args, kwargs)
     key = call.key()
-    if quick and all(tensor_of(leaf) is None for _, leaf in leaves(quick)):
+    if quick and all(tensor_of(leaf) is None for leaf in leaves(quick)):
         state.keys[quick] = key
     config = state.cached(tuner, key) or state.cached(tuner, call.key_in_call_order())
     if config:

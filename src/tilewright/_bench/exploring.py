@@ -20,7 +20,6 @@ from tilewright._bench.fresh import in_new_process, require, wall_s
 from tilewright._bench.kernels import Row
 from tilewright._engines.engines import folder_of
 from tilewright._gpu.race import race
-from tilewright._triton.launches import watching_launches
 
 SIZES = (16, 32, 64, 128, 256)
 # By name: the module, its kernel, the problem, and the knobs of the sweep. The poor config has
@@ -85,36 +84,27 @@ def from_one_config(where: torch.device) -> Iterator[Row]:
 
 
 def host_time(where: torch.device) -> Iterator[Row]:
-    """Launch the GEMM with no autotuner, on a problem that takes the GPU less than the host.
-
-    Triton spends time on each option of a launch, so the ones found are also passed by hand.
-    """
+    """Launch the GEMM with no autotuner, on a problem that takes the GPU less than the host."""
     arguments = plain_gemm.arguments(512, 512, 512)
-    given = {"BLOCK_M": 32, "BLOCK_N": 32, "BLOCK_K": 32, "num_stages": 1}
 
-    def launch(keywords: dict[str, Any]) -> None:
-        plain_gemm.gemm[16, 16](*arguments, **keywords)
+    def launch() -> Any:
+        return plain_gemm.gemm[16, 16](*arguments, BLOCK_M=32, BLOCK_N=32, BLOCK_K=32, num_stages=1)
 
-    def host_us(keywords: dict[str, Any]) -> float:
-        return 1e6 * wall_s(launch, (keywords,), CALLS, wait=False) / CALLS
+    def host_us() -> float:
+        return 1e6 * wall_s(launch, (), CALLS, wait=False) / CALLS
 
     def explored_us() -> float:
         with _exploring():
-            return host_us(given)
+            return host_us()
 
-    found: dict[str, Any] = {}
     with _exploring():
-        launch(given)
-        with watching_launches(lambda _, sent, __: found.update(sent[1])):
-            launch(given)
-    del found["grid"]
-    turns = [(host_us(given), host_us(given | found), explored_us()) for _ in range(20)]
-    bare, by_hand, explored = map(min, zip(*turns, strict=True))
+        compiled = launch().metadata
+    bare, explored = map(min, zip(*[(host_us(), explored_us()) for _ in range(20)], strict=True))
+    found = ("num_warps", "num_stages", "maxnreg", "ptx_options")
     yield {
-        "options": str(found),
+        "options": ", ".join(f"{name}={getattr(compiled, name)}" for name in found),
         "bare_us": bare,
         "more_us": explored - bare,
-        "more_than_by_hand_us": explored - by_hand,
     }
 
 

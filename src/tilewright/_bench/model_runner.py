@@ -1,4 +1,4 @@
-"""A `Runner` holds one network under one compiler, in a process of its own."""
+"""A `Runner` holds one network under one compiler, in a process that the race has started."""
 
 from collections.abc import Callable
 from functools import cache

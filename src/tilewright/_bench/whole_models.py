@@ -80,15 +80,20 @@ def against_inductor(
 
 
 def plain_calls(where: torch.device) -> Iterator[Row]:
-    """Race `torch.compile` as it is usually called, on models where the host may be the limit."""
+    """Race `torch.compile` as it is usually called, on models where the host may be the limit.
+
+    Both sides are in one process, as two can run the same Python a quarter apart in speed.
+    """
     for title, network in PLAIN_CALLS.items():
-        with _sides((network, "tilewright"), (network, "default")) as sides:
+        _require_for(network)
+        with TemporaryDirectory() as empty, process_for("tilewright", Path(empty)) as process:
+            sides = (_asking(process, network, compiler) for compiler in ("tilewright", "default"))
             yield {"model": title} | race_plain_calls(*sides)
 
 
 def race_plain_calls(ours: Ask, theirs: Ask) -> Row:
-    for started in [ask("call_s", "compiled") for ask in (ours, theirs)]:
-        started.result()
+    for ask in (theirs, ours):  # only the first gets a graph for exactly the first of many lengths
+        ask("call_s", "compiled").result()
     row = _compare(ours, theirs, "default")
     return {
         name: row[name] for name in ("plain_us", "plain_over_default_speed", "over_default_speed")
@@ -190,7 +195,11 @@ def process_for(compiler: str, caches: Path) -> Executor:
 @contextmanager
 def _runner(network: str, compiler: str, caches: Path) -> Iterator[Ask]:
     with process_for(compiler, caches) as process:
-        yield lambda *request: process.submit(answer, network, compiler, *request)
+        yield _asking(process, network, compiler)
+
+
+def _asking(process: Executor, network: str, compiler: str) -> Ask:
+    return lambda *request: process.submit(answer, network, compiler, *request)
 
 
 @contextmanager

@@ -4,8 +4,9 @@ A `Plan` is made once for a problem and run many times. What changes from call t
 scale factors) arrives in numbered slots; everything else is fixed in the plan.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 
@@ -122,8 +123,11 @@ class Launch:
     options: Mapping[str, int]
 
     def spec(self, target: Target) -> KernelSpec:
-        types = tuple((name, map_leaves(_type_of, arg)) for name, arg in self.args.items())
-        return KernelSpec(self.kernel, types, tuple(self.options.items()), target)
+        return KernelSpec(self.kernel, self._types, tuple(self.options.items()), target)
+
+    @cached_property
+    def _types(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((name, map_leaves(_type_of, arg)) for name, arg in self.args.items())
 
 
 class Scratch(NamedTuple):
@@ -148,21 +152,32 @@ def map_leaves(convert: Callable[[Any], Any], arg: Any) -> Any:
     """This rebuilds a tuple, named or not, with each leaf converted."""
     if not isinstance(arg, tuple):
         return convert(arg)
-    return getattr(arg, "_make", tuple)(map_leaves(convert, item) for item in arg)
+    return getattr(arg, "_make", tuple)([map_leaves(convert, item) for item in arg])
 
 
-def leaves(arg: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(arg, tuple):
-        for index, item in enumerate(arg):
-            yield from leaves(item, (*path, index))
-    else:
-        yield path, arg
+def leaves(arg: Any) -> list[Any]:
+    """List what nested tuples hold, in order."""
+    found, waiting = [], [arg]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, tuple):
+            waiting += item[::-1]
+        else:
+            found.append(item)
+    return found
+
+
+def paths_of_leaves(arg: Any) -> list[tuple[int, ...]]:
+    """List the indices that lead to each of `leaves`."""
+    if not isinstance(arg, tuple):
+        return [()]
+    return [(index, *path) for index, item in enumerate(arg) for path in paths_of_leaves(item)]
 
 
 def descriptor_places(args: Mapping[str, Any]) -> tuple[int, ...]:
     """Find the descriptors among the parameters of the compiled kernel."""
     places, count = [], 0
-    for _, arg in leaves(tuple(args.values())):
+    for arg in leaves(tuple(args.values())):
         if isinstance(arg, Descriptor):
             places.append(count)
             count += 1 + len(arg.shape) + len(arg.strides)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,6 +21,8 @@ VARIABLES += ["LOOK_AHEAD", "PRINT_JSON", "PRINT_TABLE", "RECORD", "RECORDER"]
 TRUTHS = {"1": True, "true": True, "0": False, "false": False}
 
 AnyPath = str | os.PathLike[str]
+# Pairs of a name and a value. Every call of an op hashes them, and a frozenset keeps its hash.
+Overrides = frozenset[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Settings:
     calibrated: bool = True  # whether the model takes the store's calibration of the card
 
 
-_overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("tilewright", default=())
+_overrides: ContextVar[Overrides] = ContextVar("tilewright", default=frozenset())
 
 
 @contextmanager
@@ -86,7 +88,7 @@ def overrides() -> dict[str, Any]:
 
 @contextmanager
 def overriding(**values: Any) -> Iterator[None]:
-    token = _overrides.set(tuple((overrides() | values).items()))
+    token = _overrides.set(frozenset((overrides() | values).items()))
     try:
         yield
     finally:
@@ -94,12 +96,18 @@ def overriding(**values: Any) -> Iterator[None]:
 
 
 def current() -> Settings:
-    try:
-        folder = os.getcwd()  # which a relative path starts from
-    except OSError:
-        folder = ""
+    folder = ""
+    if _has_relative_path(raw_variable(b"TILEWRIGHT_STORE"), raw_variable(b"TILEWRIGHT_BUNDLE")):
+        with suppress(OSError):
+            folder = os.getcwd()  # a system call, which is slow in a sandbox
     homes = raw_variable(b"XDG_CACHE_HOME"), raw_variable(b"HOME")
     return _read((fingerprint(), raw_variable(b"TILEWRIGHT_EXPLORE"), homes, folder))
+
+
+@lru_cache
+def _has_relative_path(*variables: bytes | None) -> bool:
+    paths = [path for text in variables if text for path in os.fsdecode(text).split(os.pathsep)]
+    return not all(map(os.path.isabs, paths))
 
 
 @lru_cache(maxsize=64)  # one miss asks many times
@@ -145,28 +153,27 @@ def fingerprint() -> Hashable:
 
 def explores() -> bool:
     """Whether `explore` is on and `bitwise` is not, cheaply enough for every launch."""
-    if _overrides.get() or raw_variable(b"TILEWRIGHT_BITWISE") is not None:
-        for name, value in _overrides.get():
-            if name == "explore":
-                return value is True and not is_bitwise()
-        if is_bitwise():
-            return False
-    text = raw_variable(b"TILEWRIGHT_EXPLORE")
-    return text is not None and (text == b"1" or _is_true(text, "explore"))
+    return _explores(
+        _overrides.get(), raw_variable(b"TILEWRIGHT_EXPLORE"), raw_variable(b"TILEWRIGHT_BITWISE")
+    )
 
 
 def is_bitwise() -> bool:
     """Read the `bitwise` setting, cheaply enough for every launch."""
-    for name, value in _overrides.get():
-        if name == "bitwise":
-            return value is True
-    text = raw_variable(b"TILEWRIGHT_BITWISE")
-    return text is not None and _is_true(text, "bitwise")
+    return _is_on("bitwise", _overrides.get(), raw_variable(b"TILEWRIGHT_BITWISE"))
 
 
 @lru_cache
-def _is_true(text: bytes, name: str) -> bool:
-    return bool(text and _parse(name, os.fsdecode(text), f"TILEWRIGHT_{name.upper()}"))
+def _explores(given: Overrides, explore: bytes | None, bitwise: bytes | None) -> bool:
+    return _is_on("explore", given, explore) and not _is_on("bitwise", given, bitwise)
+
+
+@lru_cache
+def _is_on(name: str, given: Overrides, variable: bytes | None) -> bool:
+    value = dict(given).get(name)
+    if value is None and variable:
+        value = _parse(name, os.fsdecode(variable), f"TILEWRIGHT_{name.upper()}")
+    return bool(value)
 
 
 def is_switched_on(variable: str) -> bool:

@@ -30,7 +30,7 @@ def new(where: torch.device) -> Tensor:
 
 def of(where: torch.device, stream: int) -> Tensor:
     """A graph that finds none spare gets its own, and fills them on every replay."""
-    is_captured = capturing(where)
+    is_captured = stream != 0 and capturing(where)  # the default stream cannot be captured
     if is_captured and torch.version.hip:
         return new(where)
     spare = _spare.setdefault(where.index, [])

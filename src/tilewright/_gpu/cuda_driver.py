@@ -228,7 +228,7 @@ class Parameters:
         self.pointers: list[tuple[c_uint64, int]] = []
         self.floats: list[tuple[c_float, int]] = []
         self.tensor_maps: list[_TensorMap] = []
-        for _, arg in leaves(tuple(launch.args.values())):
+        for arg in leaves(tuple(launch.args.values())):
             match arg:
                 case Pointer():
                     self.cells.append(c_uint64())

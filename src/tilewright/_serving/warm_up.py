@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -55,7 +55,9 @@ def warm_up() -> None:
         named = " or ".join(map(str, config.bundle))
         logger.warning("%s has no result for %s with %s", named, device.name, builds)
     plans = []
-    with settings.overriding(mode="frozen"), policy.repeatable_model(must_repeat=False):
+    # What is read and priced here is kept for a server's calls, if it is under their settings.
+    pinned = nullcontext() if policy.keeps_to_store() else settings.overriding(mode="frozen")
+    with pinned, policy.repeatable_model(must_repeat=False):
         for plan in plans_of(ours, device):
             plans.append(plan)
             program.start_compiling(plan, device)

@@ -23,6 +23,7 @@ from tilewright._core.launch import (
     TensorMapFormat,
     leaves,
     map_leaves,
+    paths_of_leaves,
 )
 from tilewright._core.patches import CACHE_KEY
 from tilewright._core.trial import Status
@@ -45,7 +46,7 @@ def compile_kernel(spec: KernelSpec) -> Any:
     type_name = partial(_type_name, gluon=kernel.is_gluon())
     signature = dict(zip(names, map_leaves(type_name, args), strict=True))
     constants, hints = {}, {}
-    for path, arg in leaves(args):
+    for path, arg in zip(paths_of_leaves(args), leaves(args), strict=True):
         if not isinstance(arg, ArgType):
             constants[path] = find_kernel(arg.name) if isinstance(arg, Function) else arg
         elif arg.divisor > 1:

@@ -63,6 +63,7 @@ class Bench:
         self._ready: set[Candidate] = set()
         self._by_identity: dict[Hashable, Candidate] = {}
         self._is_warm = False
+        self._origin_us = 0.0  # the best time before a walk's step in hand
         where, is_interpreted = tunable.where, tunable.device.interpreted
         if tunable.space.invents or distrusts_all:
             waits = (tunable.options.time_budget_s or inf) < ROOMY_BUDGET_S
@@ -98,6 +99,9 @@ class Bench:
     def prepare(self, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         wanted = [c for c in candidates if c not in self._ready]
         builds = self._start(wanted)
+        if self._tunable.space.invents:
+            timed = working(self._trials, self._trials)
+            self._origin_us = min((self._trials[c].time_us for c in timed), default=0.0)
         try:
             with self._progress:
                 while builds:
@@ -162,7 +166,8 @@ class Bench:
         futures.wait(jobs, POLL_S, futures.FIRST_COMPLETED)
 
     def _drop_stragglers(self, builds: dict[Candidate, Build], is_late: bool) -> Iterator[Trial]:
-        evidence = Evidence({} if self.waits_for_all else self._trials, MAX_REGISTERS)
+        trials = {} if self.waits_for_all else self._trials
+        evidence = Evidence(trials, MAX_REGISTERS, self._origin_us)
         for candidate, build in list(builds.items()):
             running_s = max((job.running_s for job in build.jobs), default=0.0)
             reason = "out of time" if is_late else evidence.against(candidate, running_s)

@@ -98,7 +98,7 @@ class KernelLaunch:
         found = self.effects
         if found and not found.indirect.writes:
             return []
-        blocks = pointed_at([leaf for _, leaf in leaves(tuple(self.values.values()))], where)
+        blocks = pointed_at(leaves(tuple(self.values.values())), where)
         if found and not blocks and not found.casts_pointers:
             raise CannotRestoreError("it writes through addresses that lead to no PyTorch tensor")
         return blocks
@@ -118,7 +118,7 @@ def tensor_of(value: Any) -> Tensor | None:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield the tensors in an argument, which may be a tuple. Empty ones are left out."""
-    for _, leaf in leaves(value):
+    for leaf in leaves(value):
         tensor = tensor_of(leaf)
         if tensor is not None and tensor.numel():
             yield tensor

@@ -1,6 +1,7 @@
 """A `Memo` remembers what to run for a call that has been seen before."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from tilewright._gpu.probe import sms_of_stream
 from tilewright._torch.tensors import guard_for
 
 T = TypeVar("T")
-Guard = tuple[int, int | None, Any]  # a position, and its tensor's alignment and check, or Nones
+Guard = Callable[[Sequence[Any]], bool]  # of a call's values
 
 LIMIT = 16384
 CROWD = 4  # with more entries than this, a key takes in the tensors' layouts too
@@ -18,24 +19,18 @@ CROWD = 4  # with more entries than this, a key takes in the tensors' layouts to
 class Memo(Generic[T]):
     """Reading a tensor's attributes one by one from Python takes a third of a torch.mm call.
 
-    So the key holds only what is cheap, and one C++ call for each tensor checks the rest:
+    So the key holds only what is cheap, and one C++ call checks the rest of all the tensors:
     type, dtype, device, sizes, strides, requires_grad, lazy negation, autocast and inference mode.
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, list[tuple[list[Guard], T, Hashable]]] = {}
+        self._entries: dict[Hashable, list[tuple[Guard, T, Hashable]]] = {}
         self._crowded: dict[Hashable, set[Hashable]] = {}  # each key with its longer ones
         self._count = 0
 
     def find(self, key: Hashable, tensors: Sequence[Any]) -> T | None:
-        for guards, value, _ in self._entries.get(key, ()):
-            for position, alignment, accepts in guards:
-                if (tensor := tensors[position]) is None:
-                    if accepts:
-                        break
-                elif tensor.data_ptr() & 15 != alignment or not accepts(tensor):
-                    break
-            else:
+        for accepts, value, _ in self._entries.get(key, ()):
+            if accepts(tensors):
                 return value
         return self.find(_with_layouts(key, tensors), tensors) if key in self._crowded else None
 
@@ -54,12 +49,8 @@ class Memo(Generic[T]):
             self._entries.clear()
             self._crowded.clear()
             self._count = 0
-        # One guard for all would refuse a tensor that is passed twice.
-        checks = [None if tensor is None else guard_for(tensor) for tensor in tensors]
-        guards = [*zip(range(len(tensors)), _alignments(tensors), checks, strict=True)]
-        # The optional tensors come last, and tell two entries apart at the least cost.
         entries = self._entries.setdefault(key, [])
-        entries.append((guards[::-1], value, _with_layouts(key, tensors)))
+        entries.append((_guard(tensors), value, _with_layouts(key, tensors)))
         self._count += 1
         if len(entries) > CROWD or key in self._crowded:
             for entry in self._entries.pop(key):
@@ -69,6 +60,35 @@ class Memo(Generic[T]):
     def forget(self, key: Hashable) -> None:
         for each in (key, *self._crowded.pop(key, ())):
             self._count -= len(self._entries.pop(each, ()))
+
+
+def _guard(tensors: Sequence[Any]) -> Guard:
+    places = tuple(place for place, tensor in enumerate(tensors) if tensor is not None)
+    groups: tuple[tuple[int, ...], ...] = (places,)
+    if len({id(tensors[place]) for place in places}) < len(places):  # which one check would refuse
+        groups = tuple((place,) for place in places)
+    checks = [guard_for(*(tensors[place] for place in group)) for group in groups]
+    return _guard_maker(tuple(_alignments(tensors)), groups)(checks)
+
+
+@lru_cache(maxsize=1024)
+def _guard_maker(
+    alignments: tuple[int | None, ...], groups: tuple[tuple[int, ...], ...]
+) -> Callable[[list[Any]], Guard]:
+    """Generate a guard as one expression, which takes half the time of a loop over the tensors."""
+    absent, aligned = [], []
+    for place, alignment in enumerate(alignments):
+        if alignment is None:
+            absent.append(f"values[{place}] is None")
+        else:
+            aligned.append(f"values[{place}].data_ptr() & 15 == {alignment}")
+    checked = [
+        f"checks[{index}]({', '.join(f'values[{place}]' for place in group)})"
+        for index, group in enumerate(groups)
+    ]
+    tests = " and ".join([*absent, *checked, *aligned])
+    maker: Callable[[list[Any]], Guard] = eval(f"lambda checks: lambda values: {tests}")
+    return maker
 
 
 def _with_layouts(key: Hashable, values: Sequence[Any]) -> Hashable:

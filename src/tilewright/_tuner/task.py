@@ -34,6 +34,7 @@ class Task(ABC, Generic[P]):
     def __init__(self, problem: P, device: Device) -> None:
         self.as_given, self.device = problem, device
         self.problem: P = problem.canonical()
+        self._plans: dict[Candidate, Plan] = {}
 
     @abstractmethod
     def kernels(self, effort: str) -> Ranking:
@@ -129,7 +130,17 @@ class Task(ABC, Generic[P]):
         return ()
 
     def plan(self, candidate: Candidate) -> Plan:
-        return Plan(()) if candidate.backend == "torch" else self.plan_for(self.problem, candidate)
+        if candidate.backend == "torch":
+            return Plan(())
+        if candidate not in self._plans:  # planning is much of what a new size costs a server
+            self._plans[candidate] = self.plan_for(self.problem, candidate)
+        return self._plans[candidate]
+
+    def plan_as_given(self, candidate: Candidate) -> Plan:
+        """Plan for the caller's own layouts."""
+        if self.as_given == self.problem:
+            return self.plan(candidate)
+        return self.plan_for(self.as_given, candidate)
 
     def count_helpers(self) -> int:
         """Count the kernels that candidates may compile beside their own, such as a copy."""

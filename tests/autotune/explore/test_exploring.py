@@ -22,6 +22,7 @@ from user_kernels import (
 )
 
 import tilewright
+from tilewright._autotune.explore import table
 from tilewright._core.counts import COUNTS
 from tilewright._tuner import isolation
 
@@ -54,6 +55,11 @@ def planted(x, out, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
 def by_warps(x, out, n, BLOCK: tl.constexpr, num_warps: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, (2 + (num_warps == 8)) * tl.load(x + at, at < n), at < n)
+
+
+@pytest.fixture(autouse=True)
+def new_program(monkeypatch):
+    monkeypatch.setattr(table, "_rows", [])
 
 
 def best_at(size):
@@ -96,6 +102,15 @@ def test_the_setting_changes_only_the_tiles_that_the_list_varies():
         judge.double(varied, 1000)
     assert winner(varied) == 128
     assert not judge.double(varied, 1000) and winner(varied) == 32
+
+
+@pytest.mark.parametrize(("others_ms", "block"), [(0, 512), (10, 512), (1000, 64)])
+def test_a_kernel_with_little_of_its_programs_time_gets_one_step(others_ms, block):
+    table.new_row("another", "nothing").after_us = 1e3 * others_ms
+    judge = best_at(512)
+    with tilewright.settings(explore=True):
+        judge.double(kernel := judge.tuned(double, blocks(16, 32)), 1000)
+    assert winner(kernel) == block
 
 
 def test_the_authors_pruner_holds_for_invented_configs():
@@ -342,6 +357,25 @@ print(json.dumps([how for how in ways if is_self_contained(kernels[how])]))
 def test_only_a_kernel_that_keeps_to_itself_is_launched_again_unasked(tmp_path):
     done = run_python(script(tmp_path, COMPILED, compiles=True))
     assert json.loads(done.stdout or "null") == ["adds"], done.stderr
+
+
+PRESET = """
+import json
+from tilewright._autotune.binding import launch_with
+
+x, keywords = ramp(4096), {"BLOCK": 4096, "num_warps": 2}
+args = (x, out := zeros(4096), 4096)
+launch = launch_with(double, len(args), keywords, {"num_warps": 8, "maxnreg": 40})
+turns = [(launch((1,), args, keywords), double[(1,)](*args, **keywords)) for _ in range(2)]
+assert turns[0] == turns[1]
+print(json.dumps([[".maxnreg 40" in k.asm["ptx"], k.metadata.num_warps] for k in turns[0]]))
+"""
+
+
+@pytest.mark.private_api
+def test_explored_options_reach_the_compiler_and_not_the_kernels_other_launches(tmp_path):
+    done = run_python(script(tmp_path, PRESET, compiles=True))
+    assert json.loads(done.stdout or "null") == [[True, 8], [False, 2]], done.stderr
 
 
 TRACED = """

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright._autotune.builds import KernelBuild, loaded_kernel
 from tilewright._autotune.call import Call
+from tilewright._autotune.explore import table
 from tilewright._autotune.explore.space import ExploredSpace, tiles_of, with_budget
 from tilewright._autotune.kernel import KernelDefinition, KernelTunable
 from tilewright._autotune.space import Config
@@ -45,6 +46,7 @@ class Exploration(KernelTunable):
             is_allowed=self._passes_pruner,
             smem_bytes=self.device.smem_bytes,
             floor_us=moved_bytes / self.device.dram_bytes_per_us,
+            others_us=0.0 if self.options.explore else table.pass_us(),
         )
         constants = {n: call.named[n] for n in jit.constexprs_of(call.jit) if n in call.named}
         first_bytes = next((v.nbytes for v in call.named.values() if hasattr(v, "nbytes")), 0)
@@ -117,7 +119,7 @@ class Exploration(KernelTunable):
 def sizes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """List all that a kernel can know of a call's size: its integers, and its tensors' layouts."""
     sizes: list[Any] = []
-    for _, leaf in leaves(values):
+    for leaf in leaves(values):
         tensor = tensor_of(leaf)
         if tensor is not None:
             sizes.append((*leaf.shape, *tensor.stride()) if hasattr(leaf, "shape") else ())

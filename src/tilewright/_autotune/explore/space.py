@@ -23,6 +23,8 @@ BUDGET_S = 8.0
 AUTHORS_BUDGET_S = 30.0
 AUTHORS_DETOURS = 2
 HINTS = 2  # winners of nearby keys that are tried in the first step
+# A kernel with less than this share of its program's time gets that step alone.
+MINOR_SHARE = 0.02
 
 MAX_WARPS = 32
 MAX_STAGES = 8
@@ -79,6 +81,7 @@ class ExploredSpace(ConfigSpace):
     is_allowed: Callable[[Config], bool] = lambda _: True  # by the author's pruner
     smem_bytes: int = 0  # the most that a program may use
     floor_us: float = 0.0  # to read or write each argument once
+    others_us: float = 0.0  # that the program is known to spend in other kernels
     finalists: Sequence[Candidate] = ()  # if given, these race the start, and nothing is invented
 
     @cached_property
@@ -120,6 +123,8 @@ class ExploredSpace(ConfigSpace):
             if self.finalists:
                 return list(filter(self.admits, self.finalists))
             if has_nothing_to_gain(leader.time_us, self.floor_us):
+                return []
+            if self.is_invented(leader.candidate) and leader.time_us < MINOR_SHARE * self.others_us:
                 return []
             return hints + self.neighbours(leader.candidate, leader.resources)
 

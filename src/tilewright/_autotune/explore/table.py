@@ -29,6 +29,11 @@ def new_row(kernel: str, text: str) -> Row:
     return row
 
 
+def pass_us() -> float:
+    """Add up one launch of each kernel that has been explored so far."""
+    return sum(row.after_us for row in _rows)
+
+
 def print_table() -> None:
     """Print a line for each kernel and change on stderr, the longest first, and the total."""
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)

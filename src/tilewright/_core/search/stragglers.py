@@ -23,6 +23,11 @@ CROWDED = 0.75
 # With no evidence either way, a compilation gets this long, and this many times the longest other.
 PATIENCE_S = 4.0
 PATIENCE = 4.0
+# Once a step of a walk has gained this much, its other configs are neighbours of a loser. They get
+# this many times the new leader's compile time.
+OVERTAKEN = 1.15
+OVERTAKEN_PATIENCE = 1.3
+SHORTEST_COMPILE_S = 0.5  # stands for that of a config from Triton's cache
 
 
 def likeliest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -38,10 +43,17 @@ def likeliest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 class Evidence:
-    def __init__(self, trials: Mapping[Candidate, Trial], max_registers: int) -> None:
+    def __init__(
+        self, trials: Mapping[Candidate, Trial], max_registers: int, origin_us: float = 0.0
+    ) -> None:
+        """In a walk, `origin_us` is the best time before the step in hand."""
         timed = [trial for trial in trials.values() if trial.status is Status.OK]
         self._best_us = min((trial.time_us for trial in timed), default=math.inf)
         self._longest_s = max((trial.compile_s for trial in timed), default=math.inf)
+        self._overtaken_s = math.inf
+        if OVERTAKEN * self._best_us < origin_us:
+            leader = min(timed, key=lambda trial: trial.time_us)
+            self._overtaken_s = OVERTAKEN_PATIENCE * max(leader.compile_s, SHORTEST_COMPILE_S)
         self._times_us: dict[Any, float] = {}
         self._registers: dict[Any, int] = {}
         self._spillers_s: dict[Any, float] = {}  # compile times of those that are out of registers
@@ -55,6 +67,8 @@ class Evidence:
         self._crowded = CROWDED * max_registers
 
     def against(self, candidate: Candidate, compiling_s: float) -> str | None:
+        if compiling_s > self._overtaken_s:
+            return f"still compiling after {compiling_s:.1f} s, when another had gained much"
         work, warps = _group(candidate)
         own = self._times_us.get((work, warps))
         if own and own > STAGES_GAIN * self._best_us:

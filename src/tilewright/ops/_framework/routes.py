@@ -19,7 +19,7 @@ def chosen_route(call: Call, task: Task[Any], candidate: Candidate) -> Route:
     if candidate.backend == "torch":
         route = call.torch_route(task, candidate)
         return _guarded(route, call, places[0]) if is_given else route
-    launch = program.load(task.plan_for(task.as_given, candidate), task.device, where)
+    launch = program.load(task.plan_as_given(candidate), task.device, where)
     allocators = [
         program.allocator(shape, dtype, where, strides) for shape, dtype, strides in call.results
     ]

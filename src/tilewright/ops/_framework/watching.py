@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from tilewright._core import settings
-from tilewright._core.counts import count_miss
+from tilewright._core.counts import COUNTS
 from tilewright._core.workload_log import Tally
 from tilewright._torch.backward import is_in_backward
 from tilewright._torch.layer_names import names_of_caller
@@ -25,7 +25,7 @@ _searches: Counter[Hashable] = Counter()  # by problem, with its rows left out
 
 def counting_misses(route: Route) -> Route:
     def counted(*values: Any) -> Any:
-        count_miss()
+        COUNTS.misses += 1
         return route(*values)
 
     return counted
