@@ -109,6 +109,17 @@ def test_a_site_follows_the_settings():
 
 
 @torch.no_grad()
+def test_sites_in_both_branches_and_after_them():
+    def branching(x, weight):
+        ways = (lambda x: ops.linear(x, weight), lambda x: ops.linear(x, weight, activation="relu"))
+        return ops.mm(torch.cond(x.sum() > 0, *ways, (x,)), weight)
+
+    function, (x, _, weight, _) = compiled(branching), operands()
+    assert_close(function(x.abs(), weight), x.abs() @ weight.T @ weight)
+    assert_close(function(-x.abs(), weight), (-x.abs() @ weight.T).relu() @ weight)
+
+
+@torch.no_grad()
 def test_a_call_that_is_rewritten():
     def grouped(a, b, offs):
         return ops.grouped_mm(a, b, offs[::2])

@@ -6,6 +6,7 @@ from helpers import WHERE
 
 from tilewright import ops
 from tilewright._tuner.memo import Memo
+from tilewright.ops._framework import dispatch
 
 pytestmark = pytest.mark.private_api
 
@@ -38,6 +39,16 @@ def test_slices_of_ever_longer_tensors_are_found_with_a_few_checks():
     assert len(checks) == 2
     memo.forget("key")
     assert memo.find("key", [last_token(1)]) is memo.find("key", [last_token(3000)]) is None
+
+
+def test_the_last_token_of_one_sequence_is_the_same_call_at_any_length(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_MODE", "predict")
+    weight, counts = torch.randint(-2, 3, (24, 16), device=WHERE).float(), []
+    for batch, length in ((1, 5), (1, 9), (2, 5), (2, 9)):
+        x = torch.randint(-2, 3, (batch, length, 16), device=WHERE).float()[:, -1:]
+        assert torch.equal(ops.linear(x, weight), x @ weight.T)
+        counts.append(dispatch._memo._count)
+    assert [count - counts[0] for count in counts] == [0, 0, 1, 2]
 
 
 def test_a_sparse_operand_goes_to_pytorch_before_and_after_a_dense_one(monkeypatch):

@@ -15,10 +15,22 @@ is_surely_contiguous = _prims_common.is_contiguous_for_memory_format_or_false
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
-def guard_for(*tensors: Tensor) -> Callable[..., bool]:
-    """Dynamo's guard checks all their properties in one call, in C++. None may come twice."""
+def guard_for(*tensors: Tensor, every_stride: bool = True) -> Callable[..., bool]:
+    """Dynamo's guard checks all their properties in one call, in C++. None may come twice.
+
+    Without `every_stride`, an axis of one element may have any.
+    """
+    sizes = strides = None  # which stands for the tensors' own
+    if not every_stride and not any(tensor.is_nested for tensor in tensors):
+        sizes = [list(tensor.shape) for tensor in tensors]
+        strides = [_strides_in_use(tensor) for tensor in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards  # its stub leaves out the tensors
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
+def _strides_in_use(tensor: Tensor) -> list[int | None]:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return [None if size == 1 else stride for size, stride in axes]
 
 
 @contextmanager

@@ -19,7 +19,8 @@ from tilewright._core.patches import WRAPPER_CODE
 from tilewright._torch.machinery import parameters_of
 from tilewright._torch.tensors import tree_leaves
 
-SITES = "tilewright_sites"
+GRAPHS_SITES = "tilewright_graph"  # a global of the wrapper
+SITES = "tilewright_sites"  # a local of each of its functions: those for the settings in force
 NOTES = "tilewright_notes"  # in the meta of a graph's output: a list of plain values for `link`
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
@@ -41,7 +42,7 @@ def link_wrappers(applies: Callable[[], bool]) -> None:
         def generate_fallback_kernel(self: Any, node: Any) -> None:
             with WRAPPER_CODE.guard():
                 if _has_sites(self):
-                    _call_through_site(node)
+                    _call_through_site(self, node)
             stock_call(self, node)
 
         kind.write_async_compile_wait = write_async_compile_wait
@@ -53,7 +54,7 @@ def _preamble(module: torch.nn.Module) -> list[str]:
     notes = [note for graph in graphs for note in graph.output_node().meta.get(NOTES, ())]
     return [
         "from tilewright._compiler.linking import link as tilewright_link",
-        f"{SITES} = tilewright_link(globals(), {notes!a})",
+        f"{GRAPHS_SITES} = tilewright_link(globals(), {notes!a})",
     ]
 
 
@@ -64,7 +65,7 @@ def _has_sites(generator: Any) -> bool:
     return hasattr(generator, "has_tilewright_sites")
 
 
-def _call_through_site(node: Any) -> None:
+def _call_through_site(generator: Any, node: Any) -> None:
     """Name a site in the place of the operator, with the tensors whose layouts can change."""
     namespace, _, op = str(node.op_overload).removesuffix(".default").partition(".")
     if namespace != "tilewright":
@@ -75,8 +76,12 @@ def _call_through_site(node: Any) -> None:
     tensors = {name: value for name, value in given.items() if _is_among(value, node.inputs)}
     others = tree_leaves([value for name, value in given.items() if name not in tensors])
     if all(isinstance(value, CONSTANTS) for value in others):
-        symbolic = tuple(name for name, tensor in tensors.items() if _is_symbolic(tensor))
-        node.python_kernel_name = f"{SITES}[{node.get_name()!r}, {op!r}, {symbolic!r}]"
+        # A subgraph may be written into a branch of its parent's function.
+        if getattr(generator, "tilewright_graph", None) is not V.graph:
+            generator.tilewright_graph = V.graph
+            generator.writeline(f"{SITES} = {GRAPHS_SITES}.now()")
+        symbolic = [name for name, tensor in tensors.items() if _is_symbolic(tensor)]
+        node.python_kernel_name = f"{SITES}[{' '.join([node.get_name(), op, *symbolic])!r}]"
 
 
 def _is_among(value: Any, inputs: Collection[Any]) -> bool:

@@ -150,22 +150,27 @@ class Quarantine:
 class _SharedQuarantine(Quarantine):
     """Keeps its process from one search to the next, as starting one takes seconds."""
 
+    _may_end = False  # it has been told so
+
     def keep_or_start(self, waits: bool) -> None:
-        if not self._is_interpreted and not self._tell(STAY):
-            self.start()
-            if waits:
-                self._tell(STAY)
+        if self._may_end:
+            self._tell(STAY)
+            self._may_end = False
+        self.start()
+        if waits:
+            self._tell(STAY)
 
     def close(self) -> None:
+        self._may_end = True
         self._tell(MAY_END)
         self._in_file = {}
         if self._file:
             self._file.truncate(0)
 
-    def _tell(self, request: bytes) -> bool:
-        """Send a request, and say whether there was a process to answer it."""
+    def _tell(self, request: bytes) -> None:
+        """Send a request and wait for its answer, or find that the process has ended."""
         if self._process is None:
-            return False
+            return
         try:
             self._connection.send_bytes(request)
             # An interrupted search may have left answers unread.
@@ -173,7 +178,6 @@ class _SharedQuarantine(Quarantine):
                 pass
         except (OSError, EOFError):
             self._stop()
-        return self._process is not None
 
 
 _shared = cache(_SharedQuarantine)

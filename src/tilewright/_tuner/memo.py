@@ -44,13 +44,16 @@ class Memo(Generic[T]):
             return key, None
         return (key, sms), self.find((key, sms), tensors)
 
-    def add(self, key: Hashable, tensors: Sequence[Any], value: T) -> None:
+    def add(
+        self, key: Hashable, tensors: Sequence[Any], value: T, every_stride: bool = True
+    ) -> None:
+        """Without `every_stride`, a slice of one token is the same call at any length."""
         if self._count >= LIMIT:
             self._entries.clear()
             self._crowded.clear()
             self._count = 0
         entries = self._entries.setdefault(key, [])
-        entries.append((_guard(tensors), value, _with_layouts(key, tensors)))
+        entries.append((_guard(tensors, every_stride), value, _with_layouts(key, tensors)))
         self._count += 1
         if len(entries) > CROWD or key in self._crowded:
             for entry in self._entries.pop(key):
@@ -62,12 +65,15 @@ class Memo(Generic[T]):
             self._count -= len(self._entries.pop(each, ()))
 
 
-def _guard(tensors: Sequence[Any]) -> Guard:
+def _guard(tensors: Sequence[Any], every_stride: bool) -> Guard:
     places = tuple(place for place, tensor in enumerate(tensors) if tensor is not None)
     groups: tuple[tuple[int, ...], ...] = (places,)
     if len({id(tensors[place]) for place in places}) < len(places):  # which one check would refuse
         groups = tuple((place,) for place in places)
-    checks = [guard_for(*(tensors[place] for place in group)) for group in groups]
+    checks = [
+        guard_for(*(tensors[place] for place in group), every_stride=every_stride)
+        for group in groups
+    ]
     return _guard_maker(tuple(_alignments(tensors)), groups)(checks)
 
 

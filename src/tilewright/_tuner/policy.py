@@ -117,6 +117,11 @@ def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
         return _predict(tunable, winners)
     if capturing(tunable.where):
         return replace(_predict(tunable, winners), is_provisional=True)
+    with tunable.getting_ready():
+        return _search_if_possible(tunable, winners)
+
+
+def _search_if_possible(tunable: Tunable, winners: Winners) -> Choice:
     if obstacle := tunable.obstacle():
         return replace(_predict(tunable, winners), obstacle=obstacle)
     if _mode() == "background" and not tunable.must_repeat():

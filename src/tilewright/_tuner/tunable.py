@@ -7,6 +7,7 @@ that is up to `policy.resolve`, which answers with a `Choice`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal
@@ -161,6 +162,10 @@ class Tunable(ABC):
 
     def stopwatch(self, memory: Memory) -> Stopwatch:
         return Stopwatch(self.device, self.where, memory.reset_for_timing)
+
+    def getting_ready(self) -> AbstractContextManager[Any]:
+        """Start what a search is slow to get, for the block in which one is likely to run."""
+        return nullcontext()
 
     def obstacle(self) -> str | None:
         """Say why an optional search would be unsafe, if it would."""

@@ -11,6 +11,7 @@ from helpers import TESTS
 
 from tilewright._autotune.explore.space import ExploredSpace
 from tilewright._core.launch import Resources
+from tilewright._core.search.stragglers import Evidence
 from tilewright._core.trial import Status, Trial
 from tilewright._tuner.options import Options
 from tilewright._tuner.tunable import SearchStart
@@ -19,9 +20,9 @@ KNOBS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps")
 EVERY_OPTION = ("num_warps", "num_stages", "maxnreg", "ptx_options")
 
 
-def space_from(config, **fields):
+def space_from(config, is_authors=True, **fields):
     options = {"tiles": list(config.kwargs), "launch_options": EVERY_OPTION, "smem_bytes": 232_448}
-    return ExploredSpace([config], [config], Options(explore=True), **options | fields)
+    return ExploredSpace([config], [config], Options(explore=is_authors), **options | fields)
 
 
 def first_moves(time_us=100, used=None, **fields):
@@ -48,8 +49,8 @@ def test_a_kernel_that_spills_gets_a_larger_tile_only_with_more_warps():
 
 
 def test_a_kernel_that_fills_its_registers_does_not_get_a_quarter_of_the_warps():
-    assert {"num_warps": 1} in first_moves(used=Resources(0, 128, 0))
-    moves = first_moves(used=Resources(0, 255, 0))
+    assert {"num_warps": 1} in first_moves(used=Resources(0, 128, 0), is_authors=False)
+    moves = first_moves(used=Resources(0, 255, 0), is_authors=False)
     assert {"num_warps": 2} in moves and {"num_warps": 1} not in moves
 
 
@@ -63,6 +64,28 @@ def test_all_tiles_grow_at_once_while_shared_memory_has_room():
 def test_a_kernel_at_the_cards_limit_or_too_short_to_gain_is_left_alone():
     assert not first_moves(floor_us=90) and not first_moves(time_us=4)
     assert first_moves(floor_us=40) and first_moves(floor_us=5000)
+
+
+def test_a_detour_starts_from_another_shape_and_not_from_the_assemblers_options():
+    space = space_from(triton.Config({"BLOCK": 64}))
+    guide, used = space.guide(SearchStart("default", [])), Resources(0, 64, 0)
+    trials = {space.start: Trial(space.start, samples_us=(100,), resources=used)}
+    for candidate in guide.propose(trials):
+        changes = space.changes(candidate)
+        time_us = 100 if "ptx_options" in changes else 108 if changes == {"BLOCK": 128} else 200
+        trials[candidate] = Trial(candidate, samples_us=(time_us,), resources=used)
+    assert {"BLOCK": 256} in map(space.changes, guide.propose(trials))
+
+
+def test_a_step_that_has_gained_much_does_not_wait_for_slow_compilations():
+    space = space_from(triton.Config({"BLOCK": 64}))
+    leader, slow = space.neighbours(space.start)[:2]
+    trials = {leader: Trial(leader, samples_us=(100,), compile_s=1.0)}
+    waits = [
+        Evidence(trials, 255, origin_us).against(slow, compiling_s) is None
+        for origin_us, compiling_s in ((200, 1.0), (200, 2.0), (105, 2.0))
+    ]
+    assert waits == [True, False, True]
 
 
 def recorded_gemms():

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from tilewright._core.trial import Candidate
 from tilewright._triton import jit, source
 from tilewright._triton.effects import is_self_contained
 from tilewright._tuner.check import Checker
-from tilewright._tuner.isolation import obstacle_to_fencing
+from tilewright._tuner.isolation import obstacle_to_fencing, shared_quarantine
 from tilewright._tuner.launch import tensor_of
 from tilewright._tuner.memory import GuardedRun, Memory
 from tilewright._tuner.references import ByAuthor
@@ -70,6 +71,12 @@ class Exploration(KernelTunable):
             return True
         ours, theirs = map(self.call.jit_values, (self.space.config(candidate), self._start))
         return any(isinstance(v, NUMBERS) and v != theirs[name] for name, v in ours.items())
+
+    def getting_ready(self) -> AbstractContextManager[Any]:
+        """Start the isolating process while an author's one config compiles, and not after."""
+        if not self.options.explore:
+            return nullcontext()
+        return closing(shared_quarantine(self.where, self.device.interpreted, waits=False))
 
     def obstacle(self) -> str | None:
         launch = self.call.launch(self._start, loaded_kernel(self.call, self._start))

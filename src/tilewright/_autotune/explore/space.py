@@ -129,7 +129,11 @@ class ExploredSpace(ConfigSpace):
             return hints + self.neighbours(leader.candidate, leader.resources)
 
         limits = Limits(self.options.max_trials, self.options.time_budget_s)
-        return Walk(self.start, moves, limits, AUTHORS_DETOURS if self.options.explore else 0)
+        detours = AUTHORS_DETOURS if self.options.explore else 0
+        return Walk(self.start, moves, limits, detours, self._leaves_the_assembler)
+
+    def _leaves_the_assembler(self, candidate: Candidate) -> bool:
+        return self.changes(candidate).keys().isdisjoint(("maxnreg", "ptx_options"))
 
     def neighbours(self, candidate: Candidate, used: Resources | None = None) -> list[Candidate]:
         """List the configs one step away. What the candidate has `used` rules some in or out."""
@@ -168,7 +172,9 @@ class ExploredSpace(ConfigSpace):
             yield from (more, {"num_warps": 4 * warps})
             if not spills:
                 yield fewer
-                if not used or used.registers <= MAX_REGISTERS_TO_QUARTER:
+                # An author's walk has the steps to get there by halving, if that gains.
+                is_light = not used or used.registers <= MAX_REGISTERS_TO_QUARTER
+                if is_light and not self.options.explore:
                     yield {"num_warps": warps // 4}
             if not self.tiles and knobs.get("num_stages", 1) > 1:  # so the step has cores to spare
                 shallower = {"num_stages": knobs["num_stages"] - 1}

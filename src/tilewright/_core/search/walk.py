@@ -24,13 +24,16 @@ class Walk:
         moves: Callable[[Trial], Sequence[Candidate]],
         limits: Limits,
         detours: int = 0,
+        is_elsewhere: Callable[[Candidate], bool] = lambda _: True,
     ) -> None:
         """`moves` gets a timed config, so it can go by its time and its registers.
 
-        Where no move gains, the walk goes on from a runner-up, at most `detours` times.
+        Where no move gains, the walk goes on from a runner-up, at most `detours` times. That must
+        be one that `is_elsewhere`, or its moves would be much the same as the leader's.
         """
         self.handicaps = {start: 1.0}
         self._start, self._moves, self._limits, self._detours = start, moves, limits, detours
+        self._is_elsewhere = is_elsewhere
         self._deadline = time.perf_counter() + (limits.time_s or math.inf)
         self._visited: set[Candidate] = set()  # whose moves have been proposed
 
@@ -63,7 +66,9 @@ class Walk:
         best_us = min((times_us[c] for c in self._visited if c in times_us), default=math.inf)
         if STEP_GAIN * times_us[fastest] <= best_us:
             return fastest
-        if self._detours and times_us[fastest] <= DETOUR_LOSS * best_us:
-            self._detours -= 1
-            return fastest
-        return None
+        close = [c for c in unvisited if times_us[c] <= DETOUR_LOSS * best_us]
+        detours = list(filter(self._is_elsewhere, close))
+        if not (self._detours and detours):
+            return None
+        self._detours -= 1
+        return min(detours, key=times_us.__getitem__)

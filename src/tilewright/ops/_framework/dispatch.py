@@ -139,7 +139,7 @@ def _new_route(kind: type[Call], op: str, options: Values, values: Values, key: 
         (call := kind(op, options, values)).check()
         route = _find_route(call, key, options)
         if key is not None and not isinstance(route, ForOneCall):
-            _memo.add(key, tensors, route)
+            _memo.add(key, tensors, route, every_stride=kind.follows_strides)
     return route
 
 
