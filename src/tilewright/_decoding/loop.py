@@ -40,6 +40,7 @@ class Loop:
                 targets = (state.scores, state.positions, state.is_running)
                 for target, source in zip(targets, carried, strict=True):
                     target.copy_(source)
+                state.pick_greedily()
                 room = min(state.tokens.shape[1], request.max_length) - start
                 steps, have_ended = self._take_steps(room, streamer)
             tokens = torch.cat([tokens, state.tokens[:, start : start + steps]], 1)

@@ -1,6 +1,5 @@
 """Picks each sequence's next token, with operations that a CUDA graph can hold."""
 
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from tilewright._decoding.request import require
-from tilewright._decoding.state import State
+from tilewright._decoding.state import State, argmax
 
 # These run as transformers has written them: they never wait for the GPU or ask for the length.
 REPLAYABLE = (
@@ -21,7 +20,6 @@ REPLAYABLE = (
     transformers.TopPLogitsWarper,
 )
 PLAIN_VALUES = (type(None), bool, int, float)
-MAX_GROUP = 256  # of words, in the first round of an argmax
 BAN = "ban"  # stands for the processors that forbid an end token before some length
 
 
@@ -67,24 +65,16 @@ class Sampler:
         return type(penalty)(penalty.penalty)
 
     def pick(self, state: State) -> None:
+        """Replace the state's own pick, unless that is the one wanted."""
+        if not self._samples and self._steps in ([], [BAN]):
+            return
         scores = state.scores
         for step in self._steps:
-            if step is BAN:
-                scores = scores.masked_fill(state.banned_until > state.length, -torch.inf)
-            else:
-                scores = step(state.tokens, scores)
+            scores = state.without_banned(scores) if step is BAN else step(state.tokens, scores)
         if self._samples:
             state.picked.copy_(torch.multinomial(scores.softmax(-1), 1)[:, 0])
         else:
-            _argmax(scores, out=state.picked)
-
-
-def _argmax(scores: Tensor, out: Tensor) -> None:
-    """Find each row's first maximum in two rounds, as PyTorch gives a whole row to one SM."""
-    width = math.gcd(scores.shape[1], MAX_GROUP)
-    maxima, places = scores.unflatten(1, (-1, width)).max(2)
-    group = maxima.argmax(1)
-    torch.add(places.gather(1, group[:, None])[:, 0], group, alpha=width, out=out)
+            state.picked.copy_(argmax(scores))
 
 
 def _is_replayable(processor: Any) -> bool:

@@ -1,5 +1,6 @@
 """The tensors that a replayed step reads and writes. They stay at their addresses."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from tilewright._decoding.request import Request, require
 from tilewright._torch.symbolic import let_vary
+
+MAX_GROUP = 256  # of words, in the first round of an argmax
 
 
 class _Layer(StaticLayer):  # type: ignore[misc]
@@ -63,6 +66,14 @@ class State:
         self.scores.copy_(self._logits(model, tokens))
         self.length.add_(1)
         self.positions.add_(1)
+        self.pick_greedily()
+
+    def pick_greedily(self) -> None:
+        """Pick the best token that is not banned. Inside the step, that takes two small kernels."""
+        self.picked.copy_(argmax(self.without_banned(self.scores)))
+
+    def without_banned(self, scores: Tensor) -> Tensor:
+        return torch.where(self.banned_until > self.length, -torch.inf, scores)
 
     def rewind(self) -> None:
         """Make a step safe, whatever the last request has left."""
@@ -113,3 +124,11 @@ class State:
         inputs[self.cache_name] = self.cache
         logits: Tensor = model(input_ids=tokens[:, None], return_dict=True, **inputs).logits
         return logits[:, -1]
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """Find each row's first maximum in two rounds, as PyTorch gives a whole row to one SM."""
+    width = math.gcd(scores.shape[1], MAX_GROUP)
+    maxima, places = scores.unflatten(1, (-1, width)).max(2)
+    group = maxima.argmax(1)
+    return torch.add(places.gather(1, group[:, None])[:, 0], group, alpha=width)
