@@ -117,7 +117,9 @@ def _without_winner(tunable: Tunable, winners: Winners) -> Choice:
         return _predict(tunable, winners)
     if capturing(tunable.where):
         return replace(_predict(tunable, winners), is_provisional=True)
-    with tunable.getting_ready():
+    if not tunable.is_optional:
+        return _search_if_possible(tunable, winners)
+    with SEARCHING, tunable.getting_ready():  # which starts a process that searches share
         return _search_if_possible(tunable, winners)
 
 

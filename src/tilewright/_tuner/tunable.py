@@ -164,7 +164,7 @@ class Tunable(ABC):
         return Stopwatch(self.device, self.where, memory.reset_for_timing)
 
     def getting_ready(self) -> AbstractContextManager[Any]:
-        """Start what a search is slow to get, for the block in which one is likely to run."""
+        """Start what an optional search is slow to get, for the block in which it may run."""
         return nullcontext()
 
     def obstacle(self) -> str | None:
