@@ -1,6 +1,7 @@
 """Exploring finds configs beyond the author's, and none of them can do harm."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from user_kernels import (
 import tilewright
 from tilewright._autotune.explore import table
 from tilewright._core.counts import COUNTS
+from tilewright._gpu.timer import HostTimer
 from tilewright._tuner import isolation
 
 
@@ -252,7 +254,8 @@ def test_a_bundle_ships_what_was_explored_and_the_commands_read_it(command, tmp_
         assert not judge.double(kernel) and winner(kernel) == 64
 
 
-def test_a_function_is_explored_and_checked():
+def test_a_function_is_explored_and_checked(monkeypatch):
+    monkeypatch.setattr(HostTimer, "clock", time.thread_time)  # which a busy host does not slow
     x = ramp(64)
 
     def work(config):
