@@ -222,7 +222,6 @@ def config(warps, stages=2, block=64):
         ({config(8): 100}, config(4), 3, False),
         ({config(16): 100, config(8): 105}, config(2), 0, True),
         ({config(8): 37, config(4): 41}, config(1), 0, False),  # fla's inverse then takes 20
-        ({config(8): 37, config(4): 41}, config(1), 3.5, True),
         ({config(8): 100, config(4): 210}, config(1), 0, True),
         ({config(16): 100, config(8): 101}, config(2), 0, False),
         ({config(16): 100, config(8): 105, config(4): 90}, config(2), 0, False),
@@ -236,6 +235,26 @@ def config(warps, stages=2, block=64):
 def test_a_straggler_is_dropped_only_on_evidence(times_us, pending, compiling_s, is_dropped):
     trials = {c: Trial(c, samples_us=(time_us,), compile_s=1) for c, time_us in times_us.items()}
     assert bool(Evidence(trials, 255).against(pending, compiling_s)) == is_dropped
+
+
+@pytest.mark.parametrize("has_two_warps", [False, True])
+@pytest.mark.parametrize(
+    ("slowdown", "compiling_s", "is_dropped"), [(1, 1.3, False), (1, 3.5, True), (4, 5.2, False)]
+)
+def test_one_warp_is_waited_for_on_a_busy_host_and_though_two_spill(
+    has_two_warps, slowdown, compiling_s, is_dropped
+):
+    """These are the registers and compile times of fla's inverse, which is fastest with one."""
+    siblings = {8: (37, 128, 0.3), 4: (41, 178, 0.5)} | (
+        {2: (45, 255, 0.6)} if has_two_warps else {}
+    )
+    trials = {}
+    for warps, (time_us, registers, compile_s) in siblings.items():
+        used = Resources(0, registers, 64 * (registers == 255))
+        trials[config(warps)] = Trial(
+            config(warps), samples_us=(time_us,), compile_s=slowdown * compile_s, resources=used
+        )
+    assert bool(Evidence(trials, 255).against(config(1), compiling_s)) == is_dropped
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ MARGIN = 1.1
 STAGES_GAIN = 1.4
 # One warp needs no barrier or shared memory to reduce, so it may gain this against any trend.
 ONE_WARPS_GAIN = 2.0
-ONE_WARPS_PATIENCE_S = 3.0  # one that compiles for longer has far too much to do
+# One that compiles for longer has far too much to do, unless the host is as slow with more warps.
+ONE_WARPS_PATIENCE_S = 3.0
 # With half the warps, a kernel that takes this share of a thread's registers spills them. It is
 # then not expected to catch up, though a leader may still gain.
 CROWDED = 0.75
@@ -56,10 +57,12 @@ class Evidence:
             self._overtaken_s = OVERTAKEN_PATIENCE * max(leader.compile_s, SHORTEST_COMPILE_S)
         self._times_us: dict[Any, float] = {}
         self._registers: dict[Any, int] = {}
+        self._compile_s: dict[Any, float] = {}
         self._spillers_s: dict[Any, float] = {}  # compile times of those that are out of registers
         for trial in timed:
             group = _group(trial.candidate)
             self._times_us[group] = min(trial.time_us, self._times_us.get(group, math.inf))
+            self._compile_s[group] = max(trial.compile_s, self._compile_s.get(group, 0))
             used = trial.resources.registers if trial.resources else 0
             self._registers[group] = min(used, self._registers.get(group, used))
             if trial.resources and trial.resources.spill_bytes and used >= max_registers:
@@ -73,17 +76,26 @@ class Evidence:
         own = self._times_us.get((work, warps))
         if own and own > STAGES_GAIN * self._best_us:
             return f"{own / self._best_us:.1f}x the leader's time with another num_stages"
-        if not own and (reason := self._from_more_warps(work, warps, compiling_s)):
+        is_open = own or (warps == 1 and self._one_warp_may_surprise(work, compiling_s))
+        if not is_open and (reason := self._from_more_warps(work, warps)):
             return reason
         # Twice the code takes at most twice as long, unless far more of it spills.
-        if 0 < 2 * self._spillers_s.get((work, 2 * warps), 0) < compiling_s and not own:
+        if 0 < 2 * self._spillers_s.get((work, 2 * warps), 0) < compiling_s and not is_open:
             return f"spills with {2 * warps} warps, and still compiling after {compiling_s:.1f} s"
         if compiling_s > max(PATIENCE_S, PATIENCE * self._longest_s):
             return f"still compiling after {compiling_s:.1f} s"
         return None
 
-    def _from_more_warps(self, work: Any, warps: int, compiling_s: float) -> str | None:
-        may_surprise = warps == 1 and compiling_s < ONE_WARPS_PATIENCE_S
+    def _one_warp_may_surprise(self, work: Any, compiling_s: float) -> bool:
+        """It may if two or four warps have registers to spare. fla's inverse spills with two."""
+        for group in self._times_us.keys() & {(work, 2), (work, 4)}:
+            is_close = self._times_us[group] < ONE_WARPS_GAIN * self._best_us
+            patience_s = max(ONE_WARPS_PATIENCE_S, PATIENCE * self._compile_s[group])
+            if is_close and self._registers[group] <= self._crowded and compiling_s < patience_s:
+                return True
+        return False
+
+    def _from_more_warps(self, work: Any, warps: int) -> str | None:
         for halvings in (1, 2):
             more = warps << halvings
             if not (time_us := self._times_us.get((work, more))):
@@ -92,8 +104,6 @@ class Evidence:
             factor = time_us / self._times_us.get((work, 2 * more), math.inf)
             if self._registers[work, more] > self._crowded:
                 factor = max(factor, 1)
-            elif may_surprise and time_us < ONE_WARPS_GAIN * self._best_us:
-                break
             if time_us * factor**halvings > MARGIN * self._best_us:
                 return f"{time_us / self._best_us:.1f}x the leader's time with {more} warps"
             break
