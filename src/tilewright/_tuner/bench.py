@@ -99,7 +99,8 @@ class Bench:
     def prepare(self, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         wanted = [c for c in candidates if c not in self._ready]
         builds = self._start(wanted)
-        if self._tunable.space.invents:
+        # Only an author's walk has the steps to make up for configs that it has not waited for.
+        if self._tunable.space.invents and self._tunable.options.explore:
             timed = working(self._trials, self._trials)
             self._origin_us = min((self._trials[c].time_us for c in timed), default=0.0)
         try:
