@@ -1,10 +1,13 @@
 """The check that stands between a fast wrong kernel and the store."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import DEVICE, WHERE, dense_problem, operands
 
 from tilewright.ops._gemm.problem import Operand
+from tilewright.ops._gemm.tensors import describe
 from tilewright.ops._matmul import vendor
 from tilewright.ops._matmul.task import MatmulTask
 
@@ -50,3 +53,16 @@ def test_a_large_input_that_some_candidate_copies_gets_no_sample():
     task = MatmulTask(dense_problem(8, 3001, 3001, "fp16"), DEVICE, {"a": a, "b": b})
     sampled_a, sampled_b, *_ = task.harness(WHERE).values
     assert sampled_b.data_ptr() == b.data_ptr() and sampled_a.data_ptr() != a.data_ptr()
+
+
+def test_a_borrowed_input_with_gaps_is_read_by_its_own_strides():
+    """A search plans for the problem with its gaps closed, before it runs anything."""
+    a, b = (x[None] for x in operands(8, 3001, 3101))
+    a, b = a[:, :, :3001].contiguous(), b[:, :3001]
+    problem = replace(dense_problem(8, 3001, 3001, "fp16"), b=describe(b))
+    task = MatmulTask(problem, DEVICE, {"a": a, "b": b})
+    candidate = task.kernels("default")[0].candidate
+    task.plan(candidate)
+    harness = task.harness(WHERE)
+    assert task.problem.b != problem.b and harness.values[1].data_ptr() == b.data_ptr()
+    assert harness.check(harness.bind(candidate)) is None

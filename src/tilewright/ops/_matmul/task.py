@@ -1,7 +1,6 @@
 """A `MatmulTask` tunes a dense product."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -86,7 +85,8 @@ class MatmulTask(TiledTask[Matmul]):
         )
 
     def harness(self, where: torch.device) -> Harness:
-        task, packed = copy(self), self._packed()
+        # A task of its own, as this one's plans are for other strides than a borrowed input has.
+        task, packed = MatmulTask(self.problem, self.device), self._packed()
         views: dict[str, Any] = {n: describe(t) for n, t in self._inputs.items() if n in packed}
         views = {n: view for n, view in views.items() if view.distinct_bytes > SMALL_OPERAND_BYTES}
         task.problem = replace(self.problem, **views)
