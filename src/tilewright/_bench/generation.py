@@ -1,7 +1,6 @@
 """Times transformers' `generate` on all of Llama-3.2-1B, by the wall clock."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +16,7 @@ import tilewright
 from tilewright._bench import language_models
 from tilewright._bench.fresh import require, wall_s
 from tilewright._bench.kernels import Row
-from tilewright._bench.whole_models import Ask, process_for
+from tilewright._bench.whole_models import Ask, asking, process_for
 
 MODEL, LAYERS = "Llama-3.2-1B", 16
 PROMPT, NEW_TOKENS = 32, 256
@@ -80,11 +79,7 @@ def _both_sides() -> Iterator[tuple[Ask, Ask]]:
         process_for("tilewright", Path(empty, "ours")) as ours,
         process_for("default", Path(empty, "theirs")) as theirs,
     ):
-        yield _asking(ours, "tilewright"), _asking(theirs, "inductor")
-
-
-def _asking(process: Executor, backend: str) -> Ask:
-    return lambda *request: process.submit(answer, backend, *request)
+        yield asking(ours, answer, "tilewright"), asking(theirs, answer, "inductor")
 
 
 class Generator:

@@ -87,7 +87,7 @@ def plain_calls(where: torch.device) -> Iterator[Row]:
     for title, network in PLAIN_CALLS.items():
         _require_for(network)
         with TemporaryDirectory() as empty, process_for("tilewright", Path(empty)) as process:
-            sides = (_asking(process, network, compiler) for compiler in ("tilewright", "default"))
+            sides = (asking(process, answer, network, side) for side in ("tilewright", "default"))
             yield {"model": title} | race_plain_calls(*sides)
 
 
@@ -192,14 +192,15 @@ def process_for(compiler: str, caches: Path) -> Executor:
     return lasting_process(str(caches), **variables)
 
 
+def asking(process: Executor, function: Callable[..., Any], *first: str) -> Ask:
+    """Send each request to a function in that process, after these first arguments."""
+    return lambda *request: process.submit(function, *first, *request)
+
+
 @contextmanager
 def _runner(network: str, compiler: str, caches: Path) -> Iterator[Ask]:
     with process_for(compiler, caches) as process:
-        yield _asking(process, network, compiler)
-
-
-def _asking(process: Executor, network: str, compiler: str) -> Ask:
-    return lambda *request: process.submit(answer, network, compiler, *request)
+        yield asking(process, answer, network, compiler)
 
 
 @contextmanager
