@@ -222,6 +222,7 @@ def config(warps, stages=2, block=64):
         ({config(8): 100}, config(4), 3, False),
         ({config(16): 100, config(8): 105}, config(2), 0, True),
         ({config(8): 37, config(4): 41}, config(1), 0, False),  # fla's inverse then takes 20
+        ({config(8): 37, config(4): 41}, config(1), 4.1, True),
         ({config(8): 100, config(4): 210}, config(1), 0, True),
         ({config(16): 100, config(8): 101}, config(2), 0, False),
         ({config(16): 100, config(8): 105, config(4): 90}, config(2), 0, False),

@@ -192,7 +192,7 @@ def llamas_products():
     ("name", "counts"),
     [
         *((name, range(1, 8192)) for name in calls(meta)),
-        *(("llama", range(first, 8192, 8)) for first in range(1, 9)),  # a minute each
+        *(("llama", range(first, 8192, 8)) for first in range(1, 9)),
     ],
     ids=str,
 )

@@ -69,7 +69,7 @@ class State:
         self.pick_greedily()
 
     def pick_greedily(self) -> None:
-        """Pick the best token that is not banned. Inside the step, that takes two small kernels."""
+        """Pick the best token that is not banned. Inside the step, Inductor can fuse this."""
         self.picked.copy_(argmax(self.without_banned(self.scores)))
 
     def without_banned(self, scores: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def _guard(tensors: Sequence[Any], every_stride: bool) -> Guard:
 def _guard_maker(
     alignments: tuple[int | None, ...], groups: tuple[tuple[int, ...], ...]
 ) -> Callable[[list[Any]], Guard]:
-    """Generate a guard as one expression, which takes half the time of a loop over the tensors."""
+    """Generate a guard as one expression, so that a warm call runs no loop over the tensors."""
     absent, aligned = [], []
     for place, alignment in enumerate(alignments):
         if alignment is None:

@@ -54,6 +54,11 @@ def test_a_kernel_that_fills_its_registers_does_not_get_a_quarter_of_the_warps()
     assert {"num_warps": 2} in moves and {"num_warps": 1} not in moves
 
 
+def test_an_authors_walk_only_halves_the_warps():
+    moves = first_moves(used=Resources(0, 128, 0))
+    assert {"num_warps": 2} in moves and {"num_warps": 1} not in moves
+
+
 def test_all_tiles_grow_at_once_while_shared_memory_has_room():
     space = space_from(triton.Config({"M": 32, "N": 32}, num_stages=1))
     for smem_bytes, has_room in ((50_000, True), (100_000, False)):
