@@ -44,7 +44,7 @@ def test_a_familys_name_is_written_only_where_the_family_is_defined():
     }
     # The others name a column's value in someone else's table, and a list of shapes.
     defining = {f"ops/_gemm/families/{name}.py" for name in ("pointer", "tma", "hopper")}
-    defining.add("ops/_conv/families.py")
+    defining.add("ops/_conv/depthwise.py")
     assert files == defining | {
         "_sweeps/plain_csv.py",
         "_bench/suites.py",

@@ -16,7 +16,7 @@ from tilewright._tuner.policy import Outlook
 from tilewright._tuner.task import Task
 from tilewright.ops._framework.dispatch import CALLS
 from tilewright.ops._framework.inspection import task_of
-from tilewright.ops._fused.space import MAX_NORM_ROWS
+from tilewright.ops._fused.families import MAX_NORM_ROWS
 
 
 def task_for(op: str, arguments: dict[str, Any], device: Device) -> tuple[Task[Any], str]:

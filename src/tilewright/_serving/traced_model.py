@@ -20,7 +20,7 @@ from tilewright._torch.fakes import faked
 from tilewright._tuner import policy
 from tilewright._tuner.buckets import start_early
 from tilewright._tuner.task import Task
-from tilewright.ops._fused.space import MAX_NORM_ROWS
+from tilewright.ops._fused.families import MAX_NORM_ROWS
 
 # A graph has one form for a single row, one for few, and one for many or a number that varies.
 FEW, MANY = (2, 8), (1, 1024)  # sequences, and the length of each

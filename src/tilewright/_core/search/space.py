@@ -1,6 +1,6 @@
 """A `Space` is a table of proposed configs, filtered by named rules."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any, Generic, TypeVar
@@ -20,8 +20,9 @@ class _Families:
     def __init__(self, families: tuple[Any, ...], numbers: NDArray[np.int64]) -> None:
         self._families, self._numbers = families, numbers
 
-    def is_a(self, kind: type) -> Column:
-        return _kinship(self._families, kind).take(self._numbers)
+    def map(self, function: Callable[[Any], Any]) -> "_Families":
+        """Put another object in each family's place."""
+        return _Families(tuple(function(family) for family in self._families), self._numbers)
 
     def __getattr__(self, name: str) -> Any:
         if not callable(getattr(self._families[0], name)):
@@ -47,11 +48,6 @@ def _values(families: tuple[Any, ...], name: str) -> Column:
 
 
 @cache
-def _kinship(families: tuple[Any, ...], kind: type) -> Column:
-    return np.array([isinstance(family, kind) for family in families])
-
-
-@cache
 def _answerers(families: tuple[Any, ...], present: tuple[int, ...], name: str) -> list[Any]:
     """List the distinct methods of a name, each with a mask of the families that have it."""
     functions = [getattr(type(family), name) for family in families]
@@ -64,6 +60,8 @@ def _answerers(families: tuple[Any, ...], present: tuple[int, ...], name: str) -
 
 def _merged(is_ours: Column, ours: Any, others: Any) -> Any:
     """Choose between two answers. In a dict of rules, one that a family lacks is obeyed."""
+    if isinstance(ours, tuple):  # with named fields
+        return type(ours)(*map(partial(np.where, is_ours), ours, others))
     if not isinstance(ours, dict):
         return np.where(is_ours, ours, others)
     names = others | ours
@@ -109,6 +107,10 @@ class Table(Generic[T]):
 
     def of_family(self, family: object) -> "Table[T]":
         return self.where(self.data[0] == self.kind.families().index(family))
+
+    def without(self, *families: object) -> "Table[T]":
+        numbers = [self.kind.families().index(family) for family in families]
+        return self.where(~np.isin(self.data[0], numbers))
 
     def matches(self, others: "Table[T]", ignoring: Sequence[str]) -> Column:
         """Say of each config whether one of the others equals it, but for some knobs."""

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from tilewright._core.columns import Column, cdiv, pick
-from tilewright.ops._conv.families import DEPTHWISE, SLIDING
-from tilewright.ops._conv.packing import packing
+from tilewright._core.columns import Column, cdiv
+from tilewright.ops._conv.depthwise import DEPTHWISE, SLIDING, OnDepthwise, OnSliding
+from tilewright.ops._conv.families import OnHopper, OnPointer
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families import FAMILIES, Family, Pointer
+from tilewright.ops._gemm.families import FAMILIES, ByKernel, Family
+
+KERNELS = ByKernel(OnPointer(), hopper=OnHopper(), depthwise=OnDepthwise(), sliding=OnSliding())
 
 
 class ConvConfig(Config):
@@ -31,11 +33,7 @@ class ConvConfig(Config):
         return conv.groups * cdiv(conv.group_filters, self.block_n) * self.block_n
 
     def steps(self, problem: Any) -> Column:
-        """TMA reads one tap at a time, and fills the last step of each up with zeros."""
-        packed = packing(problem.source).conv
-        depth = pick(self.pack_a > 0, packed.depth, problem.k)
-        by_tap = cdiv(packed.taps * cdiv(packed.group_channels, self.block_k), packed.phases)
-        return pick(self.family.is_a(Pointer), cdiv(depth, self.block_k), by_tap)
+        return KERNELS.of(self).steps(self, problem.source)
 
     def stores_by_tma(self, problem: Any) -> Column:
         """No stride describes the rows of a phase."""

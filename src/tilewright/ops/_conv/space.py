@@ -11,17 +11,16 @@ from tilewright._core.device import Device
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright._core.search.buckets import power_of_two
 from tilewright._core.search.space import Space, Table
-from tilewright.ops._conv.config import ConvConfig
-from tilewright.ops._conv.families import DEPTHWISE, SLIDING, Sliding
+from tilewright.ops._conv.config import KERNELS, ConvConfig
+from tilewright.ops._conv.depthwise import DEPTHWISE, SLIDING
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.problem import Conv, Implicit
 from tilewright.ops._gemm import space as dense
-from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, POINTER, Pointer
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, POINTER
 from tilewright.ops._gemm.families.pointer import MIN_FLOPS_TO_PACK
 from tilewright.ops._gemm.outline import Outline, most_warps, shrunk
 
 MAX_ROWS = 2**30 - 1024  # that a Divisor can divide
-MAX_STRIP_LINES = 64  # of the input; the loop over them is unrolled
 MAX_SLIDING_REGISTERS = 160  # addresses take the rest
 THREADS_PER_SM = (256, 512, 1024, 2048)
 # What TMA's im2col mode can encode, and what `_triton/im2col.py` can pack.
@@ -63,22 +62,7 @@ def rules(c: Any, conv: Conv, device: Device) -> dict[str, Column]:
         return dense.rules(c, conv.plain_product[0], device)
     if not conv.few_phases:
         return {"a kernel's table holds the phases": False}
-    if not conv.is_depthwise:
-        # A step that ran on into the next group would bring its infinities into this one.
-        is_whole = (conv.group_channels % c.block_k == 0) & (conv.group_filters % c.block_n == 0)
-        return dense.rules(c, conv.implicit, device) | {
-            "TMA's tiles end where a group does": is_whole
-            | (conv.groups == 1)
-            | c.family.is_a(Pointer),
-            "phases differ in length, so K is not cut": (conv.phases == 1)
-            | (c.split + c.tail == 1),
-        }
-    return {
-        "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "a strip reads few lines": c.family.is_a(Sliding)
-        | (c.lines(conv.upright) <= MAX_STRIP_LINES),
-        "the grid fits 32 bits": c.tiles(conv.implicit) < dense.MAX_TILES,
-    }
+    return KERNELS.of(c).rules(c, conv, device)
 
 
 def one_group(problem: Implicit) -> Implicit:

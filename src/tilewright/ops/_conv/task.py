@@ -14,7 +14,6 @@ from tilewright._tuner.task import Route
 from tilewright.ops._conv import SPEC, reference, vendor
 from tilewright.ops._conv.config import ConvConfig
 from tilewright.ops._conv.depthwise_plan import DepthwisePlanner, SlidingPlanner
-from tilewright.ops._conv.families import Sliding
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.plan import ConvPlanner, PlainPlanner, SwappedPlanner
 from tilewright.ops._conv.problem import Conv
@@ -23,19 +22,18 @@ from tilewright.ops._conv.tensors import sample_images
 from tilewright.ops._conv.work import describe, vendor_times_us
 from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._gemm.config import Config
+from tilewright.ops._gemm.families import ByKernel
 from tilewright.ops._gemm.plan import Planner
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare
 from tilewright.ops._gemm.task import TiledTask
 
 TOLERANCE_FACTOR = 4  # over a product's: cuDNN may choose an algorithm that transforms its inputs
+PLANNERS = ByKernel(ConvPlanner, depthwise=DepthwisePlanner, sliding=SlidingPlanner)
 
 
 def planner_for(conv: Conv, config: ConvConfig, device: Device) -> Planner:
     if conv.plain_product is None:
-        kind = DepthwisePlanner if conv.is_depthwise else ConvPlanner
-        return (SlidingPlanner if config.family.is_a(Sliding) else kind)(
-            conv.upright.implicit, config, device
-        )
+        return PLANNERS.of(config)(conv.upright.implicit, config, device)
     product, is_swapped = conv.plain_product
     return (SwappedPlanner if is_swapped else PlainPlanner)(product, config, device)
 

@@ -2,13 +2,12 @@
 
 from functools import lru_cache
 
-from tilewright._core.columns import Column, pick
+from tilewright._core.columns import Column
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space
 from tilewright.ops._eight_bit.problem import EightBit
 from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families.tma import Tma
 from tilewright.ops._gemm.promotion import promotion_rules
 
 
@@ -17,8 +16,7 @@ def space(problem: EightBit, device: Device, effort: str) -> Space[Config]:
     configs = dense.propose(problem, device, effort)
     if problem.promotes:
         c = configs.columns
-        is_large = c.family.is_a(Tma) & (c.block_m * c.block_n >= 128 * 128)
-        configs = configs.having(warps=pick(is_large, 8, c.warps))
+        configs = configs.having(warps=c.family.warps_to_promote(c))
     return Space(configs, rules(configs.columns, problem, device))
 
 

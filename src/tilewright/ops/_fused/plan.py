@@ -76,8 +76,8 @@ class FusedPlanner(Planner):
         problem, config, norm = self.problem, self.config, Norm()
         if self.fused.norm and not config.pack_a:
             norm = self._norm()
-            if config.family.shares_tiles:
-                slot = self._allocate("fp32", self.programs() * config.block_m)
+            if tiles := self._partial_tiles():
+                slot = self._allocate("fp32", tiles * config.block_m)
                 norm = norm._replace(partials=Pointer(slot, "fp32"))
         return {
             "a": self._matrix(*self.a),

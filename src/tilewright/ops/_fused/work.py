@@ -8,7 +8,6 @@ from tilewright.ops._fused.kernels.arguments import ROTATED_WEIGHTS
 from tilewright.ops._fused.problem import Fused
 from tilewright.ops._gemm.activation import activation_named
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families import Hopper
 from tilewright.ops._gemm.work import describe_work, vendor_estimate_us
 
 PASS_START_US = 2.5
@@ -21,7 +20,7 @@ LOAD_COST = 2.0
 def describe(c: Config, problem: Fused, device: Device) -> Work:
     work, fusion = describe_work(c, problem.product, device), problem.fusion
     written = sum(out.distinct_bytes for out in problem.outputs)
-    in_epilogue = c.family.is_a(Hopper) & (c.pack_b == 0) if fusion.rotates else True
+    in_epilogue = c.pack_b == 0 if fusion.rotates else True
     moved = written / problem.product.out.distinct_bytes
     moved += LOAD_COST * len(problem.kept) * in_epilogue
     rotated_bytes = _rotated_bytes(problem) * np.logical_not(in_epilogue)

@@ -82,7 +82,7 @@ class Planner:
         kernel = self.kernels.format(config.family.kernel)
         args = config.family.arguments(self)
         launches = (*self.launches, Launch(kernel, self.programs(), args, options))
-        return Plan(launches, tuple(self.scratch), uses_counters=config.family.shares_tiles)
+        return Plan(launches, tuple(self.scratch), uses_counters=self._partial_tiles() > 0)
 
     def programs(self) -> int:
         return int(self.config.programs(self.problem, self.device))
@@ -168,7 +168,7 @@ class Planner:
         return ABSENT, ABSENT
 
     def _slices(self) -> Divisor:
-        return make_divisor(self.config.split if self.config.family.shares_tiles else None)
+        return make_divisor(self.config.split if self._partial_tiles() else None)
 
     def _precision(self) -> str:
         if not self.problem.tf32:
@@ -270,13 +270,15 @@ class Planner:
         return self._addend(RESIDUAL, self.problem.residual)
 
     def _exchange(self) -> Exchange:
-        config = self.config
-        if not config.family.shares_tiles:
+        elements = self._partial_tiles() * self._partial_elements()
+        if not elements:
             return Exchange()
-        elements = config.programs(self.problem, self.device) * self._partial_elements()
         sums = "i32" if self.problem.a.dtype == "i8" else "fp32"
         slot = self._allocate(sums, elements)
         return Exchange(Pointer(slot, sums), Pointer(slot + 1, "i32"))
+
+    def _partial_tiles(self) -> int:
+        return int(self.config.family.partial_tiles(self.config, self.problem, self.device))
 
     def _partial_elements(self) -> int:
         return int(self.config.block_m * self.config.block_n)

@@ -16,7 +16,6 @@ from tilewright._core.search.space import Space, Table
 from tilewright._core.trial import Candidate
 from tilewright._tuner.task import P, Task
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families import Pointer
 from tilewright.ops._gemm.plan import OUT, Planner
 
 SCHEDULE = ("group_m", "split", "tail")  # knobs that reach a kernel at run time
@@ -97,5 +96,4 @@ class TiledTask(Task[P]):
 
 def estimate_of(c: Config, time_us: float, handicap: float = 1.0) -> Estimate:
     binary = c._replace(**dict.fromkeys(SCHEDULE, 0))
-    tile = (c.family.is_a(Pointer), c.block_m, c.block_n, c.swap)
-    return Estimate(c.candidate(), time_us, binary, tile, handicap)
+    return Estimate(c.candidate(), time_us, binary, c.family.tile_name(c), handicap)

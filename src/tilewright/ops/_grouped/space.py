@@ -4,17 +4,18 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tilewright._core.columns import Column, cdiv, least, pick
+from tilewright._core.columns import Column, cdiv, least
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, Pointer
+from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG
 from tilewright.ops._gemm.families.pointer import MIN_FLOPS_TO_PACK
 from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK
 from tilewright.ops._gemm.outline import MIN_TILE, Outline
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._gemm.promotion import promotion_rules
+from tilewright.ops._grouped.families import KERNELS
 from tilewright.ops._grouped.problem import Grouped
 
 ROOM = 2  # tiles are offered for groups of up to this many times the mean size
@@ -37,9 +38,7 @@ def space(problem: Grouped, device: Device, effort: str) -> Space[Config]:
     c = configs.columns
     # Some group may be tall, whatever the mean is.
     rows = cdiv(problem.m, c.block_m)
-    configs = configs.each(
-        "group_m", [least(8, rows), least(pick(c.family.is_a(Pointer), 8, 16), rows)]
-    )
+    configs = configs.each("group_m", [least(8, rows), least(KERNELS.of(c).tallest_band, rows)])
     return Space(configs, rules(configs.columns, problem, device))
 
 

@@ -3,7 +3,6 @@
 from tilewright._core.columns import Column, pick
 from tilewright._core.device import Device
 from tilewright.ops._gemm.config import Config
-from tilewright.ops._gemm.families import Pointer
 from tilewright.ops._gemm.problem import Matmul
 from tilewright.ops._matmul.slicing import fixed_block_k, fixed_slices
 
@@ -28,9 +27,7 @@ class DenseConfig(Config):
         slices = fixed_slices(problem)
         if slices == 1:
             return super().sums_in_fixed_order(problem, device)
-        has_the_slices = (self.split == 1) | (self.split == slices)
-        has_the_steps = self.block_k == fixed_block_k(problem, device)
-        return self.family.is_a(Pointer) & has_the_slices & has_the_steps
+        return self.family.sums_in_slices(self, slices, fixed_block_k(problem, device))
 
     def _reads_b_along_k(self, problem: Matmul) -> Column:
         unswapped = (self.pack_b > 0) | problem.b.transposed.has_aligned_rows

@@ -14,7 +14,6 @@ from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as common
 from tilewright.ops._gemm.families import COOPERATIVE, PING_PONG, POINTER, SPLIT_K, TMA
 from tilewright.ops._gemm.families.base import Configs
-from tilewright.ops._gemm.families.pointer import SplitK
 from tilewright.ops._gemm.kernels.arguments import COLUMN_UNIT
 from tilewright.ops._gemm.outline import MIN_TILE, Outline
 from tilewright.ops._gemm.problem import Matmul
@@ -47,7 +46,7 @@ def space(problem: Matmul, device: Device, effort: str) -> Space[DenseConfig]:
         configs = Table(DenseConfig, common.propose(problem, device, effort).data)
     slices = fixed_slices(problem)
     if slices > 1:
-        unsliced = configs.where(~configs.columns.family.is_a(SplitK))
+        unsliced = configs.without(SPLIT_K)
         configs = unsliced + unsliced.of_family(POINTER).having(SPLIT_K, split=slices)
     return Space(configs, common.rules(configs.columns, problem, device))
 

@@ -19,7 +19,7 @@ def variants(others: Sequence[Config], problem: Matmul, device: Device) -> Confi
     """The binaries of another size's configs can run this one, if it `lies_as_a_layer`."""
     whole = Table.of(DenseConfig, (c._replace(group_m=8, split=1, tail=0) for c in others))
     whole = whole.where((whole.columns.slide == 0) | (whole.columns.group_rows < problem.m))
-    configs = whole.where(~whole.columns.family.shares_tiles)
+    configs = whole.without(SPLIT_K, STREAM_K)
     for family in (SPLIT_K, STREAM_K):
         if own := whole.of_family(family):
             configs += family.sharing(own, problem, device, wide=False)

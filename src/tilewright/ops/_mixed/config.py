@@ -7,9 +7,8 @@ import numpy as np
 from tilewright._core.columns import Column, least, most, nearest_int, pick
 from tilewright._core.device import Device
 from tilewright.ops._gemm.config import HANDOVER_CLOCKS, Config
-from tilewright.ops._gemm.families import Hopper
-from tilewright.ops._gemm.families.persistent import SMEM_RESERVE_BYTES
 from tilewright.ops._gemm.kernels.arguments import PARTIAL_BYTES
+from tilewright.ops._mixed.families import KERNELS
 
 STREAMED_BYTES_PER_CLOCK = 24  # of weights, that an SM can fetch and widen
 
@@ -55,8 +54,5 @@ class MixedConfig(Config):
         return least(pick(is_widest, 2048, 4096) // self.group_rows, self.block_n)
 
     def smem_bytes(self, problem: Any, device: Device) -> Column:
-        """Beside the stages, Triton's kernel holds the widened tile, and Hopper's a chunk."""
-        widened = 2 * self.block_m * self.block_k
-        staging = self.block_m * self.chunk(problem) * problem.out.item_bytes + SMEM_RESERVE_BYTES
-        beside = pick(self.family.is_a(Hopper), staging, widened)
+        beside = KERNELS.of(self).bytes_beside_stages(self, problem)
         return self.stages * self.stage_bytes(problem) + beside

@@ -10,15 +10,15 @@ from tilewright._core.device import Device
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._gemm import space as dense
-from tilewright.ops._gemm.families import COOPERATIVE, POINTER, Hopper
+from tilewright.ops._gemm.families import COOPERATIVE, POINTER
 from tilewright.ops._gemm.outline import MIN_TILE, most_warps, shrunk
 from tilewright.ops._mixed.config import MixedConfig
+from tilewright.ops._mixed.families import KERNELS
 from tilewright.ops._mixed.kernels.arguments import RUN
 from tilewright.ops._mixed.problem import Mixed, Swapped
 
 # That the accumulator and two runs of widened weights may take, by warpgroups.
 REGISTERS = {1: 192, 2: 192, 3: 96, 4: 64}
-MAX_SCALE_ROWS = 4  # in a step; TMA would swizzle more
 
 
 @lru_cache(maxsize=16)
@@ -39,15 +39,9 @@ def space(problem: Mixed, device: Device, effort: str) -> Space[Any]:
 
 def rules(c: MixedConfig, problem: Mixed, device: Device) -> dict[str, Column]:
     swapped = problem.swapped
-    found = dense.rules(c, swapped, device)
-    found["the tile feeds every warp"] |= c.family.is_a(Hopper)  # they have weights to widen
+    found = KERNELS.of(c).rules(c, swapped, dense.rules(c, swapped, device))
     if problem.is_fp8:
         found["the device has fp8"] = device.has_fp8
-    if problem.group:
-        span = c.span(swapped)
-        is_whole = (span == least(c.block_k, problem.group)) & (2 * span >= RUN)
-        is_whole &= c.block_k <= MAX_SCALE_ROWS * span
-        found["a step has a few whole groups"] = is_whole | ~c.family.is_a(Hopper)
     return found
 
 

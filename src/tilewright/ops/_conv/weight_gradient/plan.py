@@ -8,25 +8,18 @@ from tilewright._core.device import Device
 from tilewright._core.launch import Int, Launch, Plan, Pointer
 from tilewright._core.search.buckets import power_of_two
 from tilewright.ops._conv.depthwise_plan import SlidingPlanner
-from tilewright.ops._conv.families import Sliding
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.plan import KERNELS, ConvPlanner, axis_of
 from tilewright.ops._conv.problem import Images, dense_strides
-from tilewright.ops._conv.weight_gradient.config import Sliced, WeightConfig
+from tilewright.ops._conv.weight_gradient.config import WeightConfig
 from tilewright.ops._conv.weight_gradient.problem import ByPixel, WeightGradient
+from tilewright.ops._gemm.families import ByKernel
 from tilewright.ops._gemm.kernels.arguments import Sizes, Tiled, Tiling
 from tilewright.ops._gemm.kernels.steps import Cut, Epilogue, PointerStore, TmaStore
 from tilewright.ops._gemm.plan import OUT, A, B, Planner, make_descriptor, make_divisor
 from tilewright.ops._gemm.problem import Operand
 
 PASS_ELEMENTS, PASS_FILTERS, PASS_SLICES = 4096, 32, 64  # of one program, at a time
-
-
-def planner_for(conv: WeightGradient, config: WeightConfig, device: Device) -> Planner:
-    if config.family.is_a(Sliding):
-        return SlidingWeightPlanner(conv.product, config, device)
-    kind = SlicedPlanner if config.family.is_a(Sliced) else WeightPlanner
-    return kind(conv.product, config, device)
 
 
 class WeightPlanner(ConvPlanner):
@@ -167,3 +160,10 @@ class SlidingWeightPlanner(WeightPlanner, SlidingPlanner):
         first = Images.of("fp32", self.conv.weight.shape, (1, 0, wide * n, n))
         summing = self._sum_slices(self._partials_slot, slices, self.conv.taps * n, first)
         return replace(plan, launches=(*plan.launches, summing))
+
+
+PLANNERS = ByKernel(WeightPlanner, sliced=SlicedPlanner, sliding=SlidingWeightPlanner)
+
+
+def planner_for(conv: WeightGradient, config: WeightConfig, device: Device) -> Planner:
+    return PLANNERS.of(config)(conv.product, config, device)

@@ -1,19 +1,18 @@
 """`space` lists the configs that exist for the weights' gradient."""
 
 from functools import lru_cache
-from math import prod
 from typing import Any
 
-from tilewright._core.columns import Column, pick
+from tilewright._core.columns import Column
 from tilewright._core.device import Device
 from tilewright._core.search.space import Space, Table
 from tilewright.ops._conv import space as forward
-from tilewright.ops._conv.families import Sliding
 from tilewright.ops._conv.packing import packing
-from tilewright.ops._conv.weight_gradient.config import SLICED, Sliced, WeightConfig
+from tilewright.ops._conv.weight_gradient.config import WeightConfig
+from tilewright.ops._conv.weight_gradient.families import KERNELS, SLICED
 from tilewright.ops._conv.weight_gradient.problem import WeightGradient
 from tilewright.ops._gemm import space as dense
-from tilewright.ops._gemm.families import COOPERATIVE, POINTER, Hopper
+from tilewright.ops._gemm.families import COOPERATIVE, POINTER
 from tilewright.ops._gemm.families.pointer import MAX_PARTIALS_BYTES
 from tilewright.ops._gemm.kernels.arguments import PARTIAL_BYTES
 from tilewright.ops._gemm.outline import Outline
@@ -39,24 +38,11 @@ def space(conv: WeightGradient, device: Device, effort: str) -> Space[Any]:
 
 
 def rules(c: WeightConfig, conv: WeightGradient, device: Device) -> dict[str, Column]:
-    slides, on_hopper = c.family.is_a(Sliding), c.family.is_a(Hopper)
-    found = {name: obeyed | slides for name, obeyed in dense.rules(c, conv.product, device).items()}
-    is_whole = conv.padded_channels % pick(on_hopper, c.group_rows, 1) == 0
-    is_whole &= (conv.groups == 1) | (conv.group_filters % c.block_n == 0)
-    has_pass = c.family.is_a(Sliced)
-    room_bytes = min(max(MAX_PARTIALS_BYTES, conv.x.distinct_bytes), 2**32)
-    return found | {
+    kernel, room_bytes = KERNELS.of(c), min(max(MAX_PARTIALS_BYTES, conv.x.distinct_bytes), 2**32)
+    return kernel.rules(c, conv, device) | {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
-        "TMA's tiles end where a tap and a group do": is_whole | ~on_hopper,
-        "its rows lie as the weights do": _stores_in_place(conv) | has_pass | ~on_hopper,
-        "its slices fit the workspace": partial_sums(c, conv) * PARTIAL_BYTES <= room_bytes,
+        "its slices fit the workspace": kernel.partial_sums(c, conv) * PARTIAL_BYTES <= room_bytes,
     }
-
-
-def partial_sums(c: WeightConfig, conv: WeightGradient) -> Column:
-    """Count those that a config leaves for a second kernel."""
-    sliced = c.family.is_a(Sliced) * prod(c.sides(conv.product))
-    return c.split * pick(c.family.is_a(Sliding), c.strips(conv) * conv.taps, sliced)
 
 
 def _can_slide(conv: WeightGradient) -> bool:
@@ -70,11 +56,6 @@ def _suits_hopper(conv: WeightGradient, device: Device) -> bool:
     return (
         is_transposable and COOPERATIVE.runs_on(conv.product, device) and forward.fits_im2col(conv)
     )
-
-
-def _stores_in_place(conv: WeightGradient) -> bool:
-    is_unpadded = conv.padded_channels == conv.group_channels and not conv.folds
-    return is_unpadded and conv.weight.strides[1] == 1
 
 
 def _hopper(conv: WeightGradient, device: Device, wide: bool) -> Table[Any]:

@@ -4,9 +4,12 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tilewright._core.device import Device
+from tilewright._core.model.work import Work
 from tilewright._core.trial import Candidate
 from tilewright._torch.switches import are_convolutions_deterministic
 from tilewright._tuner import policy
@@ -16,16 +19,20 @@ from tilewright.ops._conv.task import TOLERANCE_FACTOR
 from tilewright.ops._conv.tensors import empty, is_channels_last, laid_out, sample_images
 from tilewright.ops._conv.weight_gradient import SPEC
 from tilewright.ops._conv.weight_gradient.config import WeightConfig
+from tilewright.ops._conv.weight_gradient.families import KERNELS
 from tilewright.ops._conv.weight_gradient.plan import planner_for
 from tilewright.ops._conv.weight_gradient.problem import WeightGradient
 from tilewright.ops._conv.weight_gradient.space import rules, space
-from tilewright.ops._conv.weight_gradient.work import describe
 from tilewright.ops._conv.work import vendor_times_us
 from tilewright.ops._framework.tensors import memory_of
 from tilewright.ops._gemm.reference import SUM_TOLERANCE, compare_whole
 from tilewright.ops._gemm.task import TiledTask
 
 REFERENCE_ELEMENTS = 2**24  # of each input, that are in fp64 at a time
+
+
+def describe(c: WeightConfig, conv: WeightGradient, device: Device) -> Work:
+    return Work(*np.broadcast_arrays(*KERNELS.of(c).work(c, conv, device)))
 
 
 class WeightTask(TiledTask[WeightGradient]):

@@ -1,7 +1,8 @@
 """The ways to run a tiled product. `base.py` says what each one answers for."""
 
 from tilewright.ops._gemm.families.base import Family
-from tilewright.ops._gemm.families.hopper import Cooperative, Hopper, PingPong, StreamK
+from tilewright.ops._gemm.families.by_kernel import ByKernel
+from tilewright.ops._gemm.families.hopper import Cooperative, PingPong, StreamK
 from tilewright.ops._gemm.families.pointer import Pointer, SplitK
 from tilewright.ops._gemm.families.tma import Tma
 
@@ -17,8 +18,8 @@ __all__ = [
     "SPLIT_K",
     "STREAM_K",
     "TMA",
+    "ByKernel",
     "Cooperative",
     "Family",
-    "Hopper",
     "Pointer",
 ]

@@ -7,7 +7,7 @@ so such a method reads what differs among them from `c.family`, and not from `se
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tilewright._core.columns import Column
@@ -24,6 +24,9 @@ if TYPE_CHECKING:  # which holds a family
 
 Configs = Table[Any]  # of Config, or of an op's own kind of it
 Tile = tuple[int, int, int, int]  # block_m, block_n, block_k and warps
+
+PROMOTION_COST = 2.2  # on the time of a step's products, in a kernel that Triton schedules
+SCALE_LOAD_CLOCKS = 200  # such a kernel waits for each block's scales
 
 
 class Step(NamedTuple):
@@ -42,14 +45,13 @@ class Family(ABC):
     kernel: ClassVar[str]  # its module among each op's kernels
     engine: ClassVar[Engine]
     turns: ClassVar[int] = 1  # tiles that a program has under way at once
-    shares_tiles: ClassVar[bool] = False  # along K, so it needs partial sums and counters
 
     def __repr__(self) -> str:
         return self.name
 
-    def is_a(self, kind: type["Family"]) -> bool:
-        """For an op that has limits or costs of its own on one of its kernels."""
-        return isinstance(self, kind)
+    def map(self, function: Callable[["Family"], Any]) -> Any:
+        """Do for one family what a column does for each of its own."""
+        return function(self)
 
     def runs_on(self, problem: Matmul, device: Device) -> bool:
         return True
@@ -85,6 +87,10 @@ class Family(ABC):
         """Whether it adds up all of K in order, and rounds as the others that do so."""
         return True
 
+    def sums_in_slices(self, c: "Config", slices: int, block_k: int) -> Column:
+        """Whether it adds up K as so many equal slices, in steps of this depth."""
+        return False
+
     # Its resources
 
     @abstractmethod
@@ -102,7 +108,15 @@ class Family(ABC):
         """Count the programs that an SM holds at once."""
         return 1
 
+    def partial_tiles(self, c: "Config", problem: Matmul, device: Device) -> Column:
+        """Count the tiles of partial sums that its programs hand to each other."""
+        return 0
+
     # Its work
+
+    @abstractmethod
+    def tile_name(self, c: "Config") -> Hashable:
+        """Name one config's tile. The model errs alike on configs whose tiles have one name."""
 
     def slices(self, c: "Config") -> Column:
         """Count the programs among which every tile is shared out."""
@@ -117,6 +131,20 @@ class Family(ABC):
         self, c: "Config", problem: Matmul, device: Device, step: Step, is_plain: bool
     ) -> dict[str, Column]:
         """Give the fields of `Work` that depend on how it loads, multiplies and stores."""
+
+    # Its fp8 sums, if they leave the tensor cores after each block of K
+
+    def warps_to_promote(self, c: "Config") -> Column:
+        return c.warps
+
+    def promotion_rules(self, c: "Config", device: Device) -> dict[str, Column]:
+        """Triton holds a whole tile of each sum."""
+        fits = c.block_m * c.block_n <= 64 * c.warps * device.target.warp_size
+        return {"two sums fit the registers": fits}
+
+    def promoted_clocks(self, c: "Config", math_clocks: Column, by_block: bool) -> Column:
+        """Add the promotions to the clocks of a step's products."""
+        return PROMOTION_COST * math_clocks + by_block * SCALE_LOAD_CLOCKS
 
     # Its launch
 

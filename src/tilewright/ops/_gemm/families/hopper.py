@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from tilewright._core.columns import Column, cdiv, least, most, pick
+from tilewright._core.columns import Column, cdiv, least, most, pick, power_of_two_in
 from tilewright._core.device import Device
 from tilewright._core.launch import Int, descriptor_places
 from tilewright._core.model.work import Engine
 from tilewright.ops._gemm.families.base import Configs, Tile
 from tilewright.ops._gemm.families.persistent import Persistent
-from tilewright.ops._gemm.kernels.arguments import Schedule
+from tilewright.ops._gemm.kernels.arguments import SCALE_BLOCK, Schedule
 from tilewright.ops._gemm.outline import Outline
 from tilewright.ops._gemm.problem import Matmul
 
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 MIN_STAGES = 3
 MAX_SLICES = 8  # one program adds them up, one after another
 LAUNCH_REGISTERS = {1: 168, 2: 168, 3: 128, 4: 96}  # a thread, by multiplying warpgroups
+# For which a warpgroup leaves the tensor cores after a block: a wait, then an addition a register.
+PROMOTION_CLOCKS = 90
+PROMOTION_COST = 1.1  # even if another warpgroup fills the gap
+HANDOFF_CLOCKS = 320  # in a step, over the warpgroups that can hide it
 
 
 class Hopper(Persistent):
@@ -59,6 +63,21 @@ class Hopper(Persistent):
     def skipped_rows(self, c: "Config", problem: Matmul) -> Column:
         return c.group_rows - c.loaded_rows(problem)
 
+    def promotion_rules(self, c: "Config", device: Device) -> dict[str, Column]:
+        """It sums one piece of a tile at a time."""
+        registers = (c.block_n + least(power_of_two_in(c.block_n), SCALE_BLOCK)) // 2
+        fits = (c.group_rows == 64) & (registers <= pick(c.groups == 3, 128, 192))
+        return {
+            "two sums fit the registers": fits,
+            "the tensor cores have work during a promotion": c.family.turns == 1,
+        }
+
+    def promoted_clocks(self, c: "Config", math_clocks: Column, by_block: bool) -> Column:
+        blocks, pieces = cdiv(c.block_k, SCALE_BLOCK), cdiv(c.block_n, SCALE_BLOCK)
+        gaps = blocks * (PROMOTION_CLOCKS * pieces + c.block_n / 2)
+        shared = PROMOTION_COST * math_clocks + HANDOFF_CLOCKS / most(c.groups, 2)
+        return most(shared, math_clocks / c.groups + gaps)
+
     def arguments(self, planner: Any) -> dict[str, Any]:
         args = dict(planner.hopper_args())
         return args | {"tiling": args["tiling"]._replace(descriptors=descriptor_places(args))}
@@ -95,7 +114,7 @@ class PingPong(Hopper):
 class StreamK(Hopper):
     """As `Cooperative`, with the last wave shared out along K. `kernels/schedule.py` says how."""
 
-    name, shares_tiles = "stream_k", True
+    name = "stream_k"
 
     def sharing(self, whole: Configs, problem: Matmul, device: Device, wide: bool) -> Configs:
         whole = whole.having(self)
@@ -120,6 +139,9 @@ class StreamK(Hopper):
 
     def sums_in_order(self, problem: Matmul) -> bool:
         return False
+
+    def partial_tiles(self, c: "Config", problem: Matmul, device: Device) -> Column:
+        return c.programs(problem, device)
 
     def schedule(self, whole: Schedule, c: "Config", problem: Matmul, device: Device) -> Schedule:
         return whole._replace(

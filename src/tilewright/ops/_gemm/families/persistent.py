@@ -1,5 +1,6 @@
 """A persistent family has a program for each SM, which walks the tiles and loads them by TMA."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -50,6 +51,9 @@ class Persistent(Family):
         columns = c.family.turns * c.family.staged_columns(c, problem)
         staging_bytes = c.block_m * columns * problem.out.item_bytes
         return c.stages * c.stage_bytes(problem) + staging_bytes + SMEM_RESERVE_BYTES
+
+    def tile_name(self, c: "Config") -> Hashable:
+        return "persistent", c.block_m, c.block_n, c.swap
 
     def work(
         self, c: "Config", problem: Matmul, device: Device, step: Step, is_plain: bool

@@ -1,6 +1,6 @@
 """The pointer families give each tile, or each slice of one, a program. They run on any card."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +75,9 @@ class Pointer(Family):
     def walks(self, c: "Config", cols: Column, height: int, wide: bool) -> Column:
         return (c.block_m * c.block_n >= 128 * 128) & (height == 16)
 
+    def sums_in_slices(self, c: "Config", slices: int, block_k: int) -> Column:
+        return ((c.split == 1) | (c.split == slices)) & (c.block_k == block_k)
+
     def programs(self, c: "Config", problem: Matmul, device: Device) -> Column:
         return c.tiles(problem) * c.split
 
@@ -88,6 +91,9 @@ class Pointer(Family):
         held = c.block_m * c.block_n + REGISTERS_PER_LOAD / VECTOR_BYTES * stage_bytes
         registers = BASE_REGISTERS + held / (c.warps * device.target.warp_size)
         return resident_programs(c.warps, c.smem_bytes(problem, device), registers, device)
+
+    def tile_name(self, c: "Config") -> Hashable:
+        return "pointer", c.block_m, c.block_n, c.swap
 
     def slices(self, c: "Config") -> Column:
         return c.split
@@ -130,7 +136,7 @@ class Pointer(Family):
 class SplitK(Pointer):
     """Shares every tile out along K."""
 
-    name, shares_tiles = "split_k", True
+    name = "split_k"
 
     def tiles(self, outline: Outline) -> Iterator[Tile]:
         return iter(())  # see `sharing`
@@ -154,6 +160,9 @@ class SplitK(Pointer):
 
     def sums_in_order(self, problem: Matmul) -> bool:
         return False
+
+    def partial_tiles(self, c: "Config", problem: Matmul, device: Device) -> Column:
+        return c.programs(problem, device)
 
 
 def _row_bytes(area: int, outline: Outline) -> tuple[int, ...]:

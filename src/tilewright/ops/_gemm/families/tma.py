@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from tilewright._core.columns import Column, least
+from tilewright._core.columns import Column, least, pick
 from tilewright._core.device import Device
 from tilewright._core.model.work import Engine
 from tilewright.ops._gemm.families.base import Configs, Tile
@@ -38,6 +38,9 @@ class Tma(Persistent):
         """It stores in halves, but passes a whole tile of an addend through shared memory."""
         addend = any(o and o.strides[1] and o.strides[2] for o in (problem.bias, problem.residual))
         return c.block_n if addend else c.block_n // 2
+
+    def warps_to_promote(self, c: "Config") -> Column:
+        return pick(c.block_m * c.block_n >= 128 * 128, 8, c.warps)
 
     def arguments(self, planner: Any) -> dict[str, Any]:
         return dict(planner.tma_args())
