@@ -30,6 +30,8 @@ from tilewright._core.trial import Candidate
 from tilewright._sweeps.plain_csv import read_table
 from tilewright.ops._conv.problem import Conv
 from tilewright.ops._conv.task import ConvTask
+from tilewright.ops._conv.weight_gradient.problem import WeightGradient
+from tilewright.ops._conv.weight_gradient.task import WeightTask
 from tilewright.ops._framework.registry import problem_of
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.problem import Matmul, Operand
@@ -55,7 +57,9 @@ class Sweep:
         return np.array([self.trials[candidate].time_us for candidate in self.timed])
 
     @cached_property
-    def task(self) -> MatmulTask | ConvTask:
+    def task(self) -> MatmulTask | ConvTask | WeightTask:
+        if isinstance(self.problem, WeightGradient):
+            return WeightTask(self.problem, self.device)
         if isinstance(self.problem, Conv):
             return ConvTask(self.problem, self.device)
         return MatmulTask(self.problem, self.device)
@@ -108,8 +112,10 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
 
 
 def from_entry(entry: Entry) -> Sweep:
-    op = "conv" if entry.key.get("op") == "conv" else "matmul"
-    problem = problem_of(op, entry.key["problem"])
+    op = entry.key.get("op")
+    problem = problem_of(
+        op if op in (ConvTask.op, WeightTask.op) else "matmul", entry.key["problem"]
+    )
     return Sweep(problem, described_by(entry.key["device"]), entry.trials)
 
 
