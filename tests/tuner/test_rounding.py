@@ -59,6 +59,33 @@ def test_the_rounding_of_a_sum_that_cancels_is_no_dispute(front, caplog):
 
 
 @triton.jit
+def product_less(a, b, c, out, WAY: tl.constexpr, BLOCK: tl.constexpr):
+    """The largest block may round the product to 16 bits, or be slightly wrong in one place."""
+    at = tl.arange(0, 4096)
+    product = tl.load(a + at).to(tl.float32) * tl.load(b + at).to(tl.float32)
+    if BLOCK == 32 and WAY == "rounds":
+        product = product.to(tl.float16).to(tl.float32)
+    if BLOCK == 32 and WAY == "errs":
+        product += 0.007 * (at == 0)
+    tl.store(out + at, product - tl.load(c + at))
+
+
+@pytest.mark.parametrize(
+    ("way", "cancelled", "best"), [("rounds", 4, 32), ("errs", 4, 8), ("rounds", 64, 8)]
+)
+def test_a_faint_difference_needs_only_one_configs_rounding_to_explain_it(way, cancelled, best):
+    """As in fla's `chunk_kda`, the other configs' own errors are far smaller."""
+    a, b = (0.1 * torch.randn(4096, device=WHERE).half() for _ in range(2))
+    a[:72], b[:72] = (4 + torch.rand(72, device=WHERE) for _ in range(2))
+    c, out, judge = zeros(4096, dtype=torch.float16), zeros(4096) + 7, Judge()
+    c[:cancelled] = (a * b)[:cancelled]
+    kernel = judge.tuned(product_less, blocks(4, 8, 32))
+    kernel[judge.grid(programs=1)](a, b, c, out, way)
+    assert winner(kernel) == best
+    torch.testing.assert_close(out, a.float() * b.float() - c, atol=0.008, rtol=0)
+
+
+@triton.jit
 def partial_sums(x, sums, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
     """Leaves a sum for each block of a row, for the caller to add up."""
     row, block = tl.program_id(1), tl.program_id(0)

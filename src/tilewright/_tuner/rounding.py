@@ -28,11 +28,24 @@ STEPS = {torch.bfloat16: 1, torch.float16: 1, torch.float32: 1021, torch.float64
 MARGIN = 2.0
 # Of the largest value. Beyond it, a fault could hide behind a jump, such as another argmax.
 MAX_SHARE = 0.25
+# Of the elements, and of the largest value: a bf16 result could not show less.
+FAINT_COUNT, FAINT_SIZE = 1e-3, 2**-8
 
 
 def is_small(gap: Gap) -> bool:
     """Whether a difference is worth measuring the noise for."""
     return gap.largest <= MAX_SHARE * gap.largest_value
+
+
+def is_faint(gap: Gap | None) -> bool:
+    """Whether a difference is so rare and slight that one side's noise is enough to explain it.
+
+    The other may round less, or its nudges may miss its rounding: an input that is only slightly
+    changed before it is rounded again, as by a matrix near the identity, moves by whole steps.
+    """
+    if gap is None or gap.beyond_tolerance > FAINT_COUNT * gap.elements:
+        return False
+    return gap.largest <= FAINT_SIZE * gap.largest_value
 
 
 def explains(noise: Gap, gap: Gap) -> bool:

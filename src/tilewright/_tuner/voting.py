@@ -102,10 +102,10 @@ class ByAgreement(Comparison):
             if relation is not Relation.SAME
         }
         del live
-        if {relations[place] for place in gaps} == {Relation.DIFFERENT} and all(
-            self._is_rounding(gaps, candidate) for candidate in (ours, theirs)
-        ):
-            return Relation.SAME
+        if {relations[place] for place in gaps} == {Relation.DIFFERENT}:
+            enough = any if all(map(rounding.is_faint, gaps.values())) else all
+            if enough(self._is_rounding(gaps, candidate) for candidate in (ours, theirs)):
+                return Relation.SAME
         return overall(relations.values())
 
     def _relate(self, kept: Tensor, live: Tensor) -> Relation:
