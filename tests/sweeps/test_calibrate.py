@@ -40,6 +40,16 @@ def test_what_is_recorded_can_be_added_to_and_replayed(command, tmp_path, name):
     assert status == 0 and [row["problem"][7:15] for row in rows] == ["16x16x32", "16x32x32"]
 
 
+@pytest.mark.parametrize("gradient", ["input_grad", "weight_grad"])
+def test_a_convolutions_gradient_can_be_recorded_and_replayed(command, tmp_path, gradient):
+    path = tmp_path / "times.jsonl"
+    assert command(f"record conv2d 1x8x4x4,8x2x2,{gradient} --dtype fp16 -o {path}")[0] == 0
+    status, out, err = command(f"replay {path} --json")
+    assert status == 0, err
+    (row,) = json.loads(out)["rows"]
+    assert ("weight gradient" in row["problem"]) == (gradient == "weight_grad") and row["configs"]
+
+
 def test_record_adds_to_no_other_kind_of_file(command, tmp_path):
     for name, text in {"notes.txt": "mine", "h100.csv": HEADER + "1,1,1,16,16,16,4,2,5\n"}.items():
         (path := tmp_path / name).write_text(text)
