@@ -112,10 +112,8 @@ def read(path: Path, card: str | None = None) -> list[Sweep]:
 
 
 def from_entry(entry: Entry) -> Sweep:
-    op = entry.key.get("op")
-    problem = problem_of(
-        op if op in (ConvTask.op, WeightTask.op) else "matmul", entry.key["problem"]
-    )
+    is_convolution = entry.key.get("op") in (ConvTask.op, WeightTask.op)
+    problem = problem_of(entry.key["op"] if is_convolution else "matmul", entry.key["problem"])
     return Sweep(problem, described_by(entry.key["device"]), entry.trials)
 
 

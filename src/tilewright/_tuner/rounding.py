@@ -28,8 +28,8 @@ STEPS = {torch.bfloat16: 1, torch.float16: 1, torch.float32: 1021, torch.float64
 MARGIN = 2.0
 # Of the largest value. Beyond it, a fault could hide behind a jump, such as another argmax.
 MAX_SHARE = 0.25
-# Of the elements, and of the largest value: a bf16 result could not show less.
-FAINT_COUNT, FAINT_SIZE = 1e-3, 2**-8
+FAINT_COUNT = 1e-3  # of the elements, that may be beyond the tolerance
+FAINT_SIZE = 2**-8  # of the largest value, which is one rounding of it to bf16
 
 
 def is_small(gap: Gap) -> bool:

@@ -31,6 +31,17 @@ def test_picks_on_layers_that_it_was_not_fitted_to():
     assert geometric_mean(score.best_of_8_speed for score in scores) >= 0.99
 
 
+@pytest.mark.parametrize("gradient", ["", ",weight_grad"])
+def test_a_stored_depthwise_config_does_not_run_another_convolution(gradient):
+    depthwise, dense = (
+        ConvCase.parse("conv2d", f"8x64x28x28,64x3x3,p1,g{groups}{gradient}").task(DEVICES["h100"])
+        for groups in (64, 1)
+    )
+    candidates = [estimate.candidate for estimate in depthwise.rank(("triton",), "default")]
+    assert candidates and all(map(depthwise.admits, candidates))
+    assert not any(map(dense.admits, candidates))
+
+
 def test_taps_share_their_input():
     task = ConvCase.parse("conv2d", "64x128x28x28,128x3x3,p1").task(DEVICES["h100"])
     work = task.work([task.rank(("triton",), "default")[0].candidate])

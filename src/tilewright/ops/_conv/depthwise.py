@@ -104,6 +104,7 @@ def sliding_work(c: "ConvConfig", conv: Conv, device: Device) -> Work:
 
 def _rules(c: "ConvConfig", conv: Conv, device: Device) -> dict[str, Column]:
     return {
+        "each filter reads one channel": conv.is_depthwise,
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
         "the grid fits 32 bits": c.tiles(conv.implicit) < MAX_TILES,
     }

@@ -5,12 +5,11 @@ from tilewright._core.device import Device
 from tilewright.ops._fused.problem import BIASES, Fused
 from tilewright.ops._gemm.config import Config
 from tilewright.ops._gemm.families import ByKernel
+from tilewright.ops._gemm.families.by_kernel import Rules
 from tilewright.ops._gemm.families.pointer import MIN_ASYNC_BYTES
 
 MAX_NORM_ROWS = 64  # of a tile with the norm in its main loop
 MIN_CHUNK = 16  # columns that the Hopper kernel stores at a time
-
-Rules = dict[str, Column]
 
 
 class OnPointer:

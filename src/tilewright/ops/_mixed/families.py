@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright._core.columns import Column, least
 from tilewright.ops._gemm.families import ByKernel
+from tilewright.ops._gemm.families.by_kernel import Rules
 from tilewright.ops._gemm.families.persistent import SMEM_RESERVE_BYTES
 from tilewright.ops._mixed.kernels.arguments import RUN
 from tilewright.ops._mixed.problem import Swapped
@@ -20,8 +21,6 @@ WIDENED_PER_CLOCK_BY_TRITON = 10.5
 # ... and that one warpgroup does on its own, waiting for each load and each wgmma.
 WIDENED_PER_CLOCK_BY_GROUP = 20
 DRAIN_CLOCKS = 250  # a warpgroup ends each step with nothing in flight; other warpgroups hide that
-
-Rules = dict[str, Column]
 
 
 class OnPointer:

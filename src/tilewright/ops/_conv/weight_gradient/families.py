@@ -135,7 +135,8 @@ class OnSliding(OnPointer):
         return c.split * c.strips(conv) * conv.taps
 
     def rules(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> dict[str, Column]:
-        return {}
+        """A product's rules do not bind it."""
+        return {"each filter reads one channel": conv.is_depthwise}
 
     def work(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
         partial_bytes = PARTIAL_BYTES * self.partial_sums(c, conv)

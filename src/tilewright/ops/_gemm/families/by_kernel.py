@@ -6,12 +6,14 @@ family: for one config, or for a table's columns. An inherited method is asked o
 
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from tilewright._core.columns import Column
 from tilewright.ops._gemm.families.base import Family
 
 if TYPE_CHECKING:
     from tilewright.ops._gemm.config import Config
 
 T = TypeVar("T")
+Rules = dict[str, Column]  # which configs obey each, by its name
 
 
 class ByKernel(Generic[T]):
