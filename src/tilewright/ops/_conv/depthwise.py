@@ -7,9 +7,10 @@ import numpy as np
 from tilewright._core.columns import Column, cdiv
 from tilewright._core.device import Device
 from tilewright._core.model.work import Engine, Work, resident_programs
-from tilewright.ops._conv.families import OnPointer
+from tilewright.ops._conv.families import DenseRules, DenseWork, OnPointer
 from tilewright.ops._conv.problem import Conv
 from tilewright.ops._gemm.families import Pointer
+from tilewright.ops._gemm.families.by_kernel import Rules
 from tilewright.ops._gemm.space import MAX_TILES
 
 if TYPE_CHECKING:
@@ -45,11 +46,11 @@ DEPTHWISE, SLIDING = Depthwise(), Sliding()
 
 
 class OnDepthwise(OnPointer):
-    def rules(self, c: "ConvConfig", conv: Conv, device: Device) -> dict[str, Column]:
+    def rules(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseRules) -> Rules:
         is_short = c.lines(conv.upright) <= MAX_STRIP_LINES
         return _rules(c, conv, device) | {"a strip reads few lines": is_short}
 
-    def work(self, c: "ConvConfig", conv: Conv, device: Device, is_plain: bool) -> Work:
+    def work(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseWork) -> Work:
         """A step is one column of taps."""
         conv = conv.upright
         (n, channels, _, _), (down, across) = conv.out.shape, conv.walks
@@ -75,10 +76,10 @@ class OnDepthwise(OnPointer):
 
 
 class OnSliding(OnPointer):
-    def rules(self, c: "ConvConfig", conv: Conv, device: Device) -> dict[str, Column]:
+    def rules(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseRules) -> Rules:
         return _rules(c, conv, device)
 
-    def work(self, c: "ConvConfig", conv: Conv, device: Device, is_plain: bool) -> Work:
+    def work(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseWork) -> Work:
         return sliding_work(c, conv.upright, device)
 
 
@@ -102,7 +103,7 @@ def sliding_work(c: "ConvConfig", conv: Conv, device: Device) -> Work:
     )
 
 
-def _rules(c: "ConvConfig", conv: Conv, device: Device) -> dict[str, Column]:
+def _rules(c: "ConvConfig", conv: Conv, device: Device) -> Rules:
     return {
         "each filter reads one channel": conv.is_depthwise,
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,

@@ -1,5 +1,6 @@
 """What each tiled kernel of a convolution allows and costs, beyond what its family does."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ from tilewright._core.model.work import Work
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._conv.packing import lies_along_filters, packing
 from tilewright.ops._conv.problem import Conv
-from tilewright.ops._gemm import space as dense
+from tilewright.ops._gemm.families.by_kernel import Rules
 from tilewright.ops._gemm.work import describe_work
 
 if TYPE_CHECKING:
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 WINDOW_CLOCKS_PER_VECTOR = 0.1  # for a pointer kernel to place and mask 16 bytes of the input
 CUT_ROW_BYTES = 100
 
+# The product's own, which is computed once for all the kernels, and only if one of them asks.
+DenseRules = Callable[[], Rules]
+DenseWork = Callable[[], Work]
+
 
 class OnPointer:
     """It places and masks each load of the input, and its steps run on from tap to tap."""
@@ -26,14 +31,13 @@ class OnPointer:
     def steps(self, c: "ConvConfig", conv: Conv) -> Column:
         return cdiv(pick(c.pack_a > 0, packing(conv).conv.depth, conv.depth), c.block_k)
 
-    def rules(self, c: "ConvConfig", conv: Conv, device: Device) -> dict[str, Column]:
+    def rules(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseRules) -> Rules:
         is_uncut = (conv.phases == 1) | (c.split + c.tail == 1)
-        found = dense.rules(c, conv.implicit, device)
-        return found | {"phases differ in length, so K is not cut": is_uncut}
+        return dense() | {"phases differ in length, so K is not cut": is_uncut}
 
-    def work(self, c: "ConvConfig", conv: Conv, device: Device, is_plain: bool) -> Work:
+    def work(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseWork) -> Work:
         loads = np.where(c.pack_a, _loads_per_vector(packing(conv).conv), _loads_per_vector(conv))
-        return through_pointers(_as_product(c, conv, device, is_plain), c, conv, loads)
+        return through_pointers(dense(), c, conv, loads)
 
 
 class OnHopper(OnPointer):
@@ -43,14 +47,14 @@ class OnHopper(OnPointer):
         packed = packing(conv).conv
         return cdiv(packed.taps * cdiv(packed.group_channels, c.block_k), packed.phases)
 
-    def rules(self, c: "ConvConfig", conv: Conv, device: Device) -> dict[str, Column]:
+    def rules(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseRules) -> Rules:
         # A step that ran on into the next group would bring its infinities into this one.
         is_whole = (conv.group_channels % c.block_k == 0) & (conv.group_filters % c.block_n == 0)
-        found = super().rules(c, conv, device)
+        found = super().rules(c, conv, device, dense)
         return found | {"TMA's tiles end where a group does": is_whole | (conv.groups == 1)}
 
-    def work(self, c: "ConvConfig", conv: Conv, device: Device, is_plain: bool) -> Work:
-        work, packed = _as_product(c, conv, device, is_plain), packing(conv).conv
+    def work(self, c: "ConvConfig", conv: Conv, device: Device, dense: DenseWork) -> Work:
+        work, packed = dense(), packing(conv).conv
         # TMA is as slow over a row that it has to finish with zeros as over one that is all zeros.
         depth = packed.group_channels
         cut_share = (depth % c.block_k > 0) / np.ceil(depth / c.block_k)
@@ -81,7 +85,7 @@ def through_pointers(work: Work, c: "ConvConfig", conv: Conv, loads: Column) -> 
     )
 
 
-def _as_product(c: "ConvConfig", conv: Conv, device: Device, is_plain: bool) -> Work:
+def as_product(c: "ConvConfig", conv: Conv, device: Device, is_plain: bool) -> Work:
     copy_bytes = float(sum(copy.distinct_bytes for copy in packing(conv)[:2] if copy))
     work = describe_work(c, conv.implicit, device, is_plain)
     return work._replace(copy_bytes=c.pack_a * copy_bytes)

@@ -1,7 +1,7 @@
 """`space` lists the configs that exist for a convolution."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from math import gcd
 from typing import Any
@@ -62,7 +62,9 @@ def rules(c: Any, conv: Conv, device: Device) -> dict[str, Column]:
         return dense.rules(c, conv.plain_product[0], device)
     if not conv.few_phases:
         return {"a kernel's table holds the phases": False}
-    return KERNELS.of(c).rules(c, conv, device)
+    return KERNELS.of(c).rules(
+        c, conv, device, cache(lambda: dense.rules(c, conv.implicit, device))
+    )
 
 
 def one_group(problem: Implicit) -> Implicit:

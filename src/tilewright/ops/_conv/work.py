@@ -1,5 +1,7 @@
 """The model sees a convolution as a dense product whose taps share their input."""
 
+from functools import cache
+
 import numpy as np
 
 from tilewright._core.device import Device
@@ -7,6 +9,7 @@ from tilewright._core.model.price import roofline_us
 from tilewright._core.model.work import Work
 from tilewright._core.trial import Candidate
 from tilewright.ops._conv.config import KERNELS, ConvConfig
+from tilewright.ops._conv.families import as_product
 from tilewright.ops._conv.problem import Conv
 from tilewright.ops._gemm.work import VENDOR_START_US, describe_work
 
@@ -36,4 +39,5 @@ def describe(c: ConvConfig, conv: Conv, device: Device, is_plain: bool = False) 
     """`is_plain` is as for the dense product."""
     if conv.plain_product and not is_plain:
         return describe_work(c, conv.plain_product[0], device)
-    return Work(*np.broadcast_arrays(*KERNELS.of(c).work(c, conv, device, is_plain)))
+    dense = cache(lambda: as_product(c, conv, device, is_plain))
+    return Work(*np.broadcast_arrays(*KERNELS.of(c).work(c, conv, device, dense)))

@@ -10,13 +10,13 @@ from tilewright._core.device import Device
 from tilewright._core.model.work import Work
 from tilewright._core.problem import VECTOR_BYTES
 from tilewright.ops._conv.depthwise import sliding_work
-from tilewright.ops._conv.families import through_pointers, through_windows
+from tilewright.ops._conv.families import DenseRules, DenseWork, through_pointers, through_windows
 from tilewright.ops._conv.packing import packing
 from tilewright.ops._conv.weight_gradient.problem import WeightGradient
-from tilewright.ops._gemm import space as dense
 from tilewright.ops._gemm.config import CHUNK_BYTES, Config
 from tilewright.ops._gemm.families import ByKernel, Cooperative
 from tilewright.ops._gemm.families.base import Configs, Step
+from tilewright.ops._gemm.families.by_kernel import Rules
 from tilewright.ops._gemm.families.persistent import SMEM_RESERVE_BYTES
 from tilewright.ops._gemm.kernels.arguments import PARTIAL_BYTES
 from tilewright.ops._gemm.problem import Matmul
@@ -77,15 +77,19 @@ class OnPointer:
         """Count those that it leaves for a second kernel."""
         return 0
 
-    def rules(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> dict[str, Column]:
-        return dense.rules(c, conv.product, device)
+    def rules(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseRules
+    ) -> Rules:
+        return dense()
 
-    def work(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
+    def work(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseWork
+    ) -> Work:
         item_bytes, is_aligned = conv.x.item_bytes, conv.x.is_aligned and conv.out.is_aligned
         width_bytes = (
             gcd(conv.group_channels * item_bytes, VECTOR_BYTES) if is_aligned else item_bytes
         )
-        return through_pointers(_as_product(c, conv, device), c, conv, VECTOR_BYTES / width_bytes)
+        return through_pointers(dense(), c, conv, VECTOR_BYTES / width_bytes)
 
 
 class OnHopper(OnPointer):
@@ -99,25 +103,31 @@ class OnHopper(OnPointer):
         staging_bytes = c.groups * c.staging * CHUNK_BYTES + SMEM_RESERVE_BYTES
         return c.stages * c.stage_bytes(conv.product) + staging_bytes
 
-    def rules(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> dict[str, Column]:
+    def rules(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseRules
+    ) -> Rules:
         is_unpadded = conv.padded_channels == conv.group_channels and not conv.folds
         is_whole = conv.padded_channels % c.group_rows == 0
         is_whole &= (conv.groups == 1) | (conv.group_filters % c.block_n == 0)
-        return super().rules(c, conv, device) | {
+        return super().rules(c, conv, device, dense) | {
             "TMA's tiles end where a tap and a group do": is_whole,
             "its rows lie as the weights do": is_unpadded and conv.weight.strides[1] == 1,
         }
 
-    def work(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
-        return through_windows(_as_product(c, conv, device), c, conv)._replace(stores_slowly=True)
+    def work(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseWork
+    ) -> Work:
+        return through_windows(dense(), c, conv)._replace(stores_slowly=True)
 
 
 class OnSlices(OnHopper):
     def partial_sums(self, c: "WeightConfig", conv: WeightGradient) -> Column:
         return c.split * prod(c.sides(conv.product))
 
-    def work(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
-        work = super().work(c, conv, device)
+    def work(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseWork
+    ) -> Work:
+        work = super().work(c, conv, device, dense)
         return work._replace(
             partials=0.0,
             tile_bytes=work.tile_bytes * PARTIAL_BYTES / conv.x.item_bytes,
@@ -125,20 +135,26 @@ class OnSlices(OnHopper):
             copy_bytes=work.copy_bytes + PASS_SHARE * PARTIAL_BYTES * self.partial_sums(c, conv),
         )
 
-    def rules(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> dict[str, Column]:
+    def rules(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseRules
+    ) -> Rules:
         """The second kernel puts each row in its place."""
-        return super().rules(c, conv, device) | {"its rows lie as the weights do": True}
+        return super().rules(c, conv, device, dense) | {"its rows lie as the weights do": True}
 
 
 class OnSliding(OnPointer):
     def partial_sums(self, c: "WeightConfig", conv: WeightGradient) -> Column:
         return c.split * c.strips(conv) * conv.taps
 
-    def rules(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> dict[str, Column]:
+    def rules(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseRules
+    ) -> Rules:
         """A product's rules do not bind it."""
         return {"each filter reads one channel": conv.is_depthwise}
 
-    def work(self, c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
+    def work(
+        self, c: "WeightConfig", conv: WeightGradient, device: Device, dense: DenseWork
+    ) -> Work:
         partial_bytes = PARTIAL_BYTES * self.partial_sums(c, conv)
         return sliding_work(c, conv, device)._replace(
             wave_input_bytes=float(conv.dram_bytes),
@@ -148,7 +164,7 @@ class OnSliding(OnPointer):
         )
 
 
-def _as_product(c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
+def as_product(c: "WeightConfig", conv: WeightGradient, device: Device) -> Work:
     copies = (packing(conv).x, conv.out_copy)
     x_bytes, out_bytes = (float(copy.distinct_bytes) if copy else 0.0 for copy in copies)
     work = describe_work(c, conv.product, device)

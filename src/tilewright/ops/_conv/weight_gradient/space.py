@@ -1,6 +1,6 @@
 """`space` lists the configs that exist for the weights' gradient."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tilewright._core.columns import Column
@@ -39,7 +39,8 @@ def space(conv: WeightGradient, device: Device, effort: str) -> Space[Any]:
 
 def rules(c: WeightConfig, conv: WeightGradient, device: Device) -> dict[str, Column]:
     kernel, room_bytes = KERNELS.of(c), min(max(MAX_PARTIALS_BYTES, conv.x.distinct_bytes), 2**32)
-    return kernel.rules(c, conv, device) | {
+    found = kernel.rules(c, conv, device, cache(lambda: dense.rules(c, conv.product, device)))
+    return found | {
         "the device has this type": conv.x.dtype != "bf16" or device.has_bf16,
         "its slices fit the workspace": kernel.partial_sums(c, conv) * PARTIAL_BYTES <= room_bytes,
     }

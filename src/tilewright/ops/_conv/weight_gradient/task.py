@@ -1,6 +1,6 @@
 """A `WeightTask` tunes the weights' gradient."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -19,7 +19,7 @@ from tilewright.ops._conv.task import TOLERANCE_FACTOR
 from tilewright.ops._conv.tensors import empty, is_channels_last, laid_out, sample_images
 from tilewright.ops._conv.weight_gradient import SPEC
 from tilewright.ops._conv.weight_gradient.config import WeightConfig
-from tilewright.ops._conv.weight_gradient.families import KERNELS
+from tilewright.ops._conv.weight_gradient.families import KERNELS, as_product
 from tilewright.ops._conv.weight_gradient.plan import planner_for
 from tilewright.ops._conv.weight_gradient.problem import WeightGradient
 from tilewright.ops._conv.weight_gradient.space import rules, space
@@ -32,7 +32,8 @@ REFERENCE_ELEMENTS = 2**24  # of each input, that are in fp64 at a time
 
 
 def describe(c: WeightConfig, conv: WeightGradient, device: Device) -> Work:
-    return Work(*np.broadcast_arrays(*KERNELS.of(c).work(c, conv, device)))
+    dense = cache(lambda: as_product(c, conv, device))
+    return Work(*np.broadcast_arrays(*KERNELS.of(c).work(c, conv, device, dense)))
 
 
 class WeightTask(TiledTask[WeightGradient]):
